@@ -1,0 +1,1 @@
+"""The Steadystep operator and command line. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Pure: a snapshot of nodes and jobs in, grants out."""

@@ -1,0 +1,1 @@
+"""TrainingJob as pydantic models, and the CRD generated from them."""

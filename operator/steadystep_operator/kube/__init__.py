@@ -1,0 +1,1 @@
+"""Runs TrainingJobs as pods of a Kubernetes cluster."""

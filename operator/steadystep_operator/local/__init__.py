@@ -1,0 +1,1 @@
+"""Runs a TrainingJob as processes of this machine."""

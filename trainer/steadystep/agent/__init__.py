@@ -1,0 +1,1 @@
+"""One per pod: starts a process for each GPU and answers the coordinator."""

@@ -1,0 +1,1 @@
+"""What the operator and the trainer must agree on. Pure: no torch, no Kubernetes."""

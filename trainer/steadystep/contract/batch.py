@@ -1,0 +1,54 @@
+"""How the samples of one step are dealt to workers and cut into passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """For each rank, the sizes of its micro-batches. Ranks take consecutive runs of the step's samples."""
+
+    ranks: tuple[tuple[int, ...], ...]
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.ranks))
+
+    @property
+    def micro_batch_size(self) -> int:
+        return max(max(sizes, default=0) for sizes in self.ranks)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return max(map(len, self.ranks))
+
+    def micro_batches(self, rank: int) -> list[range]:
+        """The rank's passes, as offsets into the step."""
+        return _runs(self.ranks[rank], start=sum(self.shares[:rank]))
+
+    def pass_numbers(self) -> list[range]:
+        """For each rank, which of the step's passes it makes."""
+        return _runs([len(sizes) for sizes in self.ranks])
+
+
+def plan_batch(samples: int, world_size: int, max_micro_size: int | None, *, fixed_cuts: bool = False) -> BatchPlan:
+    """Deal a step evenly. With `fixed_cuts` its micro-batches are the same at every world size."""
+    if not fixed_cuts:
+        return BatchPlan(tuple(_cut(share, max_micro_size) for share in _split(samples, world_size)))
+    sizes = _cut(samples, max_micro_size)
+    return BatchPlan(tuple(sizes[run.start : run.stop] for run in _runs(_split(len(sizes), world_size))))
+
+
+def _split(total: int, parts: int) -> tuple[int, ...]:
+    size, larger = divmod(total, parts)
+    return (size + 1,) * larger + (size,) * (parts - larger)
+
+
+def _cut(samples: int, limit: int | None) -> tuple[int, ...]:
+    # Even pieces, not full ones and a remainder: a last pass of one sample would break BatchNorm.
+    return _split(samples, -(-samples // (limit or samples))) if samples else ()
+
+
+def _runs(lengths: Sequence[int], start: int = 0) -> list[range]:
+    return [range(*ends) for ends in pairwise(accumulate(lengths, initial=start))]

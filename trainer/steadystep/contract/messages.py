@@ -1,0 +1,139 @@
+"""What the coordinator, the agents and the workers tell each other: one JSON object a line.
+
+Each message carries its sender's whole state, so a lost or repeated one does no harm.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from steadystep.contract.model import JsonModel
+from steadystep.contract.settings import MAX_REPLICAS, MAX_WORKERS_PER_REPLICA, BatchSize
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 512 * 1024
+MAX_TEXT = 2000
+MAX_RECENT = 8
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 10.0
+
+Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
+Name = Annotated[str, Field(min_length=1, max_length=253)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+
+# Why a generation was issued. scale: the wanted size changed. drain: a member was told to stop.
+# failure: a member was lost, or replaced after a loss. reconfigure: same members, another micro-batch limit.
+Cause = Literal["start", "scale", "drain", "failure", "reconfigure"]
+
+Phase = Literal[
+    "starting",  # the script has not reached `train`
+    "ready",  # warm, and never yet in a generation
+    "forming",  # meeting its peers, or taking their state
+    "training",
+    "holding",  # at the generation's `hold_after`
+    "broken",  # its group ended early; it waits for another generation
+    "finished",  # training is complete; the code below the loop runs
+    "left",  # gone from the job in good order
+]
+
+
+class Hello(JsonModel):
+    """The first message on a connection, from the side that opened it."""
+
+    kind: Literal["hello"] = "hello"
+    protocol: int = PROTOCOL_VERSION
+    token: str = Field(max_length=256)
+    local_rank: int | None = Field(default=None, ge=0, lt=MAX_WORKERS_PER_REPLICA)  # set by workers
+
+
+class Seat(JsonModel):
+    name: Name
+    host: Name
+    store_port: Port
+
+
+class Generation(JsonModel):
+    """Who trains together, longest-lived first. With the job's settings, that fixes the batch plan."""
+
+    kind: Literal["generation"] = "generation"
+    number: Count
+    seats: tuple[Seat, ...] = Field(max_length=MAX_REPLICAS)
+    cause: Cause
+    revoked: Count = 0  # groups up to this number are broken: drop them now, not at a step boundary
+    halt: bool = False  # checkpoint and leave, in place of training
+    hold_after: Count | None = None  # after this step, wait for the next generation
+    max_micro_batch_size: BatchSize | None = None
+
+
+class Stop(JsonModel):
+    """From an agent that got SIGTERM: finish the step, then leave."""
+
+    kind: Literal["stop"] = "stop"
+
+
+class Progress(JsonModel):
+    step: Count
+    total_steps: Count
+    samples: Count  # seen since step 1
+    world_size: Count
+    micro_batch_size: Count
+    accumulation_steps: Count
+    learning_rate: float | None = None
+    loss: float | None = None
+
+
+class Resize(JsonModel):
+    generation: Count
+    cause: Cause
+    after_step: Count
+    from_world_size: Count
+    to_world_size: Count
+    pause_seconds: float = Field(ge=0)  # from the last step before to the first after, so with one ordinary step
+
+
+class Notice(JsonModel):
+    """Something that the job's owner should hear of once. `number` rises within a member."""
+
+    number: Count
+    reason: str = Field(pattern=r"^[A-Za-z]{1,64}$")
+    message: Text
+
+
+class Exit(JsonModel):
+    """How a member's processes ended."""
+
+    code: int = Field(ge=-255, le=255)  # negative for a signal
+    message: Text = ""
+    permanent: bool = False  # trying again cannot help
+
+
+class Report(JsonModel):
+    """A worker's state, or a member's, summed up by its agent. Sent on change and as the heartbeat."""
+
+    kind: Literal["report"] = "report"
+    protocol: int = PROTOCOL_VERSION
+    phase: Phase = "starting"
+    generation: Count = 0  # the one that the phase refers to
+    store_port: Port | None = None
+    holds_state: bool = False
+    is_main: bool = False
+    stopping: bool = False
+    progress: Progress | None = None
+    last_checkpoint: Count | None = None  # its step
+    resizes: tuple[Resize, ...] = Field(default=(), max_length=MAX_RECENT)
+    notices: tuple[Notice, ...] = Field(default=(), max_length=MAX_RECENT)
+    exit: Exit | None = None
+
+
+Message = Hello | Generation | Stop | Report
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+
+
+def encode(message: Message) -> bytes:
+    return message.model_dump_json().encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    """Raises ValueError for anything that is not a message."""
+    return _MESSAGE.validate_json(line)

@@ -1,0 +1,58 @@
+"""The data order and the seeds derived from a run's seed.
+
+Stored runs depend on every constant here: nothing in this file may ever change its results.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterable
+
+_MASK = 2**64 - 1
+_ROUNDS = 8
+_MIN_SIDE = 16  # a Feistel network over a smaller square mixes badly
+
+
+def derive_seed(purpose: str, *numbers: int) -> int:
+    """A 64-bit number that depends on its arguments alone."""
+    text = ":".join(["steadystep", purpose, *map(str, numbers)])
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+class EpochOrder:
+    """A permutation of range(samples) that is computed, not stored.
+
+    A keyed Feistel network permutes the smallest square that holds the dataset. A result beyond the dataset goes
+    through the network again until it falls inside.
+    """
+
+    def __init__(self, samples: int, seed: int, epoch: int) -> None:
+        self._samples = samples
+        self._side = max(_MIN_SIDE, math.isqrt(samples - 1) + 1)
+        self._keys = [derive_seed("order", seed, epoch, turn) for turn in range(_ROUNDS)]
+
+    def __getitem__(self, position: int) -> int:
+        if not 0 <= position < self._samples:
+            raise IndexError(f"position {position} is outside an epoch of {self._samples} samples")
+        index = self._permute(position)
+        while index >= self._samples:
+            index = self._permute(index)
+        return index
+
+    def _permute(self, value: int) -> int:
+        left, right = divmod(value, self._side)
+        for key in self._keys:
+            left, right = right, (left + _mix(right ^ key)) % self._side
+        return left * self._side + right
+
+
+def data_digest(indexes: Iterable[int]) -> str:
+    values = list(indexes)
+    return hashlib.sha256(struct.pack(f"<{len(values)}Q", *values)).hexdigest()
+
+
+def _mix(value: int) -> int:
+    """The SplitMix64 finalizer."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31

@@ -1,0 +1,81 @@
+"""What defines an experiment, whatever its size."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from steadystep.contract.model import JsonModel
+
+MAX_GLOBAL_BATCH_SIZE = 2**24
+MAX_SAMPLES = 10**12
+MAX_STEPS = 10**12
+MAX_EPOCHS = 10**6
+MAX_SEED = 2**63 - 1
+MAX_REPLICAS = 1024
+MAX_WORKERS_PER_REPLICA = 64
+
+ScheduleName = Literal["Constant", "Linear", "Cosine", "WarmupStableDecay"]
+Reproducibility = Literal["Rounding", "Bitwise"]
+BatchSize = Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH_SIZE)]
+
+
+class SettingError(ValueError):
+    """Settings that cannot work together. `field` is the path of the culprit in a TrainingJob."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class LearningRate(JsonModel):
+    schedule: ScheduleName
+    peak: float = Field(gt=0)
+    final: float = Field(default=0, ge=0)
+    warmup_steps: int | None = Field(default=None, ge=0)
+    warmup_fraction: float | None = Field(default=None, ge=0, le=1)
+    decay_steps: int | None = Field(default=None, ge=1)
+
+
+class Experiment(JsonModel):
+    global_batch_size: BatchSize
+    max_micro_batch_size: BatchSize | None = None  # None: a worker takes its whole share in one pass
+    drop_last: bool = False
+    samples: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
+    seed: int = Field(default=0, ge=0, le=MAX_SEED)
+    epochs: int | None = Field(default=None, ge=1, le=MAX_EPOCHS)
+    steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
+    learning_rate: LearningRate | None = None
+    reproducibility: Reproducibility = "Rounding"
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("set exactly one of epochs and steps")
+        if self.bitwise and self.max_micro_batch_size is None:
+            raise ValueError("Bitwise needs max_micro_batch_size, which fixes how a step is cut")
+        return self
+
+    @property
+    def bitwise(self) -> bool:
+        return self.reproducibility == "Bitwise"
+
+
+DEFAULT_CHECKPOINT_MINUTES = 10.0
+
+
+class CheckpointPolicy(JsonModel):
+    """With neither interval set, a checkpoint is due every DEFAULT_CHECKPOINT_MINUTES."""
+
+    every_steps: int | None = Field(default=None, ge=1)
+    every_minutes: float | None = Field(default=None, gt=0)
+    keep: int = Field(default=3, ge=1)
+
+
+class JobSettings(JsonModel):
+    """What a job tells its workers when they start."""
+
+    version: Literal[1] = 1
+    job_id: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")  # differs between two jobs that use one output folder
+    experiment: Experiment
+    checkpoint: CheckpointPolicy = CheckpointPolicy()

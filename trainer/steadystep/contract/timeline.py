@@ -1,0 +1,48 @@
+"""How steps divide the epochs of a dataset."""
+
+from dataclasses import dataclass
+
+from steadystep.contract.settings import Experiment, SettingError
+
+
+@dataclass(frozen=True)
+class StepSpan:
+    """The positions that a step takes from its epoch's order."""
+
+    epoch: int
+    start: int
+    size: int
+
+
+class Timeline:
+    """Steps and epochs count from 1."""
+
+    def __init__(self, experiment: Experiment, samples: int) -> None:
+        self.samples = samples
+        self._batch = experiment.global_batch_size
+        full_steps, rest = divmod(samples, self._batch)
+        if experiment.drop_last and not full_steps:
+            raise SettingError(
+                "spec.batch.dropLast",
+                f"it would drop all {samples} samples, as they do not fill one global batch of {self._batch}",
+            )
+        short_step = 0 if experiment.drop_last else rest
+        self._epoch_samples = full_steps * self._batch + short_step
+        self.steps_per_epoch = full_steps + bool(short_step)
+        self.total_steps = experiment.steps or (experiment.epochs or 0) * self.steps_per_epoch
+
+    def span(self, step: int) -> StepSpan:
+        epochs_done, index = divmod(step - 1, self.steps_per_epoch)
+        start = index * self._batch
+        return StepSpan(epochs_done + 1, start, min(self._batch, self._epoch_samples - start))
+
+    def samples_after(self, steps: int) -> int:
+        epochs_done, index = divmod(steps, self.steps_per_epoch)
+        return epochs_done * self._epoch_samples + index * self._batch
+
+
+def known_total_steps(experiment: Experiment) -> int | None:
+    """The run's length, if it can be told without the dataset."""
+    if experiment.samples is None:
+        return experiment.steps
+    return Timeline(experiment, experiment.samples).total_steps

@@ -1,0 +1,1 @@
+"""The bundled trainer, written on the public API alone."""
