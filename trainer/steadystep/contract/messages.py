@@ -44,7 +44,8 @@ class Hello(JsonModel):
     kind: Literal["hello"] = "hello"
     protocol: int = PROTOCOL_VERSION
     token: str = Field(max_length=256)
-    local_rank: int | None = Field(default=None, ge=0, lt=MAX_WORKERS_PER_REPLICA)  # set by workers
+    local_rank: int | None = Field(default=None, ge=0, lt=MAX_WORKERS_PER_REPLICA)  # set by workers, like pid
+    pid: int | None = Field(default=None, ge=1)
 
 
 class Seat(JsonModel):
@@ -62,7 +63,7 @@ class Generation(JsonModel):
     cause: Cause
     revoked: Count = 0  # groups up to this number are broken: drop them now, not at a step boundary
     halt: bool = False  # checkpoint and leave, in place of training
-    hold_after: Count | None = None  # after this step, wait for the next generation
+    hold_after: Count | None = None  # from this step on, wait for the next generation
     max_micro_batch_size: BatchSize | None = None
 
 

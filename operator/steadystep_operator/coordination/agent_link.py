@@ -1,0 +1,114 @@
+"""The coordinator's standing connection to one agent."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from steadystep.contract import env
+from steadystep.contract.messages import (
+    HEARTBEAT_SECONDS,
+    MAX_MESSAGE_BYTES,
+    SILENCE_SECONDS,
+    Generation,
+    Hello,
+    Report,
+    decode,
+    encode,
+)
+from steadystep_operator.coordination.roster import PATIENCE_SECONDS
+
+log = logging.getLogger(__name__)
+
+_REDIAL_SECONDS = 0.2
+_DIAL_TIMEOUT_SECONDS = 2.0
+_FIRST_ANSWER_SECONDS = 60.0  # for a new agent to start listening
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    token: str = field(repr=False)
+    port: int = env.AGENT_PORT
+
+
+class AgentLink:
+    """Dials until closed, keeps the newest report, and delivers the newest generation."""
+
+    def __init__(self, endpoint: Endpoint, on_change: Callable[[], None], *, expected: bool) -> None:
+        """`expected`: the agent is known to have been up, so it gets no time to start."""
+        self.endpoint = endpoint
+        self.report: Report | None = None
+        self.ready_seconds = 0.0
+        self._on_change = on_change
+        self._silence_left = SILENCE_SECONDS if expected else _FIRST_ANSWER_SECONDS
+        self._generation: Generation | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._tasks = [asyncio.create_task(self._stay_connected()), asyncio.create_task(self._keep_time())]
+
+    @property
+    def silent(self) -> bool:
+        return self._silence_left <= 0
+
+    def send(self, generation: Generation) -> None:
+        if self._generation is None or generation.number > self._generation.number:
+            self._generation = generation
+            if self._writer:
+                self._writer.write(encode(generation))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _stay_connected(self) -> None:
+        while not (self.report and self.report.exit):
+            try:
+                await self._converse()
+            except OSError:
+                pass  # only silence counts: a connection may drop while the agent is well
+            except ValueError as error:
+                log.warning("Dropping a bad message from the agent at %s: %.200r", self.endpoint.host, str(error))
+                await asyncio.sleep(SILENCE_SECONDS)
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _converse(self) -> None:
+        async with asyncio.timeout(_DIAL_TIMEOUT_SECONDS):
+            reader, writer = await asyncio.open_connection(
+                self.endpoint.host, self.endpoint.port, limit=MAX_MESSAGE_BYTES
+            )
+        with contextlib.closing(writer):
+            writer.write(encode(Hello(token=self.endpoint.token)))
+            if self._generation:
+                writer.write(encode(self._generation))
+            self._writer = writer
+            try:
+                while (line := await asyncio.wait_for(reader.readline(), SILENCE_SECONDS / 2)).endswith(b"\n"):
+                    if self._receive(line).exit:
+                        return  # hanging up tells the agent that its last report has arrived
+            finally:
+                self._writer = None
+
+    def _receive(self, line: bytes) -> Report:
+        report = decode(line)
+        if not isinstance(report, Report):
+            raise ValueError(f"expected a report, not a {report.kind}")
+        is_news = report != self.report or self.silent
+        self.report, self._silence_left = report, SILENCE_SECONDS
+        if is_news:
+            self._on_change()
+        return report
+
+    async def _keep_time(self) -> None:
+        # Counting ticks, not reading a clock: if this process is stalled, that is no fault of the agent.
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            before = self._deadlines_passed()
+            self._silence_left -= HEARTBEAT_SECONDS
+            if self.report and self.report.phase == "ready":
+                self.ready_seconds += HEARTBEAT_SECONDS
+            if self._deadlines_passed() != before:
+                self._on_change()
+
+    def _deadlines_passed(self) -> tuple[bool, bool]:
+        return self.silent, self.ready_seconds >= PATIENCE_SECONDS

@@ -1,0 +1,47 @@
+"""Which endings spend a job's retries, and how long to wait before the next. Pure."""
+
+import signal
+
+from steadystep.contract.messages import Exit
+from steadystep.contract.model import JsonModel
+
+_INCIDENT_SECONDS = 30.0
+_KILLED = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
+
+
+class Failures(JsonModel):
+    """Save this with the roster. Times are Unix seconds."""
+
+    count: int = 0
+    message: str = ""  # of the newest incident's first failure
+    permanent: bool = False
+    time: float = 0
+    retry_at: float = 0  # start no replica before this
+    step_at_last_kill: int | None = None
+
+    def exhausted(self, backoff_limit: int) -> bool:
+        return self.permanent or self.count > backoff_limit
+
+    def after(self, ending: Exit, *, started: float, ended: float, step: int, max_wait: float = 300) -> "Failures":
+        """The record once a replica has ended like this. Giving the same ending again changes nothing.
+
+        Do not call this for a replica that was told to stop, evicted or removed: those are free.
+        """
+        if ending.code == 0 or self.permanent:
+            return self
+        # A fault in the script ends all replicas at about the same time, and is one failure.
+        same_incident = ended <= self.time or (started < self.time and ended - self.time < _INCIDENT_SECONDS)
+        if same_incident and not ending.permanent:
+            return self
+        killed = ending.code in _KILLED and not ending.permanent
+        if killed and (self.step_at_last_kill is None or step > self.step_at_last_kill):
+            # A kill comes from outside. Only one that keeps the job from advancing is held against it.
+            return self.model_copy(update={"time": ended, "step_at_last_kill": step})
+        return Failures(
+            count=self.count + 1,
+            message=ending.message or f"exited with code {ending.code}",
+            permanent=ending.permanent,
+            time=ended,
+            retry_at=ended + min(2.0 ** min(self.count, 30), max_wait),
+            step_at_last_kill=self.step_at_last_kill,
+        )

@@ -1,0 +1,68 @@
+"""What membership is decided from, and the decision itself."""
+
+from dataclasses import dataclass
+
+from steadystep.contract.messages import Cause, Report
+from steadystep.contract.model import JsonModel
+
+# How long a warm joiner waits for slower ones, so that one scale is usually one resize.
+PATIENCE_SECONDS = 30
+
+
+class Roster(JsonModel):
+    """A generation without its addresses. Save it before announcing it: it is all that a restart needs."""
+
+    number: int = 0
+    members: tuple[str, ...] = ()  # longest-lived first
+    leavers: tuple[str, ...] = ()  # of the generation before; they finish their step
+    size: int = 0  # the target's, when this was issued
+    cause: Cause = "start"
+    revoked: int = 0
+    halt: bool = False
+    hold_after: int | None = None
+    max_micro_batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    size: int  # members granted; 0 checkpoints and pauses
+    minimum: int
+    max_micro_batch_size: int | None = None
+    hold_after: int | None = None  # stand still after this step, for a resize at an exact step
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    report: Report | None = None  # None until its agent has answered
+    wanted: bool = True
+    lost: bool = False  # it ended or fell silent
+    ready_seconds: float = 0
+
+    @property
+    def running(self) -> bool:
+        return not self.lost and not (self.report and self.report.exit)
+
+    def in_phase(self, *phases: str) -> bool:
+        return self.report is not None and self.report.phase in phases
+
+    @property
+    def active(self) -> bool:
+        """Whether it can still take part in a generation."""
+        return self.running and not self.in_phase("finished", "left")
+
+    @property
+    def stopping(self) -> bool:
+        return self.report is not None and self.report.stopping
+
+    @property
+    def willing(self) -> bool:
+        return self.active and self.wanted and not self.stopping
+
+    @property
+    def holds_state(self) -> bool:
+        return self.report is not None and self.report.holds_state
+
+    @property
+    def generation(self) -> int:
+        return self.report.generation if self.report else 0

@@ -1,0 +1,3 @@
+from steadystep.agent.main import main
+
+main()

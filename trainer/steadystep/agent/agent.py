@@ -1,0 +1,186 @@
+"""Runs a replica's workers, and carries news between them and the coordinator."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+
+from steadystep.agent.listening import serve
+from steadystep.agent.summary import as_termination_message, summarize
+from steadystep.agent.worker_process import WorkerProcess, worker_env
+from steadystep.contract import env
+from steadystep.contract.messages import (
+    HEARTBEAT_SECONDS,
+    MAX_MESSAGE_BYTES,
+    MAX_RECENT,
+    SILENCE_SECONDS,
+    Exit,
+    Generation,
+    Hello,
+    Message,
+    Notice,
+    Report,
+    Stop,
+    encode,
+)
+
+# A worker that is silent but not suspended may only be in a long call that holds Python's lock.
+_HUNG_SECONDS = 300.0
+_FAREWELL_SECONDS = 2.0
+
+
+class Agent:
+    def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
+        self._command = command
+        self._env = variables
+        self._workers = [
+            WorkerProcess() for _ in range(int(variables[env.WORLD_SIZE]) // int(variables[env.NUM_NODES]))
+        ]
+        self._coordinator: asyncio.StreamWriter | None = None
+        self._generation: Generation | None = None
+        self._notices: tuple[Notice, ...] = ()
+        self._stopping = False
+        self._exit: Exit | None = None
+        self._sent: Report | None = None
+        self._last_report_delivered = asyncio.Event()
+
+    async def run(self) -> int:
+        self._listen_for_stops()
+        secret, inner = secrets.token_hex(16), socket.create_server(("127.0.0.1", 0))
+        servers = [
+            await serve(inner, secret, self._serve_worker),
+            await serve(self._outer_socket(), self._env[env.TOKEN], self._serve_coordinator),
+        ]
+        heartbeat = asyncio.create_task(self._beat())
+        self._exit = await self._run_workers(f"{inner.getsockname()[1]}:{secret}")
+        self._publish()
+        if path := self._env.get(env.REPORT_FILE):
+            with contextlib.suppress(OSError):
+                Path(path).write_bytes(as_termination_message(self._report()))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._last_report_delivered.wait(), _FAREWELL_SECONDS)
+        heartbeat.cancel()
+        for server in servers:
+            server.close()
+        return self._exit.code
+
+    async def _run_workers(self, address: str) -> Exit:
+        runs = [
+            asyncio.create_task(worker.run(self._command, worker_env(self._env, rank, len(self._workers), address)))
+            for rank, worker in enumerate(self._workers)
+        ]
+        outcome = Exit(code=0)
+        for next_ending in asyncio.as_completed(runs):
+            ending = await next_ending
+            if ending.code and not outcome.code:
+                outcome = ending  # a replica joins and leaves as a whole
+                for worker in self._workers:
+                    worker.signal(signal.SIGKILL)
+        return outcome
+
+    def _outer_socket(self) -> socket.socket:
+        if env.LISTEN_FD in self._env:
+            return socket.socket(fileno=int(self._env[env.LISTEN_FD]))
+        host = self._env[env.HOST]
+        return socket.create_server((host, env.AGENT_PORT), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+    def _listen_for_stops(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop)
+        if env.LIFELINE_FD in self._env:
+            loop.add_reader(int(self._env[env.LIFELINE_FD]), self._abandon)
+
+    def _stop(self) -> None:
+        self._stopping = True
+        for worker in self._workers:
+            if worker.connection:
+                worker.connection.write(encode(Stop()))
+            else:
+                worker.signal(signal.SIGTERM)  # still starting, so it has nothing to save
+        self._publish()
+
+    def _abandon(self) -> None:
+        """The launcher is gone, and with it the lock on the output folder: nothing may write there any more."""
+        for worker in self._workers:
+            worker.signal(signal.SIGKILL)
+        os._exit(1)
+
+    async def _serve_worker(self, hello: Hello, messages: AsyncIterator[Message], writer: asyncio.StreamWriter) -> None:
+        if hello.local_rank is None or hello.local_rank >= len(self._workers):
+            return
+        worker = self._workers[hello.local_rank]
+        worker.connection, worker.script_pid = writer, hello.pid
+        if self._generation:
+            writer.write(encode(self._generation))
+        if self._stopping:
+            writer.write(encode(Stop()))
+        try:
+            async for message in messages:
+                if isinstance(message, Report):
+                    self._collect_notices(worker.report, message)
+                    worker.report, worker.silent_seconds = message, 0
+                    self._publish()
+        finally:
+            worker.hung_up.set()
+
+    async def _serve_coordinator(
+        self, _: Hello, messages: AsyncIterator[Message], writer: asyncio.StreamWriter
+    ) -> None:
+        if self._coordinator:
+            self._coordinator.close()
+        self._coordinator = writer
+        self._publish(even_if_unchanged=True)
+        try:
+            async for message in messages:
+                if isinstance(message, Generation):
+                    self._pass_on(message)
+        finally:
+            if self._coordinator is writer:
+                self._coordinator = None
+                if self._exit:
+                    self._last_report_delivered.set()
+
+    def _pass_on(self, generation: Generation) -> None:
+        if self._generation and generation.number <= self._generation.number:
+            return
+        self._generation = generation
+        for worker in self._workers:
+            if worker.connection and not worker.hung_up.is_set():
+                worker.connection.write(encode(generation))
+
+    def _collect_notices(self, before: Report, now: Report) -> None:
+        for notice in now.notices:
+            if notice not in before.notices:
+                number = self._notices[-1].number + 1 if self._notices else 1
+                self._notices = (*self._notices, notice.model_copy(update={"number": number}))[-MAX_RECENT:]
+
+    def _report(self) -> Report:
+        summary = summarize([worker.report for worker in self._workers])
+        return summary.model_copy(
+            update={"stopping": summary.stopping or self._stopping, "notices": self._notices, "exit": self._exit}
+        )
+
+    def _publish(self, *, even_if_unchanged: bool = False) -> None:
+        report = self._report()
+        if self._coordinator is None or (report == self._sent and not even_if_unchanged):
+            return
+        if self._coordinator.transport.get_write_buffer_size() > MAX_MESSAGE_BYTES:
+            self._coordinator.transport.abort()  # it has stopped reading; it will dial again
+        else:
+            self._coordinator.write(encode(report))
+            self._sent = report
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._publish(even_if_unchanged=True)
+            for worker in self._workers:
+                if worker.connection and not worker.hung_up.is_set():
+                    worker.silent_seconds += HEARTBEAT_SECONDS
+                    if worker.silent_seconds >= (SILENCE_SECONDS if worker.is_suspended() else _HUNG_SECONDS):
+                        worker.signal(signal.SIGKILL)

@@ -1,0 +1,102 @@
+"""One run of the user's command, and how it ended."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from steadystep.contract import env
+from steadystep.contract.messages import MAX_TEXT, Exit, Report
+
+_TRACEBACK = "Traceback (most recent call last):"
+_DRAIN_SECONDS = 1.0
+
+
+def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str) -> dict[str, str]:
+    node_rank = int(own.get(env.NODE_RANK, "0"))
+    private = (env.TOKEN, env.LISTEN_FD, env.LIFELINE_FD, env.REPORT_FILE)
+    return {
+        "OMP_NUM_THREADS": "1",  # or each process would start a thread for every core of the node
+        "PYTHONUNBUFFERED": "1",
+        **{name: value for name, value in own.items() if name not in private},
+        "RANK": str(node_rank * workers + local_rank),
+        "LOCAL_RANK": str(local_rank),
+        "GROUP_RANK": str(node_rank),
+        "WORLD_SIZE": own[env.WORLD_SIZE],
+        "LOCAL_WORLD_SIZE": str(workers),
+        env.AGENT: agent,
+    }
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self.report = Report()
+        self.connection: asyncio.StreamWriter | None = None
+        self.hung_up = asyncio.Event()
+        self.script_pid: int | None = None  # differs from the process's own under a shell
+        self.silent_seconds = 0.0
+        self._process: asyncio.subprocess.Process | None = None
+        self._stderr_tail = b""
+
+    async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Exit:
+        arguments = [env.expand(word, variables) for word in command]
+        read_end, write_end = os.pipe()
+        relay = threading.Thread(target=self._relay_stderr, args=(read_end,), daemon=True)
+        relay.start()
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                *arguments, env=variables, stdin=subprocess.DEVNULL, stderr=write_end, process_group=0
+            )
+        except (OSError, ValueError) as error:
+            message = f"The command {arguments[0][:200]!r} cannot be started: {error}"
+            return Exit(code=127, message=message[:MAX_TEXT], permanent=True)
+        finally:
+            os.close(write_end)
+        code = await self._process.wait()
+        self.signal(signal.SIGKILL)  # whatever it left behind may hold a GPU
+        if self.connection:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.hung_up.wait(), _DRAIN_SECONDS)
+        if code > 0:
+            await asyncio.to_thread(relay.join, _DRAIN_SECONDS)
+        return self._ending(code)
+
+    def signal(self, number: signal.Signals) -> None:
+        if self._process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
+
+    def is_suspended(self) -> bool:
+        try:
+            return Path(f"/proc/{self.script_pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
+        except OSError:
+            return False
+
+    def _ending(self, code: int) -> Exit:
+        if self.report.exit:
+            return self.report.exit
+        if code < 0:
+            return Exit(code=code, message=f"The script was ended by signal {-code} ({signal.strsignal(-code)}).")
+        if code > 0:
+            tail = self._stderr_tail.decode(errors="replace").strip()
+            tail = tail[max(0, tail.find(_TRACEBACK)) :]
+            return Exit(code=code, message=f"The script exited with code {code}.\n{tail[-(MAX_TEXT - 100) :]}".strip())
+        if self.report.phase in ("finished", "left"):
+            return Exit(code=0)
+        if self.report.phase == "starting":
+            return Exit(code=1, message="The script ended without iterating over steadystep.Run.train.", permanent=True)
+        return Exit(code=1, message="The script exited with code 0 in the middle of training.")
+
+    def _relay_stderr(self, descriptor: int) -> None:
+        # A thread, so that a slow reader of our stderr holds up the script and not the heartbeat.
+        with os.fdopen(descriptor, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(65536):
+                self._stderr_tail = (self._stderr_tail + chunk)[-2 * MAX_TEXT :]
+                with contextlib.suppress(OSError):
+                    while chunk:
+                        chunk = chunk[os.write(sys.stderr.fileno(), chunk) :]
