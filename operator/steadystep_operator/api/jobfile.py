@@ -1,0 +1,96 @@
+"""Reads the TrainingJob out of a file that could be given to `kubectl apply -f`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from steadystep_operator.api.manifests import ManifestError, parse_manifests
+from steadystep_operator.api.model import OpenModel
+from steadystep_operator.api.problems import closest, describe
+from steadystep_operator.api.trainingjob import GROUP, KIND, TrainingJob
+
+MAX_FILE_BYTES = 3 * 2**20  # the most that the API server takes in one request
+
+
+class JobFileError(Exception):
+    """A file holds no usable TrainingJob. The message has one line for each problem."""
+
+    def __init__(self, path: Path, *problems: str) -> None:
+        source = "standard input" if str(path) == "-" else path
+        super().__init__("\n".join(f"{source}: {problem}" for problem in problems))
+
+
+def load_job(path: Path) -> TrainingJob:
+    """`-` is standard input. Objects of other kinds are passed over."""
+    try:
+        objects = list(_objects(parse_manifests(_read(path))))
+    except ManifestError as error:
+        raise JobFileError(path, str(error)) from None
+    try:
+        job = TrainingJob.model_validate(_only_job(path, objects))
+    except ValidationError as error:
+        raise JobFileError(path, *describe(error)) from None
+    if slips := list(_template_slips(job)):
+        raise JobFileError(path, *slips)
+    return job
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+        else:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise JobFileError(path, f"cannot be read: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise JobFileError(path, f"is larger than {MAX_FILE_BYTES // 2**20} MiB, so it is not a job file")
+    return data
+
+
+def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
+    for document in documents:
+        if not isinstance(document, dict):
+            continue
+        if str(document.get("kind")).endswith("List") and isinstance(document.get("items"), list):
+            yield from _objects(document["items"])
+        else:
+            yield document
+
+
+def _only_job(path: Path, objects: list[dict[str, Any]]) -> dict[str, Any]:
+    # An object that is ours by either field is validated, so that a slip in the other one is named.
+    jobs = [item for item in objects if item.get("kind") == KIND or str(item.get("apiVersion")).startswith(GROUP)]
+    if len(jobs) > 1:
+        names = ", ".join(str(_name(job)) for job in jobs)
+        raise JobFileError(path, f"holds {len(jobs)} TrainingJobs ({names}); give a file with one")
+    if not jobs:
+        kinds = ", ".join(sorted({str(item["kind"]) for item in objects if "kind" in item}))
+        raise JobFileError(path, f"holds no object with kind: {KIND}" + (f", only {kinds}" if kinds else ""))
+    return jobs[0]
+
+
+def _name(job: dict[str, Any]) -> object:
+    metadata = job.get("metadata")
+    return metadata.get("name", "unnamed") if isinstance(metadata, dict) else "unnamed"
+
+
+def _template_slips(job: TrainingJob) -> Iterator[str]:
+    """A template keeps unknown fields, so a misspelt `command` would otherwise run the bundled trainer."""
+    if job.spec.template is None:
+        return
+    pod = job.spec.template.spec
+    parts: dict[str, OpenModel] = {"spec.template.spec": pod}
+    for index, container in enumerate(pod.containers):
+        place = f"spec.template.spec.containers[{index}]"
+        parts[place] = container
+        parts |= {f"{place}.env[{number}]": variable for number, variable in enumerate(container.env)}
+    for place, part in parts.items():
+        known = [field.alias or name for name, field in type(part).model_fields.items()]
+        for name in part.model_extra or {}:
+            if meant := closest(name, known, cutoff=0.85):
+                yield f"{place}.{name}: unknown field; did you mean {place}.{meant}?"

@@ -1,0 +1,140 @@
+"""Rules across the fields of a spec: in CEL for the API server and in Python for job files, with one message."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from steadystep.contract.timeline import known_total_steps
+
+if TYPE_CHECKING:
+    from steadystep_operator.api.trainingjob import TrainingJobSpec
+
+
+@dataclass(frozen=True)
+class Rule:
+    field: str  # below spec
+    message: str
+    cel: str  # `self` is the spec
+    holds: "Callable[[TrainingJobSpec], bool]"
+
+
+@dataclass(frozen=True)
+class Immutable:
+    """A field that can be neither changed, added nor removed. Only the API server sees an old value."""
+
+    field: str
+    only_if: str = ""  # CEL
+    message: str = "is immutable; to change it, create another job"
+
+    @property
+    def cel(self) -> str:
+        new, old = f"self.{self.field}", f"oldSelf.{self.field}"
+        unchanged = f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
+        return f"!({self.only_if}) || {unchanged}" if self.only_if else unchanged
+
+
+_ESCAPING_PATH = r"^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]"
+
+_LENGTH_UNKNOWN = "!has(self.duration.steps) && !(has(self.duration.epochs) && has(self.data.samples))"
+_TOTAL_STEPS = (
+    "(has(self.duration.steps) ? self.duration.steps : self.duration.epochs * "
+    "((self.data.samples + (self.batch.dropLast ? 0 : self.batch.globalSize - 1)) / self.batch.globalSize))"
+)
+_WARMUP_STEPS = "(has(self.learningRate.warmupSteps) ? self.learningRate.warmupSteps : 0)"
+
+
+def _within_run(spec: "TrainingJobSpec", steps: int) -> bool:
+    total = known_total_steps(spec.experiment())
+    return total is None or steps <= total
+
+
+# In order: the Python form of a rule may rely on those above it.
+RULES = (
+    Rule(
+        "minReplicas",
+        "minReplicas must not be above replicas, unless replicas is 0",
+        "self.replicas == 0 || self.replicas >= self.minReplicas",
+        lambda spec: spec.replicas == 0 or spec.replicas >= spec.min_replicas,
+    ),
+    Rule(
+        "duration",
+        "set exactly one of epochs and steps",
+        "has(self.duration.epochs) != has(self.duration.steps)",
+        lambda spec: (spec.duration.epochs is None) != (spec.duration.steps is None),
+    ),
+    Rule(
+        "batch.maxMicroSize",
+        "maxMicroSize is required under Bitwise, where it fixes how a step is cut",
+        "self.reproducibility != 'Bitwise' || has(self.batch.maxMicroSize)",
+        lambda spec: spec.reproducibility != "Bitwise" or spec.batch.max_micro_size is not None,
+    ),
+    Rule(
+        "batch.dropLast",
+        "dropLast would drop every sample, as data.samples is below globalSize",
+        "!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize",
+        lambda spec: (
+            not spec.batch.drop_last or spec.data.samples is None or spec.data.samples >= spec.batch.global_size
+        ),
+    ),
+    Rule(
+        "resizeStrategy",
+        "only InPlace is supported in this release",
+        "self.resizeStrategy == 'InPlace'",
+        lambda spec: spec.resize_strategy == "InPlace",
+    ),
+    Rule(
+        "checkpoint.path",
+        "path must be relative to the claim, without '..' or control characters",
+        f"!has(self.checkpoint.path) || !self.checkpoint.path.matches(r'{_ESCAPING_PATH}')",
+        lambda spec: not re.search(_ESCAPING_PATH, spec.checkpoint.path or ""),
+    ),
+    Rule(
+        "learningRate.warmupFraction",
+        "set at most one of warmupSteps and warmupFraction",
+        "!has(self.learningRate) || !has(self.learningRate.warmupSteps) || !has(self.learningRate.warmupFraction)",
+        lambda spec: not (rate := spec.learning_rate) or rate.warmup_steps is None or rate.warmup_fraction is None,
+    ),
+    Rule(
+        "learningRate.decaySteps",
+        "decaySteps is required with the schedule WarmupStableDecay, and goes with no other",
+        "!has(self.learningRate) || "
+        "has(self.learningRate.decaySteps) == (self.learningRate.schedule == 'WarmupStableDecay')",
+        lambda spec: (
+            not (rate := spec.learning_rate) or (rate.decay_steps is not None) == (rate.schedule == "WarmupStableDecay")
+        ),
+    ),
+    Rule(
+        "learningRate.warmupSteps",
+        "the warm-up must not be longer than the run",
+        f"!has(self.learningRate) || {_LENGTH_UNKNOWN} || {_WARMUP_STEPS} <= {_TOTAL_STEPS}",
+        lambda spec: not (rate := spec.learning_rate) or _within_run(spec, rate.warmup_steps or 0),
+    ),
+    Rule(
+        "learningRate.decaySteps",
+        "the warm-up and the decay together must not be longer than the run",
+        f"!has(self.learningRate) || !has(self.learningRate.decaySteps) || {_LENGTH_UNKNOWN} || "
+        f"{_WARMUP_STEPS} + self.learningRate.decaySteps <= {_TOTAL_STEPS}",
+        lambda spec: (
+            not (rate := spec.learning_rate) or _within_run(spec, (rate.warmup_steps or 0) + (rate.decay_steps or 0))
+        ),
+    ),
+)
+
+IMMUTABLE = (
+    Immutable("gpusPerReplica"),
+    Immutable("batch.globalSize"),
+    Immutable("batch.dropLast"),
+    Immutable(
+        "batch.maxMicroSize",
+        only_if="oldSelf.reproducibility == 'Bitwise'",
+        message="is immutable under Bitwise, where it fixes how a step is cut",
+    ),
+    Immutable("data"),
+    Immutable("duration"),
+    Immutable("learningRate"),
+    Immutable("reproducibility"),
+    Immutable("resizeStrategy"),
+    Immutable("checkpoint.claimName"),
+    Immutable("checkpoint.path"),
+)

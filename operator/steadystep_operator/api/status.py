@@ -1,0 +1,59 @@
+"""A TrainingJob's status. Only the operator writes it."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from steadystep.contract.messages import Cause
+from steadystep.contract.model import JsonModel
+
+MAX_RESIZES = 20
+
+JobPhase = Literal["Pending", "Running", "Resizing", "Suspended", "Succeeded", "Failed"]
+
+
+class Condition(JsonModel):
+    type: str = Field(description="What the condition is about.")
+    status: Literal["True", "False"] = Field(description="Whether it holds.")
+    reason: str = Field(description="Why, in one word.")
+    message: str = Field(default="", description="Why, for people.")
+    last_transition_time: str = Field(
+        description="When `status` last changed.", json_schema_extra={"format": "date-time"}
+    )
+
+
+class ResizeRecord(JsonModel):
+    generation: int = Field(description="The generation of workers that the resize began.")
+    cause: Cause = Field(description="Why the job was resized.")
+    after_step: int = Field(description="The last step at the old size.")
+    from_world_size: int = Field(description="Worker processes before.")
+    to_world_size: int = Field(description="Worker processes after.")
+    pause_seconds: float = Field(description="From the last step before to the first after, so with one step in it.")
+    time: str = Field(description="When the operator heard of it.", json_schema_extra={"format": "date-time"})
+
+
+class JobStatus(JsonModel):
+    phase: JobPhase | None = Field(default=None, description="The job's state in one word.")
+    reason: str | None = Field(default=None, description="What holds the job back or ended it, in one word.")
+    message: str | None = Field(default=None, description="The same, for people.")
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        description="Allocated, Running, DurableOutput, Suspended, Succeeded and Failed.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    observed_generation: int | None = Field(default=None, description="The metadata.generation that this describes.")
+    replicas: int | None = Field(default=None, description="Pods in the group that trains.")
+    selector: str | None = Field(default=None, description="The label selector of the job's pods.")
+    world_size: int | None = Field(default=None, description="Worker processes in the group that trains.")
+    step: int | None = Field(default=None, description="The last finished step.")
+    total_steps: int | None = Field(default=None, description="The length of the run.")
+    samples: int | None = Field(default=None, description="Samples trained on since step 1.")
+    learning_rate: float | None = Field(default=None, description="The rate that the last step used.")
+    loss: float | None = Field(default=None, description="The loss of the last step.")
+    last_checkpoint: int | None = Field(default=None, description="The step of the newest whole checkpoint.")
+    output_path: str | None = Field(default=None, description="The output folder, within the claim.")
+    resizes: list[ResizeRecord] = Field(default_factory=list, description=f"The last {MAX_RESIZES} resizes.")
+    resize_counts: dict[str, int] = Field(default_factory=dict, description="All resizes so far, by cause.")
+    internal: dict[str, Any] | None = Field(
+        default=None, description="What the operator needs to pick the job up after a restart. Not for other readers."
+    )

@@ -1,0 +1,216 @@
+"""The TrainingJob resource. The descriptions are what `kubectl explain` shows."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from steadystep.contract import settings
+from steadystep.contract.schedule import known_warmup_steps
+from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName, SettingError
+from steadystep.contract.timeline import known_total_steps
+from steadystep_operator.api.model import ClosedModel, OpenModel
+from steadystep_operator.api.rules import RULES
+from steadystep_operator.api.template import Container, PodTemplate
+
+GROUP = "steadystep.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "TrainingJob"
+PLURAL = "trainingjobs"
+JOB_LABEL = f"{GROUP}/job"
+
+MAX_NAME_LENGTH = 63  # a job's name is the value of a label
+_DNS_SUBDOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+
+
+class Batch(ClosedModel):
+    global_size: int = Field(
+        ge=1,
+        le=settings.MAX_GLOBAL_BATCH_SIZE,
+        description="The samples in one step, over all nodes. It need not divide by anything. Immutable.",
+    )
+    max_micro_size: int | None = Field(
+        default=None,
+        ge=1,
+        le=settings.MAX_GLOBAL_BATCH_SIZE,
+        description="The most samples that one device takes in one pass; by default its whole share of a step. "
+        "Required and immutable under Bitwise.",
+    )
+    drop_last: bool = Field(default=False, description="Leave out the short step at the end of an epoch. Immutable.")
+
+
+class Data(ClosedModel):
+    samples: int | None = Field(
+        default=None,
+        ge=1,
+        le=settings.MAX_SAMPLES,
+        description="The dataset's length. It lets a plan be made before the job starts, and is checked then.",
+    )
+    seed: int = Field(default=0, ge=0, le=settings.MAX_SEED, description="Fixes the order of the samples.")
+
+
+class Duration(ClosedModel):
+    epochs: int | None = Field(default=None, ge=1, le=settings.MAX_EPOCHS, description="Passes over the dataset.")
+    steps: int | None = Field(
+        default=None, ge=1, le=settings.MAX_STEPS, description="Optimizer updates of the whole job."
+    )
+
+
+class LearningRate(ClosedModel):
+    schedule: ScheduleName = Field(description="The curve after the warm-up. WarmupStableDecay decays by cosine.")
+    peak: float = Field(gt=0, description="The first parameter group's rate at the end of the warm-up.")
+    final: float = Field(default=0, ge=0, description="The rate that the decay ends at. Unused under Constant.")
+    warmup_steps: int | None = Field(
+        default=None, ge=0, le=settings.MAX_STEPS, description="Steps of linear warm-up from 0. By default none."
+    )
+    warmup_fraction: float | None = Field(
+        default=None, ge=0, le=1, description="The warm-up as a fraction of all steps, rounded up."
+    )
+    decay_steps: int | None = Field(
+        default=None, ge=1, le=settings.MAX_STEPS, description="The length of the decay of WarmupStableDecay."
+    )
+
+
+class Checkpoint(ClosedModel):
+    claim_name: str | None = Field(
+        default=None,
+        max_length=253,
+        pattern=_DNS_SUBDOMAIN,
+        description="A PersistentVolumeClaim that all pods can mount. Without one, the output goes with the pods "
+        "and a started job cannot be paused. Immutable.",
+    )
+    path: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=1024,
+        description="The output folder within the claim; by default <name>-<uid>. "
+        "A path that holds a run resumes it. Immutable.",
+    )
+    every_steps: int | None = Field(
+        default=None, ge=1, le=settings.MAX_STEPS, description="Save a checkpoint every so many steps."
+    )
+    every_minutes: float | None = Field(
+        default=None,
+        gt=0,
+        description="Save a checkpoint every so many minutes. "
+        f"With neither interval set, {settings.DEFAULT_CHECKPOINT_MINUTES:g}.",
+    )
+    keep: int = Field(default=CheckpointPolicy().keep, ge=1, le=10**6, description="How many checkpoints to keep.")
+
+
+class TrainingJobSpec(ClosedModel):
+    replicas: int = Field(
+        default=1,
+        ge=0,
+        le=settings.MAX_REPLICAS,
+        description="Pods wanted. `kubectl scale` sets it. 0 checkpoints and pauses the job.",
+    )
+    min_replicas: int = Field(
+        default=1, ge=1, le=settings.MAX_REPLICAS, description="The job runs with this many pods, or holds nothing."
+    )
+    gpus_per_replica: int = Field(
+        default=1,
+        ge=0,
+        le=settings.MAX_WORKERS_PER_REPLICA,
+        description="GPUs in each pod, with one process for each. 0 is one CPU process. Immutable.",
+    )
+    batch: Batch = Field(description="The size of a step, which stays the same at any number of replicas.")
+    data: Data = Field(default=Data(), description="The dataset's length and order. Immutable.")
+    duration: Duration = Field(description="The length of the run, in either epochs or steps. Immutable.")
+    learning_rate: LearningRate | None = Field(
+        default=None, description="The schedule. Without it the script's own scheduler rules. Immutable."
+    )
+    reproducibility: Reproducibility = Field(
+        default="Rounding",
+        description="How closely runs of different sizes agree: up to floating-point rounding, "
+        "or bit for bit on the same hardware. Immutable.",
+    )
+    resize_strategy: Literal["InPlace", "Relaunch", "Recreate"] = Field(
+        default="InPlace", description="How the job changes size. Only InPlace is supported. Immutable."
+    )
+    backoff_limit: int = Field(default=6, ge=0, le=10**6, description="Failures of the script before the job fails.")
+    checkpoint: Checkpoint = Field(default=Checkpoint(), description="Where the output goes, and how often.")
+    template: PodTemplate | None = Field(
+        default=None,
+        description="The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.",
+    )
+
+    @model_validator(mode="after")
+    def _obeys_rules(self) -> Self:
+        for rule in RULES:
+            if not rule.holds(self):
+                raise SettingError(f"spec.{rule.field}", rule.message)
+        # What is left needs the contract's exact arithmetic, which CEL does not have.
+        experiment = self.experiment()
+        known_warmup_steps(experiment.learning_rate, known_total_steps(experiment))
+        return self
+
+    @property
+    def workers_per_replica(self) -> int:
+        return max(1, self.gpus_per_replica)
+
+    def experiment(self) -> Experiment:
+        rate = self.learning_rate
+        return Experiment(
+            global_batch_size=self.batch.global_size,
+            max_micro_batch_size=self.batch.max_micro_size,
+            drop_last=self.batch.drop_last,
+            samples=self.data.samples,
+            seed=self.data.seed,
+            epochs=self.duration.epochs,
+            steps=self.duration.steps,
+            learning_rate=settings.LearningRate.model_validate(rate.model_dump()) if rate else None,
+            reproducibility=self.reproducibility,
+        )
+
+    def checkpoint_policy(self) -> CheckpointPolicy:
+        checkpoint = self.checkpoint
+        return CheckpointPolicy(
+            every_steps=checkpoint.every_steps, every_minutes=checkpoint.every_minutes, keep=checkpoint.keep
+        )
+
+    def trainer_container(self) -> Container:
+        return (self.template or PodTemplate()).trainer_container()
+
+    def check_replicas(self, replicas: int) -> None:
+        """Raises SettingError for a size that `kubectl scale` would be refused."""
+        if not 0 <= replicas <= settings.MAX_REPLICAS:
+            raise SettingError("spec.replicas", f"should be between 0 and {settings.MAX_REPLICAS}, not {replicas}")
+        scaled = self.model_copy(update={"replicas": replicas})
+        for rule in RULES:
+            if not rule.holds(scaled):
+                raise SettingError(
+                    f"spec.{rule.field}", f"{rule.message} (replicas {replicas}, minReplicas {self.min_replicas})"
+                )
+
+
+class Metadata(OpenModel):
+    name: str = Field(max_length=MAX_NAME_LENGTH)
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_by_prefix(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "name" not in fields and isinstance(fields.get("generateName"), str):
+            return {**fields, "name": fields["generateName"][:MAX_NAME_LENGTH].rstrip("-.")}
+        return fields
+
+    @field_validator("name")
+    @classmethod
+    def _is_dns_subdomain(cls, name: str) -> str:
+        if not re.fullmatch(_DNS_SUBDOMAIN, name):
+            raise ValueError(
+                "must consist of lower case letters, digits, '-' and '.', with a letter or digit at each end"
+            )
+        return name
+
+
+class TrainingJob(ClosedModel):
+    api_version: Literal["steadystep.dev/v1alpha1"]
+    kind: Literal["TrainingJob"]
+    metadata: Metadata
+    spec: TrainingJobSpec
+    status: dict[str, Any] = Field(default_factory=dict, repr=False)  # the operator reads it as a JobStatus

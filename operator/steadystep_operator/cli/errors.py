@@ -1,0 +1,18 @@
+"""Mistakes that the person at the terminal can put right."""
+
+from importlib.util import find_spec
+from typing import Literal
+
+_MODULES = {
+    "trainer": ("torch", "numpy"),
+    "operator": ("kopf", "kubernetes", "prometheus_client", "aiohttp"),
+}
+
+
+class UsageError(Exception):
+    """Printed as plain text, with exit status 2."""
+
+
+def require_extra(extra: Literal["trainer", "operator"]) -> None:
+    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+        raise UsageError(f"this command needs {', '.join(missing)}: install the extra 'steadystep[{extra}]'")

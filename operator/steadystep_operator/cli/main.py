@@ -1,0 +1,53 @@
+"""The entry point. Commands import torch or kopf only once they need them."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from steadystep.contract.settings import SettingError
+from steadystep_operator.api.jobfile import JobFileError
+from steadystep_operator.cli.compare import compare
+from steadystep_operator.cli.errors import UsageError
+from steadystep_operator.cli.operator import operator
+from steadystep_operator.cli.plan import plan
+from steadystep_operator.cli.run import run
+from steadystep_operator.cli.terminal import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (plan, run, compare, operator):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"steadystep {version('steadystep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Elastic training: resize the job, not the experiment."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (UsageError, JobFileError, SettingError) as mistake:
+        print(f"error: {printable(str(mistake))}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""`steadystep plan`: what a job does at a given size."""
+
+import json
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadystep.contract.env import full_step_plan, plan_env
+from steadystep.contract.model import JsonModel
+from steadystep.contract.schedule import known_warmup_steps
+from steadystep.contract.settings import Experiment
+from steadystep.contract.timeline import Timeline, known_total_steps
+from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.api.template import command_problem
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.cli.errors import UsageError
+from steadystep_operator.cli.terminal import printable
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class RankPlan(JsonModel):
+    rank: int
+    replica: int
+    samples: int
+    micro_batches: tuple[int, ...]
+
+
+class JobPlan(JsonModel):
+    replicas: int
+    world_size: int
+    global_batch_size: int
+    total_steps: int | None
+    warmup_steps: int | None
+    accumulation_steps: int
+    ranks: list[RankPlan]
+    env: dict[str, str]
+
+
+def plan(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")],
+    replicas: Annotated[int | None, typer.Option(help="The size to plan for. By default the job's own.")] = None,
+    output: Annotated[Format, typer.Option("--output", "-o", help="How to print the plan.")] = Format.TEXT,
+) -> None:
+    """Check a job file, and show what the job does at a size."""
+    job = load_job(file)
+    if replicas is None:
+        replicas = job.spec.replicas or job.spec.min_replicas
+    job.spec.check_replicas(replicas)
+    if replicas == 0:
+        raise UsageError("--replicas: a job is paused at 0 replicas, so there is nothing to plan")
+    if problem := command_problem(job.spec.trainer_container()):
+        print(f"warning: {printable(problem)}", file=sys.stderr)
+
+    figures = plan_job(job, replicas)
+    if output is Format.JSON:
+        print(json.dumps(figures.model_dump(), indent=2))
+    else:
+        print("\n".join(_describe(job, figures)))
+
+
+def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
+    experiment, workers = job.spec.experiment(), job.spec.workers_per_replica
+    batch = full_step_plan(experiment, replicas * workers)
+    total = known_total_steps(experiment)
+    return JobPlan(
+        replicas=replicas,
+        world_size=replicas * workers,
+        global_batch_size=experiment.global_batch_size,
+        total_steps=total,
+        warmup_steps=known_warmup_steps(experiment.learning_rate, total),
+        accumulation_steps=batch.accumulation_steps,
+        ranks=[
+            RankPlan(rank=rank, replica=rank // workers, samples=sum(sizes), micro_batches=sizes)
+            for rank, sizes in enumerate(batch.ranks)
+        ],
+        env=plan_env(experiment, replicas, workers, node_rank=0),
+    )
+
+
+def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
+    experiment, gpus = job.spec.experiment(), job.spec.gpus_per_replica
+    devices = _count(gpus, "GPU") if gpus else "1 CPU process"
+    yield f"Job            {job.metadata.name}"
+    yield f"Size           {_count(figures.replicas, 'replica')} of {devices}: {_count(figures.world_size, 'worker')}"
+    yield f"Global batch   {_count(figures.global_batch_size, 'sample')} in each step"
+    yield f"Accumulation   {figures.accumulation_steps}"
+    yield f"Length         {_length(experiment)}"
+    yield f"Learning rate  {_schedule(experiment, figures.warmup_steps)}"
+    yield ""
+    yield f"{'Ranks':<15}{'Samples each':<15}Micro-batches"
+    for sizes, alike in groupby(figures.ranks, key=lambda rank: rank.micro_batches):
+        first, *others = (rank.rank for rank in alike)
+        ranks = f"{first}-{others[-1]}" if others else str(first)
+        passes = ", ".join(f"{len(list(equal))} of {size}" for size, equal in groupby(sizes))
+        yield f"{ranks:<15}{sum(sizes):<15}{passes or 'none: idle'}"
+    yield ""
+    yield "Environment of the first pod"
+    yield from (f"  {name}={value}" for name, value in figures.env.items())
+
+
+def _length(experiment: Experiment) -> str:
+    if experiment.samples is None:
+        if experiment.epochs:
+            return f"{_count(experiment.epochs, 'epoch')}; set spec.data.samples to see that in steps"
+        return _count(experiment.steps or 0, "step")
+    timeline = Timeline(experiment, experiment.samples)
+    text = f"{_count(timeline.total_steps, 'step')}, {timeline.steps_per_epoch} to an epoch"
+    last = timeline.span(timeline.steps_per_epoch).size
+    if last < experiment.global_batch_size:
+        text += f"; an epoch ends with a step of {_count(last, 'sample')}"
+    return text
+
+
+def _schedule(experiment: Experiment, warmup_steps: int | None) -> str:
+    rate = experiment.learning_rate
+    if rate is None:
+        return "set by the script"
+    text = f"{rate.schedule} at {rate.peak:g}"
+    if rate.schedule != "Constant":
+        text = f"{rate.schedule} from {rate.peak:g} to {rate.final:g}"
+    if rate.decay_steps:
+        text += f" over the last {_count(rate.decay_steps, 'step')}"
+    if warmup_steps is None:
+        return f"{text}, after a warm-up of {rate.warmup_fraction:g} of the run"
+    return f"{text}, after a warm-up of {_count(warmup_steps, 'step')}" if warmup_steps else text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
