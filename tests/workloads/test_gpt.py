@@ -1,0 +1,70 @@
+import json
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from steadystep.workloads.gpt.model import GPT
+
+SMALL = ["--layers", "1", "--width", "32", "--context", "16"]
+
+
+def gpt(*flags, python_flags=()):
+    command = [sys.executable, *python_flags, "-m", "steadystep.workloads.gpt", *map(str, flags)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def held_out_losses(output):
+    return {label: float(loss) for label, loss in re.findall(r"^(.+): held-out loss (\S+)$", output, re.MULTILINE)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--width", "30"], "--width 30 must be a multiple of --heads 4"),
+        (["--layers", "0"], "--layers: '0' is not a whole number of at least 1"),
+        (["--dropout", "1"], "--dropout: '1' is not a number of at least 0 and below 1"),
+        (["--learning-rate", "nan"], "--learning-rate: 'nan' is not a number above 0"),
+        (["--steps", "1", "--epochs", "1"], "--steps or --epochs, not both"),
+        (["--data", "absent.txt"], "absent.txt: No such file"),
+    ],
+)
+def test_a_mistake_is_one_line_and_comes_before_torch_is_imported(flags, message):
+    result = gpt(*flags, python_flags=["-X", "importtime"])
+    lines = result.stderr.splitlines()
+    imported = {line.split("|")[-1].strip() for line in lines if line.startswith("import time:")}
+    (error,) = (line for line in lines if not line.startswith("import time:"))
+    assert result.returncode == 2
+    assert message in error
+    assert "argparse" in imported
+    assert "torch" not in imported
+
+
+def test_a_prediction_depends_only_on_earlier_bytes():
+    model = GPT(layers=2, width=16, heads=2, context=6, dropout=0)
+    first, second = model(torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 5, 6]]))
+    torch.testing.assert_close(first[:3], second[:3])
+    assert not torch.allclose(first[4], second[4])
+
+
+def test_it_learns_the_default_corpus(tmp_path):
+    result = gpt("--steps", 60, "--eval-every", 30, "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    losses = held_out_losses(result.stdout)
+    assert "120,576 parameters" in result.stdout
+    assert losses["final"] == losses["step 60"] < losses["step 30"] < 0.7 * math.log(256)
+
+
+def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text((json.dumps({"body": "the same line again and again!"}) + "\n") * 101)
+    flags = ["--data", data, "--text-field", "body", "--epochs", 3, "--global-batch-size", 10, "--dropout", 0.1]
+    result = gpt(*SMALL, *flags, "--precision", "bf16", "--learning-rate", 0.01, "--output", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    steps = [json.loads(line) for line in (tmp_path / "run" / "steps.jsonl").read_text().splitlines()]
+    assert [step["samples"] for step in steps] == ([10] * 19 + [1]) * 3
+    assert {step["lr"] for step in steps} == {0.01}
+    assert held_out_losses(result.stdout)["final"] < 1.5

@@ -1,0 +1,1 @@
+"""The bundled trainer: a small byte-level GPT. Run it with `python -m steadystep.workloads.gpt`."""

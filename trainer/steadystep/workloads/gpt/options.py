@@ -1,0 +1,98 @@
+"""The bundled trainer's flags."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NoReturn
+
+DEFAULT_GLOBAL_BATCH_SIZE = 32
+DEFAULT_STEPS = 300
+
+
+class InputError(Exception):
+    """A mistake in the flags or the data, told in one line."""
+
+
+@dataclass(frozen=True)
+class Options:
+    data: Sequence[Path]
+    text_field: str
+    layers: int
+    width: int
+    heads: int
+    context: int
+    dropout: float
+    precision: Literal["fp32", "bf16", "fp16"]
+    eval_every: int
+    learning_rate: float
+    global_batch_size: int | None
+    max_micro_batch_size: int | None
+    steps: int | None
+    epochs: int | None
+    seed: int | None
+    output: Path | None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def parse_options(arguments: Sequence[str]) -> Options:
+    positive = _number(int, 1, math.inf, "a whole number of at least 1")
+    natural = _number(int, 0, 2**63, "a whole number from 0 to 2^63 - 1")
+    fraction = _number(float, 0, 1, "a number of at least 0 and below 1")
+    rate = _number(float, math.ulp(0), math.inf, "a number above 0")
+    parser = _Parser(prog="python -m steadystep.workloads.gpt", description="Train a small byte-level GPT.")
+
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--data",
+        nargs="+",
+        action="extend",
+        type=Path,
+        default=[],
+        metavar="PATH",
+        help="text files, JSON Lines files or folders (default: Python's language reference)",
+    )
+    add("--text-field", default="text", metavar="NAME", help="the JSON field with the text (default: %(default)s)")
+    add("--eval-every", type=natural, default=100, metavar="STEPS", help="0: only at the end (default: %(default)s)")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--layers", type=positive, default=2, help="default: %(default)s")
+    add("--width", type=positive, default=64, help="default: %(default)s")
+    add("--heads", type=positive, default=4, help="default: %(default)s")
+    add("--context", type=positive, default=64, help="bytes in a sample (default: %(default)s)")
+    add("--dropout", type=fraction, default=0.0, help="default: %(default)s")
+    add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: %(default)s")
+
+    add = parser.add_argument_group("without a job", "A TrainingJob's own settings win over these.").add_argument
+    add("--learning-rate", type=rate, default=3e-3, metavar="RATE", help="constant (default: %(default)s)")
+    add("--global-batch-size", type=positive, metavar="SAMPLES", help=f"default: {DEFAULT_GLOBAL_BATCH_SIZE}")
+    add("--max-micro-batch-size", type=positive, metavar="SAMPLES", help="default: no limit")
+    add("--steps", type=positive, help=f"default: {DEFAULT_STEPS}")
+    add("--epochs", type=positive, help="in place of --steps")
+    add("--seed", type=natural, help="default: 0")
+    add("--output", type=Path, metavar="DIR", help="where the log, the checkpoints and the model go")
+
+    options = Options(**vars(parser.parse_args(arguments)))
+    if options.width % options.heads:
+        raise InputError(f"--width {options.width} must be a multiple of --heads {options.heads}")
+    if options.steps and options.epochs:
+        raise InputError("give --steps or --epochs, not both")
+    return options
+
+
+def _number(kind: Callable[[str], float], least: float, below: float, wanted: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value < below:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return value
+
+    return parse

@@ -1,0 +1,84 @@
+"""The training script proper. Nothing in it depends on the number of workers."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import Dataset
+
+import steadystep
+from steadystep.workloads.gpt.corpus import Split
+from steadystep.workloads.gpt.model import GPT
+from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_STEPS, Options
+
+
+class Windows(Dataset[Tensor]):
+    """Consecutive runs of `context` bytes, each with the byte that follows it."""
+
+    def __init__(self, text: memoryview, context: int) -> None:
+        self._text = text
+        self._context = context
+
+    def __len__(self) -> int:
+        return (len(self._text) - 1) // self._context
+
+    def __getitem__(self, index: int) -> Tensor:
+        start = index * self._context
+        return torch.frombuffer(bytearray(self._text[start : start + self._context + 1]), dtype=torch.uint8).long()
+
+
+def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
+def train(options: Options, split: Split) -> None:
+    torch.manual_seed(int(os.environ.get("STEADYSTEP_SEED", options.seed or 0)))
+    model = GPT(
+        layers=options.layers,
+        width=options.width,
+        heads=options.heads,
+        context=options.context,
+        dropout=options.dropout,
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
+    samples, held_out = Windows(split.training, options.context), Windows(split.held_out, options.context)
+    run = steadystep.Run(
+        model,
+        optimizer,
+        samples,
+        max_grad_norm=1.0,
+        precision=options.precision,
+        loader_workers=0,  # a sample is a slice of memory
+        **_run_settings(options),
+    )
+
+    def report(label: str) -> None:
+        metrics = run.evaluate(held_out, lambda model, windows: {"loss": next_byte_loss(model, windows)})
+        if run.is_main:
+            print(f"{label}: held-out loss {metrics['loss']:.4f}", flush=True)
+
+    for step in run.train(next_byte_loss):
+        if step.number == 1 and run.is_main:
+            size = sum(parameter.numel() for parameter in model.parameters())
+            print(f"{size:,} parameters, {len(samples):,} samples, {len(held_out):,} more held out", flush=True)
+        if options.eval_every and step.number % options.eval_every == 0:
+            report(f"step {step.number}")
+    report("final")
+
+
+def _run_settings(options: Options) -> dict[str, Any]:
+    """Only what the user asked for, so that no default contradicts a job."""
+    settings: dict[str, Any] = {
+        "global_batch_size": options.global_batch_size,
+        "max_micro_batch_size": options.max_micro_batch_size,
+        "steps": options.steps,
+        "epochs": options.epochs,
+        "seed": options.seed,
+        "output_dir": options.output,
+    }
+    if "STEADYSTEP_GLOBAL_BATCH_SIZE" not in os.environ:
+        settings["global_batch_size"] = options.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
+        settings["steps"] = None if options.epochs else options.steps or DEFAULT_STEPS
+    return {name: value for name, value in settings.items() if value is not None}
