@@ -1,0 +1,65 @@
+{{- $name := include "steadystep.name" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "steadystep.labels" . | nindent 4 }}
+---
+# Always for the whole cluster: a pod in any namespace may hold a GPU.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-count-gpus
+  labels: {{- include "steadystep.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-run-jobs
+  labels: {{- include "steadystep.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [steadystep.dev]
+    resources: [trainingjobs]
+    verbs: [get, list, watch]
+  - apiGroups: [steadystep.dev]
+    resources: [trainingjobs/status]
+    verbs: [patch, update]
+  # Some clusters ask for this before a pod may name its job as its owner.
+  - apiGroups: [steadystep.dev]
+    resources: [trainingjobs/finalizers]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, create, delete]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+{{- range $role, $namespaces := dict "count-gpus" list "run-jobs" .Values.namespaces }}
+{{- range $namespace := $namespaces | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if $namespace }}RoleBinding{{ else }}ClusterRoleBinding{{ end }}
+metadata:
+  name: {{ $name }}-{{ $role }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "steadystep.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ $name }}-{{ $role }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $name }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,50 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def helm(tmp_path_factory):
+    """Runs a helm command on the chart, with no cluster."""
+    program = shutil.which("helm", path=REPOSITORY / ".tools/bin") or shutil.which("helm")
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs helm: run `make tools`, or put it on PATH")
+    home = tmp_path_factory.mktemp("helm")
+
+    def run(*command, values):
+        return subprocess.run(
+            [program, *command, REPOSITORY / "charts/steadystep", "--namespace=ops", "--values=-"],
+            input=json.dumps(values),
+            env={"HOME": str(home)},
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+@pytest.fixture
+def images():
+    return {"operator": {"image": "example.test/operator:1"}, "trainer": {"image": "example.test/trainer:1"}}
+
+
+@pytest.fixture
+def render(helm, images):
+    """The chart's objects, by kind."""
+
+    def run(release="steadystep", **values):
+        result = helm("template", release, values=images | values)
+        assert result.returncode == 0, result.stderr
+        objects = {}
+        for manifest in filter(None, yaml.safe_load_all(result.stdout)):
+            objects.setdefault(manifest["kind"], []).append(manifest)
+        return objects
+
+    return run
