@@ -1,0 +1,1 @@
+"""Builds the images, starts a cluster and installs the chart."""
