@@ -1,0 +1,64 @@
+# Every target does its own set-up. docs/development.md describes them.
+PYTHON ?= python3
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+TOOL_PACKAGES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm \
+	etcd coredns cni-plugins runc prometheus
+
+BIN := .venv/bin
+VENV := .venv/installed
+TOOLS := .tools/installed
+# A job's command is `python`, which must be the one that has Steadystep.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint tools e2e cluster cluster-shell cluster-down
+
+demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+demo: $(VENV)
+	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/resized --resize 80:3,160:2
+	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/fixed
+	$(BIN)/steadystep compare $(RUNS)/resized $(RUNS)/fixed
+
+test: $(VENV)
+	@$(MAKE) --no-print-directory tools \
+		|| echo "Going on. Tests whose programs are not on PATH will be skipped, and listed at the end."
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy -p e2e.harness -m e2e.__main__
+	$(BIN)/lint-imports
+
+tools: $(TOOLS)
+
+ifdef E2E_KUBECONFIG
+e2e: $(VENV)
+	$(BIN)/python -m e2e test --kubeconfig="$(E2E_KUBECONFIG)" --operator-image="$(E2E_OPERATOR_IMAGE)" \
+		--trainer-image="$(E2E_TRAINER_IMAGE)" --storage-class="$(E2E_STORAGE_CLASS)" $(ARGS)
+else
+e2e: $(VENV) $(TOOLS)
+	$(BIN)/python -m e2e test $(ARGS)
+endif
+
+cluster: $(VENV) $(TOOLS)
+	$(BIN)/python -m e2e up
+
+cluster-shell: $(VENV)
+	@$(BIN)/python -m e2e enter
+
+cluster-down: $(VENV)
+	$(BIN)/python -m e2e down
+
+$(VENV): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(TOOLS):
+	@test -n "$(CONDA)" || { echo "To fetch etcd, kube-apiserver, kubectl and helm, install micromamba" \
+		"(https://mamba.readthedocs.io) and run 'make tools'."; exit 1; }
+	"$(CONDA)" $(if $(wildcard .tools/conda-meta),install,create) --yes --quiet --prefix "$(CURDIR)/.tools" \
+		--override-channels --channel conda-forge $(TOOL_PACKAGES)
+	@touch $@
