@@ -343,6 +343,9 @@ spec:
             - rule: self.reproducibility != 'Bitwise' || has(self.batch.maxMicroSize)
               message: maxMicroSize is required under Bitwise, where it fixes how a step is cut
               fieldPath: .batch.maxMicroSize
+            - rule: '!has(self.batch.maxMicroSize) || self.batch.globalSize <= self.batch.maxMicroSize * 1048576'
+              message: maxMicroSize would cut a step into more than 1048576 micro-batches
+              fieldPath: .batch.maxMicroSize
             - rule: '!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize'
               message: dropLast would drop every sample, as data.samples is below globalSize
               fieldPath: .batch.dropLast
@@ -490,7 +493,19 @@ spec:
                 type: integer
                 format: int64
               samples:
-                description: Samples trained on since step 1.
+                description: Samples trained on, up to the furthest step reached.
+                type: integer
+                format: int64
+              microBatchSize:
+                description: The largest pass of any worker.
+                type: integer
+                format: int64
+              accumulationSteps:
+                description: The most passes that any worker makes in a step.
+                type: integer
+                format: int64
+              failures:
+                description: Failures of the script, counted against backoffLimit.
                 type: integer
                 format: int64
               learningRate:

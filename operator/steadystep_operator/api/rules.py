@@ -34,6 +34,7 @@ class Immutable:
         return f"!({self.only_if}) || {unchanged}" if self.only_if else unchanged
 
 
+_MAX_MICRO_BATCHES = 2**20  # a plan lists each one, and the operator makes plans for everyone
 _ESCAPING_PATH = r"^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]"
 
 _LENGTH_UNKNOWN = "!has(self.duration.steps) && !(has(self.duration.epochs) && has(self.data.samples))"
@@ -68,6 +69,12 @@ RULES = (
         "maxMicroSize is required under Bitwise, where it fixes how a step is cut",
         "self.reproducibility != 'Bitwise' || has(self.batch.maxMicroSize)",
         lambda spec: spec.reproducibility != "Bitwise" or spec.batch.max_micro_size is not None,
+    ),
+    Rule(
+        "batch.maxMicroSize",
+        f"maxMicroSize would cut a step into more than {_MAX_MICRO_BATCHES} micro-batches",
+        f"!has(self.batch.maxMicroSize) || self.batch.globalSize <= self.batch.maxMicroSize * {_MAX_MICRO_BATCHES}",
+        lambda spec: not (size := spec.batch.max_micro_size) or spec.batch.global_size <= size * _MAX_MICRO_BATCHES,
     ),
     Rule(
         "batch.dropLast",

@@ -1,0 +1,53 @@
+"""Whether a job's pods may go on a node at all, by kube-scheduler's rules."""
+
+import re
+
+from steadystep_operator.allocation.snapshot import Constraints, Node, Requirement, Taint, Toleration
+
+
+def exclusion(node: Node, constraints: Constraints) -> str | None:
+    """Why the node is out of the question, in words that follow a count of nodes."""
+    if not node.ready:
+        return "not ready"
+    if node.cordoned:
+        return "cordoned"
+    if not all(_holds(requirement, node) for requirement in constraints.required):
+        return "not matching the node selector"
+    if constraints.terms is not None and not any(
+        term and all(_holds(requirement, node) for requirement in term) for term in constraints.terms
+    ):
+        return "not matching the node affinity"
+    for taint in node.taints:
+        if taint.effect != "PreferNoSchedule" and not any(_tolerates(one, taint) for one in constraints.tolerations):
+            return f"with the untolerated taint {taint.key}"
+    if node.name in constraints.avoided:
+        return "where a pod has just failed to run"
+    return None
+
+
+def _holds(requirement: Requirement, node: Node) -> bool:
+    value = node.name if requirement.on_name else node.labels.get(requirement.key)
+    match requirement.operator, requirement.values:
+        case "In", values:
+            return value in values
+        case "NotIn", values:
+            return value not in values
+        case "Exists", _:
+            return value is not None
+        case "DoesNotExist", _:
+            return value is None
+        case (("Gt" | "Lt") as operator, (bound,)) if value and _is_integer(value) and _is_integer(bound):
+            return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    return False
+
+
+def _is_integer(text: str) -> bool:
+    return re.fullmatch(r"[-+]?[0-9]{1,19}", text) is not None
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+    )

@@ -1,0 +1,98 @@
+"""What to do about one job. Pure: the reconciler carries it out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
+from steadystep_operator.coordination.roster import Roster, Target
+from steadystep_operator.kube.jobs import Memory
+from steadystep_operator.kube.manifest import Launch
+from steadystep_operator.kube.observation import UNSCHEDULABLE_SECONDS, Observation
+from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.problem import Event
+from steadystep_operator.kube.progress import with_notices, with_progress
+from steadystep_operator.kube.status import final_status, live_status
+
+_OBSTACLE_RECHECK_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    """In this order: save the status, announce the roster, remove pods, make pods."""
+
+    status: JobStatus
+    notices: tuple[Event, ...] = ()
+    roster: Roster | None = None
+    removals: tuple[Worker, ...] = ()
+    launches: tuple[Launch, ...] = ()
+    recheck_seconds: float | None = None
+
+
+def decide(seen: Observation, grant: Grant) -> Decision:
+    seen, notices = with_notices(with_progress(seen))
+    if has_succeeded(seen.members):
+        return _conclude(seen, notices, succeeded=True)
+    if seen.memory.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
+        return _conclude(seen, notices, succeeded=False)
+
+    spec, memory = seen.job.spec, seen.memory
+    target = Target(grant.size, spec.min_replicas, spec.batch.max_micro_size)
+    roster = next_roster(memory.roster, seen.members, target) or memory.roster
+    next_serial = max([memory.next_serial, *(pod.serial + 1 for pod in seen.pods.values())])
+    if roster != memory.roster and roster.cause == "start" and seen.status.step and not spec.checkpoint.claim_name:
+        message = f"every worker was lost after step {seen.status.step} and there is no claim: starting from step 1"
+        notices += (Event("RestartedFromZero", message, warning=True),)
+    seen = replace(seen, memory=memory.model_copy(update={"roster": roster, "next_serial": next_serial}))
+    removals = _removals(seen, grant)
+    return Decision(
+        status=live_status(seen, grant),
+        notices=notices,
+        roster=roster,
+        removals=removals,
+        launches=_launches(seen, grant, removals),
+        recheck_seconds=_next_deadline(seen),
+    )
+
+
+def leftovers(pods: Iterable[Worker], memory: Memory) -> tuple[Worker, ...]:
+    """The pods of a finished job that still hold room. Those that have ended, or are ending, stay for their logs."""
+    return tuple(
+        pod for pod in pods if not pod.terminating and (pod.lingering or (pod.live and pod.name not in memory.ended))
+    )
+
+
+def _conclude(seen: Observation, notices: tuple[Event, ...], *, succeeded: bool) -> Decision:
+    status = final_status(seen, succeeded=succeeded)
+    return Decision(status, notices, removals=leftovers(seen.pods.values(), seen.memory))
+
+
+def _removals(seen: Observation, grant: Grant) -> tuple[Worker, ...]:
+    released = removable(seen.memory.roster, seen.members, keep=grant.size)
+    if training_finished(seen.members):
+        # Their reports are the evidence of success, and their logs the job's last.
+        released -= {name for name, member in seen.members.items() if member.in_phase("finished")}
+    return tuple(pod for name, pod in seen.pods.items() if name in released and not pod.terminating)
+
+
+def _launches(seen: Observation, grant: Grant, removals: tuple[Worker, ...]) -> tuple[Launch, ...]:
+    if seen.now < seen.memory.failures.retry_at:
+        return ()
+    # A leaver that is still finishing its step counts: there are never more pods than were asked for.
+    present = sum(pod.live and pod not in removals for pod in seen.pods.values())
+    first_rank = len(seen.held)
+    return tuple(
+        Launch(seen.memory.next_serial + index, node, grant.size, first_rank + index)
+        for index, node in enumerate(grant.additions[: max(0, seen.wanted - present)])
+    )
+
+
+def _next_deadline(seen: Observation) -> float | None:
+    """When time alone will change the decision."""
+    moments = [seen.memory.failures.retry_at, *(setback.until for setback in seen.memory.setbacks.values())]
+    for pod in seen.pods.values():
+        moments += [pod.deadline or 0, (pod.unschedulable_since or 0) + UNSCHEDULABLE_SECONDS]
+    if seen.obstacle or any(pod.problem and pod.problem.reason == "ClaimNotBound" for pod in seen.pods.values()):
+        moments.append(seen.now + _OBSTACLE_RECHECK_SECONDS)
+    return min((moment - seen.now for moment in moments if moment > seen.now), default=None)

@@ -1,0 +1,88 @@
+"""Makes one pod from a job's blueprint."""
+
+import copy
+import hashlib
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from steadystep.contract import env
+from steadystep.contract.settings import JobSettings
+from steadystep_operator.api.trainingjob import API_VERSION, JOB_LABEL, KIND, TrainingJob
+from steadystep_operator.kube.blueprint import OUTPUT_MOUNT, Blueprint, output_key, output_path
+from steadystep_operator.kube.pods import OUTPUT, REVISION, SERIAL
+from steadystep_operator.kube.resources import Json, affinity_terms
+
+_NAME_PREFIX_LENGTH = 44  # with the rest, a name stays within a host name's 63 characters
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A pod to be made."""
+
+    serial: int
+    node: str
+    replicas: int  # the size that it is started for
+    node_rank: int
+
+
+def pod_name(job: TrainingJob, serial: int) -> str:
+    """Not random: a creation that is repeated, because its answer was lost, cannot make a second pod."""
+    prefix = job.metadata.name[:_NAME_PREFIX_LENGTH].replace(".", "-").rstrip("-")
+    return f"{prefix}-{hashlib.sha256(job.metadata.uid.encode()).hexdigest()[:8]}-{serial}"
+
+
+def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: Launch, token: str) -> Json:
+    name = pod_name(job, launch.serial)
+    spec = copy.deepcopy(blueprint.spec)
+    trainer = spec["containers"][blueprint.trainer]
+    ours = _variables(job, blueprint, launch, token)
+    names = {variable["name"] for variable in ours}
+    trainer["env"] = ours + [variable for variable in trainer["env"] if variable["name"] not in names]
+    _pin(spec, launch.node)
+
+    annotations = {
+        "kubectl.kubernetes.io/default-container": trainer["name"],
+        **blueprint.metadata["annotations"],
+        SERIAL: str(launch.serial),
+        REVISION: str(revision),
+    }
+    if key := output_key(job):
+        annotations[OUTPUT] = key
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
+    metadata = {
+        **blueprint.metadata,
+        "name": name,
+        "namespace": job.metadata.namespace,
+        "labels": {**blueprint.metadata["labels"], JOB_LABEL: job.metadata.name},
+        "annotations": annotations,
+        "ownerReferences": [{**owner, "controller": True, "blockOwnerDeletion": True}],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: str) -> list[Json]:
+    experiment = job.spec.experiment()
+    settings = JobSettings(job_id=job.metadata.uid, experiment=experiment, checkpoint=blueprint.checkpoint)
+    values = {
+        **env.plan_env(experiment, launch.replicas, job.spec.workers_per_replica, launch.node_rank),
+        env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
+        env.SETTINGS: settings.model_dump_json(),
+        env.TOKEN: token,
+        env.MEMBER: pod_name(job, launch.serial),
+        env.NODE_RANK: str(launch.node_rank),
+        env.REPORT_FILE: str(blueprint.spec["containers"][blueprint.trainer]["terminationMessagePath"]),
+    }
+    return [
+        *({"name": name, "value": env.escape(value)} for name, value in values.items()),
+        {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+    ]
+
+
+def _pin(spec: Json, node: str) -> None:
+    """By affinity, not nodeName, so that kube-scheduler still has its say. Terms are alternatives: all get the pin."""
+    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
+    terms = [{**term, "matchFields": [*(term.get("matchFields") or ()), pin]} for term in affinity_terms(spec) or [{}]]
+    affinity = spec.get("affinity") or {}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    spec["affinity"] = {**affinity, "nodeAffinity": {**(affinity.get("nodeAffinity") or {}), **required}}
+    spec.pop("nodeName", None)

@@ -1,0 +1,84 @@
+"""Prometheus metrics. Those of jobs are read off their statuses at each scrape, so a deleted job's simply end."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from steadystep.contract.messages import Cause
+from steadystep_operator.api.status import JobPhase, JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
+from steadystep_operator.kube.jobs import StoredJob
+
+Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
+_Figure = tuple[str, str, Callable[[TrainingJobSpec, JobStatus], float | None]]
+
+_LABELS = ["namespace", "trainingjob"]
+_GAUGES: tuple[_Figure, ...] = (
+    ("replicas", "Pods in the group that trains.", lambda _, status: status.replicas or 0),
+    ("desired_replicas", "Pods wanted.", lambda spec, _: spec.replicas),
+    ("world_size", "Worker processes in the group that trains.", lambda _, status: status.world_size or 0),
+    ("step", "The last finished step.", lambda _, status: status.step or 0),
+    ("total_steps", "The length of the run.", lambda _, status: status.total_steps),
+    ("learning_rate", "The rate that the last step used.", lambda _, status: status.learning_rate),
+    ("loss", "The loss of the last step.", lambda _, status: status.loss),
+    ("global_batch_size", "Samples in one step.", lambda spec, _: spec.batch.global_size),
+    ("micro_batch_size", "The largest pass of any worker.", lambda _, status: status.micro_batch_size),
+    ("accumulation_steps", "The most passes of any worker in a step.", lambda _, status: status.accumulation_steps),
+    ("last_checkpoint_step", "The step of the newest checkpoint.", lambda _, status: status.last_checkpoint),
+    (
+        "resize_pause_seconds",
+        "The pause of the last resize, with one ordinary step in it.",
+        lambda _, status: status.resizes[-1].pause_seconds if status.resizes else None,
+    ),
+)
+_COUNTERS: tuple[_Figure, ...] = (
+    ("samples", "Samples trained on.", lambda _, status: status.samples or 0),
+    ("failures", "Failures of the script.", lambda _, status: status.failures or 0),
+)
+
+
+class JobCollector(Collector):
+    def __init__(self, statuses: Statuses) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        # Of a job that was deleted and made again, the cache can hold both for a moment.
+        newest = {(stored.ref.namespace, stored.ref.name): (stored.job, status) for stored, status in self._statuses()}
+        jobs = [(labels, job.spec, status) for labels, (job, status) in newest.items() if isinstance(job, TrainingJob)]
+        for kind, figures in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, meaning, read in figures:
+                family = kind(f"steadystep_job_{name}", meaning, labels=_LABELS)
+                for labels, spec, status in jobs:
+                    if (value := read(spec, status)) is not None:
+                        family.add_metric(labels, value)
+                yield family
+
+        resizes = CounterMetricFamily("steadystep_job_resizes", "Resizes, by cause.", labels=[*_LABELS, "cause"])
+        phases = GaugeMetricFamily("steadystep_job_phase", "1 for the job's phase, else 0.", labels=[*_LABELS, "phase"])
+        for labels, _, status in jobs:
+            # From 0, so that increase() sees the first one.
+            for cause in get_args(Cause):
+                resizes.add_metric([*labels, cause], status.resize_counts.get(cause, 0))
+            for phase in get_args(JobPhase):
+                phases.add_metric([*labels, phase], phase == (status.phase or "Pending"))
+        yield from (resizes, phases)
+
+
+class Metrics:
+    def __init__(self, statuses: Statuses, queue_depth: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(JobCollector(statuses))
+        ProcessCollector(registry=registry)
+        Gauge("steadystep_operator_queue_depth", "Jobs that await a pass.", registry=registry).set_function(queue_depth)
+        self.reconcile_seconds = Histogram(
+            "steadystep_operator_reconcile_duration_seconds",
+            "The time of one pass over one job.",
+            buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30),
+            registry=registry,
+        )
+        errors = Counter("steadystep_operator_errors", "Failures, by what failed.", ["activity"], registry=registry)
+        self.reconcile_errors = errors.labels("reconcile")
+        self.list_errors = errors.labels("list")

@@ -1,0 +1,155 @@
+"""One job at one instant, and what follows from it before any room is asked for. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from steadystep.contract.messages import Exit
+from steadystep_operator.allocation.snapshot import Request
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.coordination.coordinator import Replica
+from steadystep_operator.coordination.membership import training_finished
+from steadystep_operator.coordination.roster import Member
+from steadystep_operator.kube.blueprint import Blueprint
+from steadystep_operator.kube.jobs import Memory, Setback
+from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.resources import pod_constraints, pod_needs
+
+UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
+SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
+
+
+@dataclass(frozen=True)
+class Observation:
+    job: TrainingJob
+    created: float
+    status: JobStatus  # as last worked out
+    memory: Memory
+    pods: Mapping[str, Worker]  # oldest first, as are the members
+    members: Mapping[str, Member]
+    obstacle: Problem | None  # why no pod may be made
+    now: float
+
+    @property
+    def seated(self) -> list[Member]:
+        """The group's members that are still running."""
+        names = self.memory.roster.members
+        return [self.members[name] for name in names if name in self.members and self.members[name].running]
+
+    @property
+    def held(self) -> list[Worker]:
+        """The pods that are in the group to stay, or on their way into it."""
+        roster = self.memory.roster
+        return [
+            self.pods[name]
+            for name, member in self.members.items()
+            if member.willing and (name in roster.members or not (member.generation or name in roster.leavers))
+        ]
+
+    @property
+    def pausable(self) -> bool:
+        return self.job.spec.checkpoint.claim_name is not None or not self.seated
+
+    @property
+    def wanted(self) -> int:
+        spec = self.job.spec
+        if spec.replicas or self.pausable:
+            return spec.replicas
+        return max(spec.min_replicas, sum(member.willing for member in self.seated))
+
+
+def with_blueprint(memory: Memory, drawn: Blueprint | None, pods: Sequence[Worker]) -> Memory:
+    """Take up the job's present template, unless a group is training with an earlier one."""
+    if drawn == memory.blueprint or any(pod.live and pod.name in memory.roster.members for pod in pods):
+        return memory
+    return memory.model_copy(update={"blueprint": drawn, "revision": memory.revision + 1})
+
+
+def is_turned_down(pod: Worker, now: float) -> bool:
+    return pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS
+
+
+def as_replica(pod: Worker, memory: Memory, *, misplaced: bool) -> Replica:
+    return Replica(
+        name=pod.name,
+        endpoint=pod.endpoint,
+        wanted=not pod.terminating and not misplaced and pod.revision == memory.revision,
+        ended=pod.ending is not None,
+        last_report=pod.ending.report if pod.ending else None,
+    )
+
+
+def with_endings(seen: Observation) -> Observation:
+    """Account for each pod that has ended since the last pass, once, the earliest first."""
+    failures = seen.memory.failures
+    ended = [name for name in seen.memory.ended if name in seen.pods]
+    endings = [
+        ((pod.ending and pod.ending.time) or seen.now, name, pod)
+        for name, pod in seen.pods.items()
+        if name not in ended and (pod.ending or _reported_exit(seen.members[name]))
+    ]
+    for time, name, pod in sorted(endings, key=lambda ending: ending[:2]):
+        ended.append(name)
+        if fault := _fault(pod, seen.members[name]):
+            started = (pod.ending and pod.ending.started) or pod.created
+            failures = failures.after(fault, started=started, ended=time, step=_step(seen, seen.members[name]))
+    return replace(seen, memory=seen.memory.model_copy(update={"failures": failures, "ended": tuple(ended)}))
+
+
+def with_setbacks(seen: Observation) -> Observation:
+    """Keep the job off nodes on which a pod could not run, so that its replacement goes elsewhere."""
+    setbacks = {node: setback for node, setback in seen.memory.setbacks.items() if setback.until > seen.now}
+    for name, pod in seen.pods.items():
+        if not pod.terminating and pod.node not in setbacks and (problem := _node_problem(pod, seen.members[name])):
+            message = f"pod {name} on node {pod.node}: {problem.message}"
+            setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=seen.now + SETBACK_SECONDS)
+    return replace(seen, memory=seen.memory.model_copy(update={"setbacks": setbacks}))
+
+
+def request_for(seen: Observation) -> Request:
+    held = {pod.name: pod.node for pod in seen.held}
+    spec = seen.memory.blueprint.spec if seen.memory.blueprint else {"containers": []}
+    may_grow = seen.obstacle is None and not training_finished(seen.members)
+    return Request(
+        key=seen.job.metadata.uid,
+        wanted=seen.wanted if may_grow else min(seen.wanted, len(held)),
+        minimum=seen.job.spec.min_replicas,
+        needs=pod_needs(spec),
+        constraints=replace(pod_constraints(spec), avoided=frozenset(seen.memory.setbacks)),
+        held=tuple(held.values()),
+        releasing=tuple(
+            pod.node
+            for name, pod in seen.pods.items()
+            if name not in held and (pod.deadline is None or pod.deadline > seen.now)
+        ),
+        pausable=seen.pausable,
+        created=seen.created,
+    )
+
+
+def _reported_exit(member: Member) -> Exit | None:
+    return member.report.exit if member.report else None
+
+
+def _fault(pod: Worker, member: Member) -> Exit | None:
+    """The ending, if it is to be held against the job."""
+    if pod.terminating or pod.disrupted or member.stopping or not member.wanted:
+        return None
+    ending = (pod.ending and pod.ending.exit) or _reported_exit(member)
+    if ending and ending.code == 0 and not member.in_phase("finished", "left"):
+        return Exit(code=1, message="the command ended before training had finished; does it call Run.train?")
+    return ending
+
+
+def _step(seen: Observation, member: Member) -> int:
+    progress = member.report.progress if member.report else None
+    return progress.step if progress else seen.status.step or 0
+
+
+def _node_problem(pod: Worker, member: Member) -> Problem | None:
+    if pod.ending:
+        return (pod.problem or Problem("PodFailed", "it ended without running")) if not pod.ending.exit else None
+    if member.lost and not _reported_exit(member):
+        return Problem("AgentSilent", "its agent does not answer; the node may be down, or the network closed")
+    return pod.problem if pod.unschedulable_since is not None and not member.wanted else None

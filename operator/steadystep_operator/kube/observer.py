@@ -1,0 +1,106 @@
+"""Gathers what is known of one job: from the cache, from its agents, and from its last attempts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.coordination.coordinator import Coordinator
+from steadystep_operator.kube.blueprint import Blueprint, draw_blueprint
+from steadystep_operator.kube.cache import Cache
+from steadystep_operator.kube.jobs import StoredJob
+from steadystep_operator.kube.observation import (
+    Observation,
+    as_replica,
+    is_turned_down,
+    with_blueprint,
+    with_endings,
+    with_setbacks,
+)
+from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.storage import Claim, OutputLocks
+
+_MAX_REFUSAL_WAIT_SECONDS = 60
+_CLAIM_RECHECK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    problem: Problem
+    generation: int  # of the job: an edit is tried at once
+    wait: float
+    until: float
+
+
+class Observer:
+    """Holds nothing that a restarted operator would miss."""
+
+    def __init__(self, cache: Cache, locks: OutputLocks, options: Options, on_news: Callable[[], None]) -> None:
+        self.coordinator = Coordinator(on_news)
+        self.claim: Claim | None = None
+        self._cache = cache
+        self._locks = locks
+        self._options = options
+        self._refusal: _Refusal | None = None
+        self._drawn: tuple[int, Blueprint | Problem] | None = None
+
+    def claim_to_read(self, job: TrainingJob, now: float) -> str | None:
+        known = self.claim and (self.claim.bound or now - self.claim.time < _CLAIM_RECHECK_SECONDS)
+        return None if known or not job.spec.replicas else job.spec.checkpoint.claim_name
+
+    def pod_refused(self, job: TrainingJob, message: str, now: float) -> None:
+        wait = min(2 * self._refusal.wait, _MAX_REFUSAL_WAIT_SECONDS) if self._refusal else 4
+        self._refusal = _Refusal(Problem("PodRefused", message), job.metadata.generation, wait, now + wait)
+
+    def pods_accepted(self) -> None:
+        self._refusal = None
+
+    def observe(self, stored: StoredJob, job: TrainingJob, status: JobStatus, now: float) -> Observation:
+        pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
+        drawn = self._draw(job)
+        memory = with_blueprint(stored.memory, drawn if isinstance(drawn, Blueprint) else None, pods)
+        replicas = [as_replica(pod, memory, misplaced=self._is_misplaced(pod, now)) for pod in pods]
+        seen = Observation(
+            job=job,
+            created=stored.created,
+            status=status,
+            memory=memory,
+            pods={pod.name: pod for pod in pods},
+            members=self.coordinator.observe(replicas, memory.roster),
+            obstacle=drawn if isinstance(drawn, Problem) and memory.blueprint is None else None,
+            now=now,
+        )
+        seen = replace(seen, obstacle=seen.obstacle or self._obstacle(seen))
+        return with_setbacks(with_endings(seen))
+
+    def _draw(self, job: TrainingJob) -> Blueprint | Problem:
+        if self._drawn is None or self._drawn[0] != job.metadata.generation:
+            self._drawn = job.metadata.generation, draw_blueprint(job, self._options)
+        return self._drawn[1]
+
+    def _obstacle(self, seen: Observation) -> Problem | None:
+        job, refusal = seen.job, self._refusal
+        if not seen.wanted:
+            self._locks.release(job.metadata.uid)
+            return None
+        if problem := (self.claim and self.claim.obstacle) or self._locks.acquire(job, seen.now):
+            return problem
+        if refusal and refusal.generation == job.metadata.generation and seen.now < refusal.until:
+            return refusal.problem
+        return None
+
+    def _with_claim_problem(self, pod: Worker) -> Worker:
+        """No other node would do better for a pod that waits for its claim."""
+        if pod.unschedulable_since is None or self.claim is None or self.claim.bound:
+            return pod
+        detail = pod.problem.message if pod.problem else ""
+        problem = Problem("ClaimNotBound", f"the claim {self.claim.name} is not bound to a volume. {detail}".strip())
+        return replace(
+            pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
+        )
+
+    def _is_misplaced(self, pod: Worker, now: float) -> bool:
+        waiting = pod.endpoint is None and pod.ending is None
+        return waiting and (is_turned_down(pod, now) or not self._cache.is_ready(pod.node))

@@ -1,0 +1,170 @@
+"""What the operator keeps of a pod: the room that it takes and, for a job's worker, how it fares."""
+
+import contextlib
+from dataclasses import dataclass
+from datetime import datetime
+
+from steadystep.contract import env
+from steadystep.contract.messages import MAX_TEXT, Exit, Report
+from steadystep_operator.allocation.snapshot import Resources
+from steadystep_operator.api.trainingjob import GROUP, JOB_LABEL, KIND
+from steadystep_operator.coordination.agent_link import Endpoint
+from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.resources import Json, affinity_terms, pod_needs
+
+AGENT_PROGRAM = "steadystep-agent"
+SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0
+REVISION = f"{GROUP}/revision"  # annotation: of the blueprint that the pod was made from
+OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
+
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+
+
+@dataclass(frozen=True)
+class Usage:
+    node: str
+    needs: Resources
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a pod's trainer ended, according to the kubelet."""
+
+    exit: Exit | None  # None: no container is to blame
+    report: Report | None = None  # the agent's last, and no more trustworthy than the pod
+    started: float | None = None
+    time: float | None = None
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    uid: str
+    job_uid: str
+    node: str
+    serial: int = 0
+    revision: int = 0
+    output: str | None = None
+    created: float = 0
+    endpoint: Endpoint | None = None  # once its agent has been started
+    ending: Ending | None = None
+    lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
+    deadline: float | None = None  # of its deletion
+    disrupted: bool = False  # evicted or preempted
+    unschedulable_since: float | None = None
+    problem: Problem | None = None
+
+    @property
+    def terminating(self) -> bool:
+        return self.deadline is not None
+
+    @property
+    def live(self) -> bool:
+        return self.ending is None and not self.terminating
+
+
+@dataclass(frozen=True)
+class Pod:
+    namespace: str
+    name: str
+    usage: Usage | None
+    worker: Worker | None
+
+
+def read_pod(body: Json) -> Pod:
+    metadata, spec = body["metadata"], body["spec"]
+    worker = _read_worker(body)
+    node = worker.node if worker else spec.get("nodeName")
+    holds_room = node and body.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+    return Pod(metadata["namespace"], metadata["name"], Usage(node, pod_needs(spec)) if holds_room else None, worker)
+
+
+def unix_time(stamp: str | None) -> float | None:
+    return datetime.fromisoformat(stamp).timestamp() if stamp else None
+
+
+def _read_worker(body: Json) -> Worker | None:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    owners = [
+        one["uid"] for one in metadata.get("ownerReferences", ()) if one["kind"] == KIND and one.get("controller")
+    ]
+    trainer = next((one for one in spec["containers"] if _token(one)), None)
+    if not owners or trainer is None or JOB_LABEL not in metadata.get("labels", {}):
+        return None
+    annotations = metadata.get("annotations", {})
+    conditions = {one["type"]: one for one in status.get("conditions", ())}
+    states = {one["name"]: one.get("state", {}) for one in status.get("containerStatuses", ())}
+    state = states.get(trainer["name"], {})
+    scheduled = conditions.get("PodScheduled", {})
+    unschedulable = scheduled.get("reason") == "Unschedulable" and not spec.get("nodeName")
+    created = unix_time(metadata["creationTimestamp"]) or 0
+    is_up = "running" in state and "podIP" in status
+    return Worker(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        job_uid=owners[0],
+        node=spec.get("nodeName") or _pinned_node(spec),
+        serial=_number(annotations.get(SERIAL, "")),
+        revision=_number(annotations.get(REVISION, "")),
+        output=annotations.get(OUTPUT),
+        created=created,
+        endpoint=Endpoint(status["podIP"], _token(trainer)) if is_up else None,
+        ending=_ending(status, state),
+        lingering="terminated" in state and any("terminated" not in other for other in states.values()),
+        deadline=unix_time(metadata.get("deletionTimestamp")),
+        disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True" or status.get("reason") == "Evicted",
+        unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
+        problem=Problem("Unschedulable", scheduled.get("message", "")) if unschedulable else _problem(status),
+    )
+
+
+def _token(container: Json) -> str:
+    return next((str(one.get("value", "")) for one in container.get("env", ()) if one["name"] == env.TOKEN), "")
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
+
+
+def _pinned_node(spec: Json) -> str:
+    pins = [pin for term in affinity_terms(spec) for pin in term.get("matchFields", ()) if pin["operator"] == "In"]
+    return str(pins[-1]["values"][0]) if pins else ""
+
+
+def _problem(status: Json) -> Problem | None:
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return Problem(status["reason"], status.get("message", ""))
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") not in (None, *_ORDINARY_WAITS):
+            return Problem(waiting["reason"], f"container {container['name']}: {waiting.get('message', '')}")
+    return None
+
+
+def _ending(status: Json, trainer_state: Json) -> Ending | None:
+    if terminated := trainer_state.get("terminated"):
+        report = None
+        with contextlib.suppress(ValueError):
+            report = Report.model_validate_json(terminated.get("message", ""))
+        outcome = report.exit if report and report.exit else _exit("the trainer container", terminated)
+        if outcome.code and terminated.get("reason") == "OOMKilled":
+            outcome = _exit("the trainer container", {**terminated, "exitCode": outcome.code, "message": ""})
+        return Ending(outcome, report, unix_time(terminated.get("startedAt")), unix_time(terminated.get("finishedAt")))
+    if status.get("phase") not in ("Succeeded", "Failed"):
+        return None
+    for container in status.get("initContainerStatuses", ()):
+        terminated = container.get("state", {}).get("terminated", {})
+        if terminated.get("exitCode"):
+            outcome = _exit(f"init container {container['name']}", terminated)
+            return Ending(outcome, time=unix_time(terminated.get("finishedAt")))
+    return Ending(None)
+
+
+def _exit(container: str, terminated: Json) -> Exit:
+    code, reason, detail = terminated["exitCode"], terminated.get("reason", "Error"), terminated.get("message", "")
+    code = code if abs(code) <= 255 else 255
+    if reason in ("StartError", "ContainerCannotRun") and AGENT_PROGRAM in detail:
+        message = f"{AGENT_PROGRAM} could not be started: install steadystep in the image, on its PATH. {detail}"
+        return Exit(code=code or 1, message=message[:MAX_TEXT], permanent=True)
+    summary = f"{container} ended with code {code} ({reason})"
+    return Exit(code=code, message=f"{summary}: {detail[len(summary) + 2 - MAX_TEXT :]}" if detail else summary)

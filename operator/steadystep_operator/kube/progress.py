@@ -1,0 +1,75 @@
+"""Takes what the workers report into a job's status. Pure."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from steadystep_operator.api.status import MAX_RESIZES, JobStatus, ResizeRecord
+from steadystep_operator.coordination.coordinator import newest_progress
+from steadystep_operator.kube.observation import Observation
+from steadystep_operator.kube.problem import Event
+
+_FAST_CHANGING = (
+    "step",
+    "samples",
+    "learning_rate",
+    "loss",
+    "micro_batch_size",
+    "accumulation_steps",
+    "last_checkpoint",
+)
+
+
+def timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def without_progress(status: JobStatus) -> JobStatus:
+    """What is left is worth a write at once. Notices go with the progress, so that a pod cannot force writes."""
+    internal = {**(status.internal or {}), "notices": None}
+    return status.model_copy(update={**dict.fromkeys(_FAST_CHANGING), "internal": internal})
+
+
+def with_figures_of(newest: JobStatus, saved: JobStatus) -> JobStatus:
+    """The saved status, with the progress that has not been written yet."""
+    return saved.model_copy(update={name: getattr(newest, name) for name in _FAST_CHANGING})
+
+
+def with_progress(seen: Observation) -> Observation:
+    # Only the group speaks for the job: a pod that has left it knows an older step.
+    group = {name: member for name, member in seen.members.items() if name in seen.memory.roster.members}
+    reports = [member.report for member in group.values() if member.report]
+    status = seen.status
+    if progress := newest_progress(group):
+        figures = progress.model_dump(by_alias=False, exclude={"world_size"})
+        # A counter, to Prometheus: it must not fall when the job goes back to a checkpoint.
+        status = status.model_copy(update={**figures, "samples": max(progress.samples, status.samples or 0)})
+    if checkpoints := [report.last_checkpoint for report in reports if report.last_checkpoint is not None]:
+        status = status.model_copy(update={"last_checkpoint": max(checkpoints)})
+
+    resizes = {
+        resize.generation: resize
+        for report in reversed(reports)
+        for resize in report.resizes
+        if seen.memory.last_resize < resize.generation <= seen.memory.roster.number
+    }
+    records, counts = list(status.resizes), dict(status.resize_counts)
+    for _, resize in sorted(resizes.items()):
+        records.append(ResizeRecord.model_validate({**resize.model_dump(), "time": timestamp(seen.now)}))
+        counts[resize.cause] = counts.get(resize.cause, 0) + 1
+    return replace(
+        seen,
+        status=status.model_copy(update={"resizes": records[-MAX_RESIZES:], "resize_counts": counts}),
+        memory=seen.memory.model_copy(update={"last_resize": max(resizes, default=seen.memory.last_resize)}),
+    )
+
+
+def with_notices(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
+    """The notices that have not been passed on yet, each once even if every worker gave it."""
+    heard = {name: number for name, number in seen.memory.notices.items() if name in seen.members}
+    events = []
+    for name, member in seen.members.items():
+        for notice in member.report.notices if member.report else ():
+            if notice.number > heard.get(name, -1):
+                heard[name] = notice.number
+                events.append(Event(notice.reason, notice.message, warning=True))
+    return replace(seen, memory=seen.memory.model_copy(update={"notices": heard})), tuple(dict.fromkeys(events))

@@ -1,0 +1,227 @@
+"""One pass over one job: observe, decide, save, act."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import PLURAL, TrainingJob
+from steadystep_operator.kube.cache import Cache
+from steadystep_operator.kube.decision import Decision, decide, leftovers
+from steadystep_operator.kube.gateway import ApiError, Gateway
+from steadystep_operator.kube.jobs import JobRef, Memory, StoredJob
+from steadystep_operator.kube.manifest import Launch, pod_manifest, pod_name
+from steadystep_operator.kube.observation import Observation, request_for
+from steadystep_operator.kube.observer import Observer
+from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.placement import Placement
+from steadystep_operator.kube.pods import Pod, Worker
+from steadystep_operator.kube.problem import Event, Problem
+from steadystep_operator.kube.progress import with_figures_of, without_progress
+from steadystep_operator.kube.status import events_between, unreadable_status
+from steadystep_operator.kube.storage import Claim, OutputLocks
+from steadystep_operator.kube.workqueue import WorkQueue
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2.0  # between status writes that only tell of progress
+_REPEAT_SECONDS = 300.0  # before the same warning is posted again
+_SIDECAR_GRACE_SECONDS = 10
+_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
+@dataclass
+class _Followed:
+    """An unfinished job."""
+
+    observer: Observer
+    status: JobStatus  # the newest, which may be ahead of the saved one in its progress
+    saved_at: float = 0
+    warned: dict[Event, float] = field(default_factory=dict)
+
+
+class Reconciler:
+    def __init__(
+        self, cache: Cache, gateway: Gateway, queue: WorkQueue, options: Options, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._cache = cache
+        self._gateway = gateway
+        self._queue = queue
+        self._options = options
+        self._clock = clock
+        self._placement = Placement(cache, queue.add)
+        self._locks = OutputLocks(cache)
+        self._followed: dict[str, _Followed] = {}
+        cache.jobs.listeners.append(self._on_job)
+        cache.pods.listeners.append(self._on_pod)
+
+    def survey(self) -> None:
+        """Hear every job's request before any is served, so that the order of the first passes decides nothing."""
+        for stored in sorted(self._cache.jobs.values(), key=lambda stored: stored.created):
+            if isinstance(stored.job, TrainingJob) and not stored.finished and not stored.deleting:
+                try:
+                    self._observe(stored, stored.job)
+                except Exception:
+                    log.exception("%s: cannot be observed", stored.ref)
+
+    def statuses(self) -> Iterator[tuple[StoredJob, JobStatus]]:
+        for uid, stored in self._cache.jobs.items():
+            yield stored, self._followed[uid].status if uid in self._followed else stored.status
+
+    def close(self) -> None:
+        for uid in list(self._followed):
+            self._forget(uid)
+
+    async def reconcile(self, uid: str) -> None:
+        await self._read_claim(uid)
+        stored = self._cache.jobs.get(uid)
+        if stored is None or stored.deleting:
+            self._forget(uid)  # the garbage collector removes its pods
+        elif stored.finished:
+            self._forget(uid)
+            await self._remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
+        elif isinstance(stored.job, Problem):
+            self._forget(uid)
+            status = unreadable_status(stored, stored.job, self._clock())
+            if status != stored.status and await self._save(stored, status):
+                await self._post(stored.ref, events_between(stored.status, status))
+        else:
+            await self._advance(stored, stored.job)
+
+    async def _advance(self, stored: StoredJob, job: TrainingJob) -> None:
+        uid = stored.ref.uid
+        seen = self._observe(stored, job)
+        decision = decide(seen, self._placement.grant(uid))
+        if decision.launches:
+            self._placement.expect(uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches})
+        followed = self._followed[uid]
+        followed.status = decision.status
+
+        wait = self._wait_before_saving(stored, decision, seen.now)
+        if wait == 0:
+            if not await self._save(stored, decision.status):
+                return
+            followed.saved_at = seen.now
+        if waits := [seconds for seconds in (wait, decision.recheck_seconds) if seconds]:
+            self._queue.add_after(uid, min(waits))
+        if decision.roster:
+            followed.observer.coordinator.announce(decision.roster)
+        try:
+            await self._remove(stored.ref, decision.removals)
+            await self._launch(job, seen.memory, decision.launches)
+        finally:
+            if wait == 0:
+                await self._post(stored.ref, [*decision.notices, *events_between(stored.status, decision.status)])
+
+    def _observe(self, stored: StoredJob, job: TrainingJob) -> Observation:
+        followed = self._follow(stored)
+        seen = followed.observer.observe(stored, job, with_figures_of(followed.status, stored.status), self._clock())
+        self._placement.submit(request_for(seen))
+        return seen
+
+    def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
+        """None if there is nothing to save."""
+        if decision.status == stored.status:
+            return None
+        if without_progress(decision.status) != without_progress(stored.status):
+            return 0
+        return min(PROGRESS_SECONDS, max(0, self._followed[stored.ref.uid].saved_at + PROGRESS_SECONDS - now))
+
+    async def _read_claim(self, uid: str) -> None:
+        stored = self._cache.jobs.get(uid)
+        if stored is None or stored.finished or stored.deleting or isinstance(stored.job, Problem):
+            return
+        observer = self._follow(stored).observer
+        if name := observer.claim_to_read(stored.job, self._clock()):
+            body = await self._gateway.get("persistentvolumeclaims", stored.ref.namespace, name)
+            observer.claim = Claim.read(name, body, self._clock())
+
+    async def _save(self, stored: StoredJob, status: JobStatus) -> bool:
+        """False if the job has changed meanwhile; it is then due for another pass."""
+        try:
+            self._cache.jobs.put(await self._gateway.write_status(stored, status))
+        except ApiError as error:
+            if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                raise
+            body = await self._gateway.get(PLURAL, stored.ref.namespace, stored.ref.name)
+            if body is None or body["metadata"]["uid"] != stored.ref.uid:
+                self._cache.jobs.remove(stored.ref.uid)
+            if body:
+                self._cache.jobs.put(body)
+            self._queue.add_after(stored.ref.uid, PROGRESS_SECONDS)
+            return False
+        return True
+
+    async def _remove(self, ref: JobRef, pods: Iterable[Worker]) -> None:
+        for pod in pods:
+            grace = _SIDECAR_GRACE_SECONDS if pod.lingering else None
+            body = await self._gateway.delete_pod(ref.namespace, pod.name, pod.uid, grace)
+            log.info("%s: removed pod %s", ref, pod.name)
+            if body and body["metadata"].get("deletionGracePeriodSeconds"):
+                self._cache.pods.put(body)
+            else:
+                self._cache.pods.remove(pod.uid)
+
+    async def _launch(self, job: TrainingJob, memory: Memory, launches: tuple[Launch, ...]) -> None:
+        if not launches or memory.blueprint is None:
+            return
+        uid, namespace = job.metadata.uid, job.metadata.namespace
+        observer = self._followed[uid].observer
+        self._queue.add(uid)
+        for launch in launches:
+            manifest = pod_manifest(job, memory.blueprint, memory.revision, launch, token=secrets.token_hex(32))
+            name = manifest["metadata"]["name"]
+            try:
+                self._cache.pods.put(await self._gateway.create_pod(manifest))
+            except ApiError as error:
+                if error.status == HTTPStatus.CONFLICT and (body := await self._gateway.get("pods", namespace, name)):
+                    self._cache.pods.put(body)  # an earlier attempt went through, though its answer was lost
+                    if any(pod.name == name for pod in self._cache.workers(uid)):
+                        return
+                elif error.status not in _REFUSALS:
+                    raise
+                observer.pod_refused(job, str(error), self._clock())
+                return
+            log.info("%s/%s: made pod %s for node %s", namespace, job.metadata.name, name, launch.node)
+        observer.pods_accepted()
+
+    async def _post(self, ref: JobRef, events: Iterable[Event]) -> None:
+        now, followed = self._clock(), self._followed.get(ref.uid)
+        warned = {event: at for event, at in followed.warned.items() if now - at < _REPEAT_SECONDS} if followed else {}
+        for event in events:
+            if event in warned:
+                continue
+            if event.warning:
+                warned[event] = now
+            log.info("%s: %s: %.300r", ref, event.reason, event.message)
+            try:
+                await self._gateway.post_event(ref, event)
+            except ApiError as error:
+                log.warning("%s: an event was not recorded: %s", ref, error)
+        if followed:
+            followed.warned = warned
+
+    def _follow(self, stored: StoredJob) -> _Followed:
+        uid = stored.ref.uid
+        if uid not in self._followed:
+            observer = Observer(self._cache, self._locks, self._options, on_news=lambda: self._queue.add(uid))
+            self._followed[uid] = _Followed(observer, stored.status)
+        return self._followed[uid]
+
+    def _forget(self, uid: str) -> None:
+        if followed := self._followed.pop(uid, None):
+            followed.observer.coordinator.close()
+            self._placement.withdraw(uid)
+            self._locks.release(uid)
+
+    def _on_job(self, old: StoredJob | None, new: StoredJob | None) -> None:
+        if stored := new or old:
+            self._queue.add(stored.ref.uid)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        for pod in (old, new):
+            if pod and pod.worker:
+                self._queue.add(pod.worker.job_uid)

@@ -1,0 +1,172 @@
+"""A job's phase, reason and conditions, and the events that mark their changes. Pure."""
+
+from collections.abc import Iterator
+
+from steadystep.contract.timeline import known_total_steps
+from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.status import Condition, JobPhase, JobStatus
+from steadystep_operator.api.trainingjob import JOB_LABEL
+from steadystep_operator.coordination.membership import is_settled, training_finished
+from steadystep_operator.kube.blueprint import output_path
+from steadystep_operator.kube.jobs import StoredJob
+from steadystep_operator.kube.observation import Observation
+from steadystep_operator.kube.problem import Event, Problem
+from steadystep_operator.kube.progress import timestamp
+
+_MAX_MESSAGE = 4000
+_NO_CLAIM = Problem(
+    "NoClaim", "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
+)
+_CANNOT_PAUSE = Problem(
+    "CannotPause", "replicas is 0, but without spec.checkpoint.claimName a pause would lose the run, so it trains on"
+)
+
+
+def live_status(seen: Observation, grant: Grant) -> JobStatus:
+    phase, problem = _phase(seen, grant), _problem(seen, grant)
+    replicas = len(seen.seated)
+    if not is_settled(seen.memory.roster, seen.members):
+        replicas = min(replicas, seen.status.replicas or 0)  # joiners count once they train
+    if training_finished(seen.members):
+        replicas = seen.status.replicas or 0
+    status = _described(seen, phase, problem).model_copy(
+        update={"replicas": replicas, "world_size": replicas * seen.job.spec.workers_per_replica}
+    )
+
+    shortfall = seen.obstacle or (Problem("InsufficientCapacity", grant.shortfall) if grant.shortfall else None)
+    granted = Problem("Granted" if seen.wanted else "NoneWanted", f"{grant.size} of {seen.wanted} replicas")
+    state = Problem(phase, "")
+    for kind, holds, why in (
+        ("Allocated", grant.size >= seen.job.spec.min_replicas, (seen.wanted and shortfall) or granted),
+        ("Running", replicas >= seen.job.spec.min_replicas, problem if phase == "Pending" and problem else state),
+        ("Suspended", phase == "Suspended", state),
+        ("Succeeded", False, state),
+        ("Failed", False, state),
+    ):
+        status = _with_condition(status, kind, holds, why, seen.now)
+    return status
+
+
+def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
+    if succeeded:
+        why = Problem("Completed", f"training finished at step {seen.status.step or 0}")
+    else:
+        failures = seen.memory.failures
+        why = Problem("CannotRun" if failures.permanent else "BackoffLimitExceeded", failures.message)
+    return _ended(_described(seen, "Succeeded" if succeeded else "Failed", why), why, seen.now)
+
+
+def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobStatus:
+    """For a spec that the API server took and the operator cannot. A job that has begun is left as it is."""
+    status = stored.status.model_copy(
+        update={
+            "reason": problem.reason,
+            "message": _clipped(problem.message),
+            "observed_generation": stored.generation,
+        }
+    )
+    return status if stored.memory.next_serial else _ended(status.model_copy(update={"phase": "Failed"}), problem, now)
+
+
+def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
+    if old.phase is None and any(one.reason == _NO_CLAIM.reason for one in new.conditions):
+        yield Event(_NO_CLAIM.reason, _NO_CLAIM.message, warning=True)
+    known = max((resize.generation for resize in old.resizes), default=0)
+    for resize in new.resizes:
+        if resize.generation > known:
+            yield Event(
+                "Resized",
+                f"from {resize.from_world_size} to {resize.to_world_size} workers after step {resize.after_step} "
+                f"({resize.cause}), with a pause of {resize.pause_seconds:.2f} s",
+            )
+    if new.phase != old.phase and new.phase == "Succeeded":
+        yield Event("Succeeded", new.message or "")
+    elif new.reason and (new.reason, new.failures) != (old.reason, old.failures):
+        yield Event(new.reason, new.message or "", warning=True)
+    if new.replicas and not old.replicas:
+        yield Event("Started", f"training on {new.world_size} workers")
+    if new.phase != old.phase and new.phase == "Suspended":
+        yield Event("Suspended", f"paused after step {new.step or 0}")
+
+
+def _phase(seen: Observation, grant: Grant) -> JobPhase:
+    roster, before = seen.memory.roster, seen.status.phase
+    if training_finished(seen.members):
+        return "Running"
+    if not seen.seated:
+        return "Pending" if seen.wanted else "Suspended"
+    if before and any(member.report is None for member in seen.seated):
+        return before  # the operator has just started, and has not heard from everyone yet
+    if not is_settled(roster, seen.members):
+        return "Pending" if roster.cause == "start" else "Resizing"
+    if roster.halt or len(roster.members) != grant.size:
+        return "Resizing"
+    return "Running" if grant.size >= seen.job.spec.min_replicas else "Pending"
+
+
+def _problem(seen: Observation, grant: Grant) -> Problem | None:
+    """The one thing that most holds the job back."""
+    spec, memory = seen.job.spec, seen.memory
+    if not spec.replicas:
+        return None if seen.pausable else _CANNOT_PAUSE
+    if training_finished(seen.members):
+        return None
+    if seen.obstacle:
+        return seen.obstacle
+    for name, pod in seen.pods.items():
+        if pod.live and pod.problem:
+            return Problem(pod.problem.reason, f"pod {name}: {pod.problem.message}")
+    # Up to the moment at which the replacements train, so that a script that fails at once shows all along.
+    retrying = seen.now < memory.failures.retry_at or (seen.status.reason == "BackOff" and not seen.seated)
+    if retrying and (grant.size or seen.now < memory.failures.retry_at):
+        count = f"failure {memory.failures.count} of {spec.backoff_limit} allowed"
+        return Problem("BackOff", f"{count}: {memory.failures.message}")
+    if grant.shortfall and memory.setbacks:
+        setback = max(memory.setbacks.values(), key=lambda setback: setback.until)
+        return Problem(setback.reason, setback.message)
+    return Problem("InsufficientCapacity", grant.shortfall) if grant.shortfall else None
+
+
+def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> JobStatus:
+    job, claim = seen.job, seen.job.spec.checkpoint.claim_name
+    status = seen.status.model_copy(
+        update={
+            "phase": phase,
+            "reason": problem.reason if problem else None,
+            "message": _clipped(problem.message) if problem else None,
+            "observed_generation": job.metadata.generation,
+            "selector": f"{JOB_LABEL}={job.metadata.name}",
+            "step": seen.status.step or 0,
+            "total_steps": seen.status.total_steps or known_total_steps(job.spec.experiment()),
+            "failures": seen.memory.failures.count,
+            "output_path": output_path(job),
+            "internal": seen.memory.saved(),
+        }
+    )
+    why = Problem("OnClaim", f"the output is in {output_path(job)} on the claim {claim}") if claim else _NO_CLAIM
+    return _with_condition(status, "DurableOutput", claim is not None, why, seen.now)
+
+
+def _ended(status: JobStatus, why: Problem, now: float) -> JobStatus:
+    for kind in ("Allocated", "Running", "Suspended", "Succeeded", "Failed"):
+        holds = kind == status.phase
+        status = _with_condition(status, kind, holds, why if holds else Problem(str(status.phase), ""), now)
+    return status.model_copy(update={"replicas": 0})
+
+
+def _with_condition(status: JobStatus, kind: str, holds: bool, why: Problem, now: float) -> JobStatus:
+    conditions = {condition.type: condition for condition in status.conditions}
+    before = conditions.get(kind)
+    unchanged = before is not None and before.status == str(holds)
+    conditions[kind] = Condition(
+        type=kind,
+        status="True" if holds else "False",
+        reason=why.reason,
+        message=_clipped(why.message),
+        last_transition_time=before.last_transition_time if before and unchanged else timestamp(now),
+    )
+    return status.model_copy(update={"conditions": list(conditions.values())})
+
+
+def _clipped(message: str) -> str:
+    return message[:_MAX_MESSAGE]
