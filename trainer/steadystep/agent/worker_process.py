@@ -78,15 +78,17 @@ class WorkerProcess:
             return False
 
     def _ending(self, code: int) -> Exit:
-        if self.report.exit:
+        if self.report.exit and code:
             return self.report.exit
+        if self.report.phase == "left":
+            return Exit(code=0)  # it has handed everything over, so how it ended no longer matters
         if code < 0:
             return Exit(code=code, message=f"The script was ended by signal {-code} ({signal.strsignal(-code)}).")
         if code > 0:
             tail = self._stderr_tail.decode(errors="replace").strip()
             tail = tail[max(0, tail.find(_TRACEBACK)) :]
             return Exit(code=code, message=f"The script exited with code {code}.\n{tail[-(MAX_TEXT - 100) :]}".strip())
-        if self.report.phase in ("finished", "left"):
+        if self.report.phase == "finished":
             return Exit(code=0)
         if self.report.phase == "starting":
             return Exit(code=1, message="The script ended without iterating over steadystep.Run.train.", permanent=True)

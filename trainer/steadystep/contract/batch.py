@@ -40,6 +40,11 @@ def plan_batch(samples: int, world_size: int, max_micro_size: int | None, *, fix
     return BatchPlan(tuple(sizes[run.start : run.stop] for run in _runs(_split(len(sizes), world_size))))
 
 
+def cut_share(share: range, limit: int | None) -> list[range]:
+    """The passes of a worker that has a limit of its own."""
+    return _runs(_cut(len(share), limit), share.start)
+
+
 def _split(total: int, parts: int) -> tuple[int, ...]:
     size, larger = divmod(total, parts)
     return (size + 1,) * larger + (size,) * (parts - larger)

@@ -1,0 +1,169 @@
+"""Carries one job through on this machine, as the operator would on a cluster."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from steadystep.contract.messages import Exit, Progress, Resize
+from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.coordination.coordinator import Coordinator, newest_progress
+from steadystep_operator.coordination.failures import Failures
+from steadystep_operator.coordination.membership import (
+    Members,
+    has_succeeded,
+    is_settled,
+    next_roster,
+    removable,
+    training_finished,
+)
+from steadystep_operator.coordination.roster import Member, Roster, Target
+from steadystep_operator.local.launching import Launcher, LocalReplica
+from steadystep_operator.local.resizes import PlannedResize
+
+_MAX_RETRY_WAIT_SECONDS = 2.0  # somebody is watching
+
+
+class Display(Protocol):
+    def progress(self, progress: Progress) -> None: ...
+    def resized(self, resize: Resize) -> None: ...
+    def say(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Result:
+    phase: Literal["Succeeded", "Suspended", "Failed"]
+    step: int
+    checkpoint: int | None
+    failure: Exit | None
+    stopped_by: signal.Signals | None
+
+
+class LocalJob:
+    def __init__(
+        self, spec: TrainingJobSpec, resizes: Sequence[PlannedResize], launcher: Launcher, display: Display
+    ) -> None:
+        self._spec, self._launcher, self._display = spec, launcher, display
+        self._size, self._resizes = spec.replicas, deque(resizes)
+        self._news = asyncio.Event()
+        self._coordinator = Coordinator(self._news.set)
+        self._replicas: dict[str, LocalReplica] = {}
+        self._roster, self._failures = Roster(), Failures()
+        self._failure: Exit | None = None
+        self._stopped_by: signal.Signals | None = None
+        self._step, self._resize_shown = 0, 0
+        self._checkpoint: int | None = None
+
+    async def run(self) -> Result:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
+                loop.add_signal_handler(number, self._stop, number)
+        try:
+            while True:
+                self._news.clear()
+                if phase := await self._reconcile():
+                    return Result(phase, self._step, self._checkpoint, self._failure, self._stopped_by)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._news.wait(), _MAX_RETRY_WAIT_SECONDS / 4)
+        finally:
+            self._coordinator.close()
+            for replica in self._replicas.values():
+                replica.remove()
+            await self._launcher.wait_for_all()
+
+    async def _reconcile(self) -> Literal["Succeeded", "Suspended", "Failed"] | None:
+        members = self._coordinator.observe([replica.as_replica() for replica in self._replicas.values()], self._roster)
+        self._show(members)
+        if has_succeeded(members):
+            return "Succeeded"
+        for member in members.values():
+            self._count_failure(member)
+        if self._failures.exhausted(self._spec.backoff_limit):
+            return "Failed"
+        if not self._size and not any(member.running for member in members.values()):
+            return "Suspended"
+
+        self._resize_if_due(members)
+        hold_after = self._resizes[0].after_step if self._resizes else None
+        target = Target(self._size, self._spec.min_replicas, self._spec.batch.max_micro_size, hold_after)
+        self._roster = next_roster(self._roster, members, target) or self._roster
+        self._coordinator.announce(self._roster)
+
+        # The next resize's joiners warm up while the job trains, but do not compete with its start.
+        under_way = self._resizes and self._roster.number
+        wanted = max(self._size, self._resizes[0].replicas) if under_way else self._size
+        self._remove(members, wanted)
+        if not training_finished(members) and time.time() >= self._failures.retry_at:
+            await self._start(members, wanted)
+        return None
+
+    def _resize_if_due(self, members: Members) -> None:
+        if not self._resizes or not is_settled(self._roster, members):
+            return
+        resize, progress = self._resizes[0], newest_progress(members)
+        if self._roster.hold_after != resize.after_step or not members[self._roster.members[0]].in_phase("holding"):
+            return
+        if not resize.replicas and progress and progress.learning_rate is None:
+            self._resizes.popleft()  # no step has been made: this is the pause that the run has just resumed from
+        elif sum(m.willing and m.in_phase("ready", "training", "holding") for m in members.values()) >= resize.replicas:
+            self._size = self._resizes.popleft().replicas
+
+    def _remove(self, members: Members, wanted: int) -> None:
+        for name in removable(self._roster, members, wanted):
+            member, replica = members[name], self._replicas[name]
+            if member.in_phase("finished") and training_finished(members):
+                continue  # how it ended is the evidence of success
+            replica.remove()
+            if replica.ended:
+                del self._replicas[name]
+
+    async def _start(self, members: Members, wanted: int) -> None:
+        leaving = set(self._roster.members if self._roster.halt else self._roster.leavers)
+        for place in range(sum(m.willing and m.name not in leaving for m in members.values()), wanted):
+            running = [replica for replica in self._replicas.values() if not replica.ended]
+            size = self._size if place < self._size else wanted
+            if replica := await self._launcher.start(running, size, place, self._news.set):
+                self._replicas[replica.name] = replica
+
+    def _count_failure(self, member: Member) -> None:
+        replica = self._replicas[member.name]
+        ending = member.report.exit if member.report else None
+        if ending is None and replica.process.returncode:
+            ending = Exit(code=replica.process.returncode, message="Its agent ended unexpectedly.")
+        if ending is None or replica.accounted or replica.removed or (member.stopping and not ending.permanent):
+            return
+        replica.accounted, before = True, self._failures
+        self._failures = before.after(
+            ending, started=replica.started, ended=time.time(), step=self._step, max_wait=_MAX_RETRY_WAIT_SECONDS
+        )
+        if self._failures.count > before.count:
+            self._failure = ending
+            if not self._failures.exhausted(self._spec.backoff_limit):
+                self._display.say(f"{member.name} failed; retry {self._failures.count} of {self._spec.backoff_limit}")
+
+    def _show(self, members: Members) -> None:
+        reports = [member.report for member in members.values() if member.report]
+        for resize in sorted((r for report in reports for r in report.resizes), key=lambda r: r.generation):
+            if resize.generation > self._resize_shown:
+                self._resize_shown = resize.generation
+                self._display.resized(resize)
+        if progress := newest_progress(members):
+            self._step = progress.step
+            self._display.progress(progress)
+        saved = [self._checkpoint, *(report.last_checkpoint for report in reports)]
+        self._checkpoint = max((step for step in saved if step is not None), default=None)
+
+    def _stop(self, number: signal.Signals) -> None:
+        if self._stopped_by:
+            for replica in self._replicas.values():
+                replica.remove()
+        else:
+            self._display.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
+        self._stopped_by, self._size = number, 0
+        self._resizes.clear()
+        self._news.set()

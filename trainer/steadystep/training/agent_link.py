@@ -1,0 +1,118 @@
+"""The link of a worker that an agent has started."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from steadystep.contract import env
+from steadystep.contract.messages import HEARTBEAT_SECONDS, Generation, Hello, Report, Stop, decode, encode
+from steadystep.training.errors import GroupBroken
+from steadystep.training.group import CONNECT_TIMEOUT, Group
+from steadystep.training.link import Link
+
+_PROGRESS_SECONDS = 0.1  # progress alone is sent no more often than this
+_SIGNAL_POLL_SECONDS = 0.1
+
+
+class AgentLink(Link):
+    def __init__(self) -> None:
+        super().__init__()
+        self._member, self._host = os.environ[env.MEMBER], os.environ[env.HOST]
+        self._local_rank = int(os.environ["LOCAL_RANK"])
+        self._workers = int(os.environ["LOCAL_WORLD_SIZE"])
+        self._news = threading.Condition()
+        self._sending = threading.Lock()
+        self._sent: Report | None = None
+        if self._local_rank == 0:
+            # Every member can host a rendezvous, so none is special. Each generation uses its first member's store.
+            self._store = _serve_store(self._host)
+            self.report = Report(store_port=self._store.port)
+        port, secret = os.environ[env.AGENT].split(":")
+        self._socket = socket.create_connection(("127.0.0.1", int(port)))
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.sendall(encode(Hello(token=secret, local_rank=self._local_rank, pid=os.getpid())))
+        for task in (self._listen, self._beat):
+            threading.Thread(target=task, daemon=True).start()
+
+    def update(self, **changes: Any) -> None:
+        with self._sending:
+            super().update(**changes)
+        if changes.keys() != {"progress"}:
+            self._send()
+
+    def _send(self) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._sent = self.report
+            self._socket.sendall(encode(self.report.model_copy(update={"stopping": self.stopping})))
+
+    def rank_in(self, generation: Generation) -> int | None:
+        names = [seat.name for seat in generation.seats]
+        return names.index(self._member) * self._workers + self._local_rank if self._member in names else None
+
+    def wait_for_generation(self, after: int, seconds: float) -> Generation | None:
+        deadline = time.monotonic() + seconds
+        with self._news:
+            while not (self.generation and self.generation.number > after):
+                remaining = deadline - time.monotonic()
+                if self.stopping or remaining <= 0:
+                    return None
+                self._news.wait(min(remaining, _SIGNAL_POLL_SECONDS))
+            return self.generation
+
+    def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
+        outcome: list[Group | str] = []
+
+        def revoked() -> bool:
+            return self.generation is not None and self.generation.revoked >= generation.number
+
+        def meet() -> None:
+            size, first = len(generation.seats) * self._workers, generation.seats[0]
+            try:
+                store = dist.TCPStore(first.host, first.store_port, timeout=CONNECT_TIMEOUT) if size > 1 else None
+                scoped = dist.PrefixStore(str(generation.number), store or dist.HashStore())
+                outcome.append(Group(scoped, rank, size, device, self._host, revoked))
+            except RuntimeError as error:
+                outcome.append(str(error))
+            with self._news:
+                self._news.notify_all()
+
+        # A rendezvous cannot be interrupted, so it gets a thread that can be left behind.
+        threading.Thread(target=meet, daemon=True).start()
+        with self._news:
+            self._news.wait_for(lambda: outcome or revoked())
+        if outcome and isinstance(outcome[0], Group):
+            return outcome[0]
+        raise GroupBroken(outcome[0] if outcome else "the coordinator revoked this generation")
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):
+            for line in self._socket.makefile("rb"):
+                message = decode(line)
+                with self._news:
+                    if isinstance(message, Generation):
+                        self.generation = message
+                    self.stopping |= isinstance(message, Stop)
+                    self._news.notify_all()
+        os.kill(os.getpid(), signal.SIGKILL)  # the agent is dead, so the job has written this replica off
+
+    def _beat(self) -> None:
+        last_beat = time.monotonic()
+        while True:
+            time.sleep(_PROGRESS_SECONDS)
+            if self.report is not self._sent or time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
+                self._send()
+                last_beat = time.monotonic()
+
+
+def _serve_store(host: str) -> dist.TCPStore:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

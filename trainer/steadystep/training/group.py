@@ -1,0 +1,164 @@
+"""A process group whose every wait can be given up.
+
+It is built from torch's backends and never registered with torch.distributed, so one can be dropped and another made
+without touching global state.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from steadystep.training.errors import GroupBroken
+
+CONNECT_TIMEOUT = timedelta(seconds=120)
+# Long, because a peer may be busy in the loop's body. Dead peers are found by heartbeat, not by this.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_GLOO_POLL = timedelta(milliseconds=20)
+_NCCL_POLL_SECONDS = 1e-4
+_CHUNK_BYTES = 64 * 2**20
+
+
+class Group:
+    """Tensors on the device travel by NCCL on CUDA and by gloo on the CPU. Messages always travel by gloo."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        host: str | None,
+        revoked: Callable[[], bool],
+    ) -> None:
+        """Blocks until all have connected. `host` is the address to listen on, or None to let gloo choose."""
+        self.rank, self.size = rank, size
+        self._revoked = revoked
+        self._backends: dict[str, Any] = {}
+        self._in_flight: list[tuple[Any, bool]] = []
+        if size > 1:
+            for kind in sorted({"cpu", device.type}):
+                self._backends[kind] = make_backend(dist.PrefixStore(kind, store), rank, size, kind, host)
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        self._start("allreduce", tensor, [tensor], _patient(c10d.AllreduceOptions()))
+
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        options = _patient(c10d.BroadcastOptions())
+        options.rootRank = source
+        self._start("broadcast", tensor, [tensor], options)
+
+    def start_gather(self, row: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor that will hold every rank's row."""
+        if self.size == 1:
+            return row.unsqueeze(0)
+        rows = row.new_empty((self.size, *row.shape))
+        self._start("allgather", row, [list(rows.unbind())], [row], _patient(c10d.AllgatherOptions()))
+        return rows
+
+    def exchange(self, outgoing: torch.Tensor, rows_from: list[int]) -> torch.Tensor:
+        """Send outgoing[r] to rank r. Returns the rows that came, in rank order."""
+        incoming = outgoing.new_empty((sum(rows_from), outgoing.shape[-1]))
+        rows_to = [outgoing.shape[1]] * self.size
+        options = _patient(c10d.AllToAllOptions())
+        self._start("alltoall_base", outgoing, incoming, outgoing.flatten(0, 1), rows_from, rows_to, options)
+        self.wait()
+        return incoming
+
+    def gather(self, row: torch.Tensor) -> torch.Tensor:
+        rows = self.start_gather(row)
+        self.wait()
+        return rows
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        lengths = self.gather(torch.tensor([len(data)])).flatten().tolist()
+        rows = self.gather(torch.frombuffer(bytearray(data.ljust(max(1, *lengths))), dtype=torch.uint8))
+        return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def broadcast_bytes(self, data: memoryview | None, source: int) -> memoryview:
+        length = int(self.gather(torch.tensor([len(data or b"")]))[source])
+        buffer = data or memoryview(bytearray(length))
+        for chunk in torch.frombuffer(buffer, dtype=torch.uint8).split(_CHUNK_BYTES):
+            self.start_broadcast(chunk, source)
+            self.wait()
+        return buffer
+
+    def wait(self, operations: int | None = None) -> None:
+        """Wait for the oldest operations that were started; by default for all."""
+        for _ in range(len(self._in_flight) if operations is None else min(operations, len(self._in_flight))):
+            try:
+                while not _is_done(*self._in_flight[0]):
+                    if self._revoked():
+                        raise GroupBroken("the coordinator revoked this generation")
+            except RuntimeError as error:
+                raise GroupBroken(str(error)) from None
+            del self._in_flight[0]
+
+    def close(self) -> None:
+        """Let go of the sockets, which is how peers hear of it."""
+        held: list[Any] = [self._in_flight, *self._backends.values()]
+        self._backends, self._in_flight = {}, []
+        if held[0]:
+            # Freeing a backend waits for its operations, and those may be waiting for a frozen peer.
+            threading.Thread(target=_free, args=(held,), daemon=True).start()
+        else:
+            _free(held)
+
+    def _start(self, operation: str, tensor: torch.Tensor, *arguments: Any) -> None:
+        if self.size == 1:
+            return
+        try:
+            work = getattr(self._backends[tensor.device.type], operation)(*arguments)
+        except RuntimeError as error:
+            raise GroupBroken(str(error)) from None
+        self._in_flight.append((work, tensor.is_cuda))
+
+
+def make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:
+    if device_type == "cuda":
+        # By default NCCL's watchdog ends the process when a peer fails; 2 only aborts the communicator.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        nccl_options: Any = dist.ProcessGroupNCCL.Options()
+        nccl_options._timeout = _COLLECTIVE_TIMEOUT
+        return dist.ProcessGroupNCCL(store, rank, size, nccl_options)
+    gloo: Any = dist.ProcessGroupGloo
+    if host is None:
+        return gloo(store, rank, size, CONNECT_TIMEOUT)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = CONNECT_TIMEOUT
+    return gloo(store, rank, size, options)
+
+
+def _patient(options: Any) -> Any:
+    options.timeout = _COLLECTIVE_TIMEOUT
+    return options
+
+
+def _is_done(work: Any, on_cuda: bool) -> bool:
+    if on_cuda:
+        # A timed wait would abort an NCCL communicator, so poll.
+        if not work.is_completed():
+            time.sleep(_NCCL_POLL_SECONDS)
+            return False
+    else:
+        try:
+            return bool(work.wait(_GLOO_POLL))
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+    work.wait()  # raises if it failed
+    return True
+
+
+def _free(held: list[Any]) -> None:
+    for index in range(1, len(held)):
+        if held[index].name() == "nccl":
+            held[index].abort()
+    held.clear()

@@ -1,0 +1,26 @@
+"""Tells a `break` out of the training loop from an exception in its body.
+
+Python closes a generator in the same way for both. But a `break` must complete the run, and an exception must not.
+"""
+
+import dis
+import gc
+import inspect
+import sys
+from types import FrameType, TracebackType
+
+_RAISING = {dis.opmap["RERAISE"], dis.opmap["RAISE_VARARGS"]}
+
+
+def is_unwinding(frame: FrameType | None) -> bool:
+    """Whether an exception is on its way through the frame that closes the generator, or has ended the program."""
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back  # a wrapper such as tqdm, which is being closed itself
+    if frame is None:
+        return hasattr(sys, "last_value")
+    if frame.f_code.co_code[frame.f_lasti] in _RAISING:
+        return True
+    # Python makes the traceback entry of the failing instruction before it drops the loop's iterator.
+    return any(
+        isinstance(entry, TracebackType) and entry.tb_lasti == frame.f_lasti for entry in gc.get_referrers(frame)
+    )

@@ -1,0 +1,75 @@
+"""Bitwise: each pass's gradient is a leaf of one fixed tree."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from steadystep.contract.batch import BatchPlan
+from steadystep.training.group import Group
+from steadystep.training.reduction.buffers import Buffers
+from steadystep.training.reduction.running_statistics import RunningStatistics
+from steadystep.training.reduction.tree import Subtree, TreeSum
+
+
+class BitwiseReduction:
+    def __init__(self, parameters: Sequence[nn.Parameter], buffers: Buffers, device: torch.device) -> None:
+        self._parameters = parameters
+        self._buffers = buffers
+        self._statistics = RunningStatistics(buffers)
+        self._device = device
+        self._by_type: dict[torch.dtype, list[nn.Parameter]] = {}
+        for parameter in parameters:
+            self._by_type.setdefault(parameter.dtype, []).append(parameter)
+        self._totals: list[torch.Tensor] = []
+
+    def begin(self, group: Group, plan: BatchPlan) -> None:
+        self._group = group
+        self._passes_of = plan.pass_numbers()
+        self._own_passes = iter(self._passes_of[group.rank])
+        self._used = [False] * len(self._parameters)
+        self._totals = []
+        self._trees = [TreeSum(same[0], sum(p.numel() for p in same)) for same in self._by_type.values()]
+        if self._statistics.length:
+            like = torch.empty(0, dtype=torch.float64, device=self._device)
+            self._trees.append(TreeSum(like, self._statistics.length))
+
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        if loss.requires_grad:
+            torch.autograd.backward(loss)
+        number = next(self._own_passes)
+        leaves = [
+            torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in same])
+            for same in self._by_type.values()
+        ]
+        if self._statistics.length:
+            leaves.append(self._statistics.term(number, self._passes_of[-1].stop))
+        for tree, leaf in zip(self._trees, leaves, strict=True):
+            tree.add(Subtree(number, 1), leaf)
+        for index, parameter in enumerate(self._parameters):
+            self._used[index] |= parameter.grad is not None
+            parameter.grad = None
+        if not last:
+            self._buffers.restore()  # no pass may depend on which ran before it on this worker
+
+    def finish(self) -> list[bool]:
+        # Buffers other than running statistics keep what the step's last pass made of them.
+        self._buffers.start_sharing(self._group, source=max(r for r, own in enumerate(self._passes_of) if own))
+        self._totals = [tree.across(self._group, self._passes_of) for tree in self._trees]
+        self._group.wait()
+        return self._used
+
+    def install(self, used: Sequence[bool]) -> None:
+        wanted = {id(parameter) for parameter, is_used in zip(self._parameters, used, strict=True) if is_used}
+        for same, total in zip(self._by_type.values(), self._totals, strict=False):
+            for parameter, part in zip(same, total.split([p.numel() for p in same]), strict=True):
+                if id(parameter) in wanted:
+                    gradient = part.view(parameter.shape)
+                    laid_out_alike = parameter.is_contiguous()
+                    parameter.grad = gradient if laid_out_alike else torch.empty_like(parameter).copy_(gradient)
+        self._buffers.take_shared()
+        if self._statistics.length:
+            self._statistics.install(self._totals[-1])
+
+    def discard(self) -> None:
+        self._totals, self._trees = [], []

@@ -1,0 +1,50 @@
+"""A model's buffers across one step: they must survive a redo, and end up equal on every worker."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from steadystep.training.group import Group
+
+
+class Buffers:
+    def __init__(self, model: nn.Module) -> None:
+        # Looked up by name each time, since a layer may assign a new tensor instead of changing the old.
+        self.slots = [
+            (module, name)
+            for module in model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        ]
+        self.before: list[torch.Tensor] = []
+        self._shared: torch.Tensor | None = None
+
+    @property
+    def now(self) -> list[torch.Tensor]:
+        return [getattr(module, name) for module, name in self.slots]
+
+    def remember(self) -> None:
+        self.before = [buffer.detach().clone() for buffer in self.now]
+        self._shared = None
+
+    def restore(self) -> None:
+        if self.before:
+            _copy(self.now, self.before)
+
+    def start_sharing(self, group: Group, source: int) -> None:
+        if self.slots:
+            self._shared = torch.cat([buffer.detach().reshape(-1).view(torch.uint8) for buffer in self.now])
+            group.start_broadcast(self._shared, source)
+
+    def take_shared(self) -> None:
+        if self._shared is not None:
+            buffers = self.now
+            parts = self._shared.split([buffer.nbytes for buffer in buffers])
+            _copy(buffers, [part.clone().view(b.dtype).view(b.shape) for part, b in zip(parts, buffers, strict=True)])
+
+
+def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    with torch.no_grad():
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)

@@ -1,0 +1,120 @@
+"""Rounding: torch DDP fills buckets during the last backward pass, and each is all-reduced as it fills."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from steadystep.contract.batch import BatchPlan
+from steadystep.training.group import Group, make_backend
+from steadystep.training.reduction.buffers import Buffers
+
+
+class DdpReduction:
+    """DDP itself belongs to a group of one. Its hook hands each bucket to the job's group of the moment.
+
+    So a resize needs no new wrapper, and DDP never blocks on a peer: all waiting is done by Group, which can give up.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], buffers: Buffers, device: torch.device) -> None:
+        self._parameters = parameters
+        self._buffers = buffers
+        self._gate = _Gate(parameters, device)
+        self._solo = _group_of_one(device)
+        self._ddp: DistributedDataParallel | None = None
+        self._sums: dict[int, torch.Tensor] = {}  # by id of the parameter: its part of a bucket
+        self._buckets_sent = 0
+        self._complete = False
+
+    def begin(self, group: Group, plan: BatchPlan) -> None:
+        self._group = group
+        self._buckets_sent = 0
+        self._complete = False
+        if self._ddp is None:
+            self._wrap()
+
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        if last and self._ddp:
+            self._ddp(loss).backward()
+            self._complete = True
+        elif loss.requires_grad:
+            torch.autograd.backward(loss)  # outside DDP's forward, gradients only accumulate
+
+    def finish(self) -> list[bool]:
+        if not self._complete:
+            # No sample, or out of memory: the peers still expect this worker's remaining buckets.
+            self._group.wait()
+            if self._ddp is None:
+                self._wrap()
+            self.backward(torch.zeros(()), last=True)
+        self._buffers.start_sharing(self._group, source=0)
+        self._group.wait()
+        return [parameter.grad is not None for parameter in self._parameters]
+
+    def install(self, used: Sequence[bool]) -> None:
+        for parameter, is_used in zip(self._parameters, used, strict=True):
+            if is_used and parameter.grad is None:
+                # DDP lays a gradient out like its parameter, which may be channels-last.
+                strides = torch.empty_like(parameter, device="meta").stride()
+                parameter.grad = self._sums[id(parameter)].as_strided(parameter.shape, strides)
+        self._buffers.take_shared()
+
+    def discard(self) -> None:
+        # DDP may be stuck halfway through a backward pass, and an abandoned all-reduce may still write to its buckets.
+        if self._ddp:
+            self._ddp._remove_autograd_hooks()
+        self._ddp, self._sums = None, {}
+
+    def _wrap(self) -> None:
+        self._ddp = DistributedDataParallel(
+            self._gate,
+            process_group=self._solo,
+            init_sync=False,
+            # Also keeps DDP from rearranging its buckets, which each worker would do differently.
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
+        self._ddp.register_comm_hook(self, _hand_over)
+
+    def send(self, bucket: dist.GradBucket) -> None:
+        if bucket.index() == self._buckets_sent:
+            self._group.start_sum(bucket.buffer())
+            self._buckets_sent += 1
+        if len(self._sums) < len(self._parameters) + 2:
+            self._sums.update(zip(map(id, bucket.parameters()), bucket.gradients(), strict=True))
+
+
+def _hand_over(reduction: DdpReduction, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    reduction.send(bucket)
+    # Gradients are views of the bucket, so the sum lands in them whenever it arrives.
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
+class _Gate(nn.Module):
+    """What DDP wraps, in place of the model: it owns the same parameters, and passes a finished loss through."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], device: torch.device) -> None:
+        super().__init__()
+        like = parameters[0] if parameters else torch.empty(0, device=device)
+        # One that is always used gives a worker without samples a backward pass. One that never is spares the user
+        # DDP's advice to turn off find_unused_parameters.
+        self.always = nn.Parameter(like.new_zeros(()))
+        self.never = nn.Parameter(like.new_zeros(()))
+        self.trained = nn.ParameterList(parameters)
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        self.always.grad = None
+        return loss + self.always * 0
+
+
+def _group_of_one(device: torch.device) -> dist.ProcessGroup:
+    store = dist.HashStore()
+    kind = dist.ProcessGroup.BackendType.NCCL if device.type == "cuda" else dist.ProcessGroup.BackendType.GLOO
+    group = dist.ProcessGroup(store, 0, 1)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, make_backend(store, 0, 1, device.type, "127.0.0.1"))
+    return group

@@ -1,0 +1,79 @@
+"""What a worker tells its user and its coordinator about the run."""
+
+import logging
+import time
+
+from steadystep.contract.messages import MAX_RECENT, MAX_TEXT, Cause, Generation, Notice, Progress, Resize
+from steadystep.contract.steplog import StepRecord
+from steadystep.contract.timeline import Timeline
+from steadystep.training.link import Link
+from steadystep.training.vote import Tally
+
+log = logging.getLogger("steadystep")
+
+_SKIPPED = {
+    "overflow": ("Overflow", "overflowed in fp16, so its update was skipped and the loss scale lowered"),
+    "no-targets": ("NoTargets", "had no target to learn from, so its update was skipped"),
+}
+
+
+class Reporter:
+    def __init__(self, link: Link, timeline: Timeline) -> None:
+        self.link = link
+        self._timeline = timeline
+        self._notices = 0
+        self._warned_of: set[str] = set()
+        self._last_step: tuple[float, Generation, int] | None = None  # its time, generation and world size
+        self._first_cause: Cause | None = None
+
+    def warn(self, reason: str, message: str) -> None:
+        """Goes to the worker's log, and on a cluster to the job's events."""
+        log.warning("steadystep: warning: %s", message)
+        self._notices += 1
+        notice = Notice(number=self._notices, reason=reason, message=message[:MAX_TEXT])
+        self.link.update(notices=(*self.link.report.notices, notice)[-MAX_RECENT:])
+
+    def warn_once(self, reason: str, message: str) -> None:
+        if reason not in self._warned_of:
+            self._warned_of.add(reason)
+            self.warn(reason, message)
+
+    def forming(self, generation: Generation) -> None:
+        # A resize is put down to what began it, even if a repair had to follow.
+        if self._first_cause in (None, "reconfigure"):
+            self._first_cause = generation.cause
+        self.link.update(phase="forming", generation=generation.number)
+
+    def resumed(self, step: int, world_size: int) -> None:
+        self.link.update(progress=self._progress(step, world_size, 0, 0))
+
+    def step_finished(self, record: StepRecord, tally: Tally, generation: Generation, *, is_main: bool) -> None:
+        now, before, cause = time.monotonic(), self._last_step, self._first_cause
+        self._last_step, self._first_cause = (now, generation, record.world_size), None
+        if not is_main:
+            return
+        progress = self._progress(record.step, record.world_size, tally.micro_batch_size, tally.accumulation_steps)
+        self.link.update(progress=progress.model_copy(update={"learning_rate": record.lr, "loss": record.loss}))
+        if before and cause and before[1].seats != generation.seats:
+            resize = Resize(
+                generation=generation.number,
+                cause=cause,
+                after_step=record.step - 1,
+                from_world_size=before[2],
+                to_world_size=record.world_size,
+                pause_seconds=now - before[0],
+            )
+            self.link.update(resizes=(*self.link.report.resizes, resize)[-MAX_RECENT:])
+        if record.skipped:
+            reason, what = _SKIPPED[record.skipped]
+            self.warn_once(reason, f"Step {record.step} {what}. The step log marks every such step as skipped.")
+
+    def _progress(self, step: int, world_size: int, micro_batch_size: int, accumulation_steps: int) -> Progress:
+        return Progress(
+            step=step,
+            total_steps=self._timeline.total_steps,
+            samples=self._timeline.samples_after(step),
+            world_size=world_size,
+            micro_batch_size=micro_batch_size,
+            accumulation_steps=accumulation_steps,
+        )

@@ -1,0 +1,196 @@
+"""The public API: `Run` and `Step`."""
+
+import contextlib
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from steadystep.contract import env
+from steadystep.contract.messages import MAX_TEXT, Exit
+from steadystep.contract.settings import Reproducibility, SettingError
+from steadystep.contract.timeline import Timeline
+from steadystep.training.agent_link import AgentLink
+from steadystep.training.device import Placement, Precision, choose_device, pin_arithmetic
+from steadystep.training.errors import Refusal
+from steadystep.training.evaluation import MetricFunction, evaluate
+from steadystep.training.link import FixedLink, Link
+from steadystep.training.loading import Collate, Fetcher, Loader, loader_processes
+from steadystep.training.loop import Loop
+from steadystep.training.loop_exit import is_unwinding
+from steadystep.training.options import resolve_options
+from steadystep.training.recipe import Recipe
+from steadystep.training.refusals import check_model, check_optimizer, dataset_length
+from steadystep.training.state import TrainingState
+from steadystep.training.stepping import LossFunction
+from steadystep.training.storage.resuming import check_folder
+from steadystep.training.updating import SchedulerFactory, Updater, build_scheduler
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step: one optimizer update of the whole job."""
+
+    number: int  # counts from 1
+    loss: float  # the mean over the global batch; NaN if that is not a finite number
+    lr: float  # the rate that this step used, in the first parameter group
+    world_size: int
+
+
+class Run:
+    """Trains a model so that the experiment is the same at any number of workers.
+
+    The arguments from `global_batch_size` to `output_dir` are for running under plain python or torchrun.
+    In a TrainingJob the job's settings take their place.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dataset: Any,
+        *,
+        collate_fn: Collate | None = None,
+        scheduler: SchedulerFactory | None = None,
+        max_grad_norm: float | None = None,
+        state: Mapping[str, Any] | None = None,
+        precision: Precision = "fp32",
+        loader_workers: int | None = None,
+        global_batch_size: int | None = None,
+        max_micro_batch_size: int | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        drop_last: bool | None = None,
+        reproducibility: Reproducibility | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._link: Link | None = None
+        self._loop: Loop | None = None
+        self._training = False
+        arguments = {
+            "global_batch_size": global_batch_size,
+            "max_micro_batch_size": max_micro_batch_size,
+            "epochs": epochs,
+            "steps": steps,
+            "seed": seed,
+            "drop_last": drop_last,
+            "reproducibility": reproducibility,
+        }
+        with self._refusals_reported():
+            check_model(model)
+            check_optimizer(optimizer)
+            samples = dataset_length(dataset)
+            options = resolve_options(arguments, output_dir, samples)
+            experiment, extras = options.experiment, state or {}
+            timeline = Timeline(experiment, samples)
+            if options.output_dir:
+                check_folder(options.output_dir, experiment)
+            if experiment.bitwise:
+                pin_arithmetic()
+            placement = Placement(model, choose_device(model), precision)
+            placement.move(model, optimizer, extras.values())
+            built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.total_steps)
+            updater = Updater(optimizer, built, max_grad_norm, placement)
+            self._recipe = Recipe(
+                options=options,
+                timeline=timeline,
+                model=model,
+                dataset=dataset,
+                fetcher=Fetcher(dataset, collate_fn, experiment.seed),
+                placement=placement,
+                updater=updater,
+                state=TrainingState(model, optimizer, updater.stateful_parts, extras),
+                loader_workers=loader_processes(loader_workers, placement.device),
+            )
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is, and where batches are put."""
+        return self._recipe.placement.device
+
+    @property
+    def is_main(self) -> bool:
+        """True on one worker, the longest-lived. It can change between steps."""
+        return self._loop.is_main if self._loop else os.environ.get("RANK", "0") == "0"
+
+    def train(self, loss_fn: LossFunction) -> Iterator[Step]:
+        """Train to the end, yielding on every worker after each step.
+
+        `loss_fn(model, batch)` returns the mean loss over the batch's samples, or (summed loss, count).
+        """
+        with self._refusals_reported(), self._started(loss_fn) as loop:
+            for record in loop.steps():
+                try:
+                    yield Step(
+                        record.step, math.nan if record.loss is None else record.loss, record.lr, record.world_size
+                    )
+                except GeneratorExit:
+                    if not is_unwinding(sys._getframe().f_back):
+                        self._conclude_after_break(loop)
+                    raise
+
+    def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
+        """Average `metric_fn(model, batch)`, a dict of means or (sum, count) pairs, over a dataset.
+
+        In the loop's body every worker must call it, and they share the work. Elsewhere it runs on the caller alone.
+        """
+        with self._refusals_reported():
+            if self._loop and self._training:
+                return self._loop.evaluate(dataset, metric_fn)
+            experiment = self._recipe.options.experiment
+            limit = experiment.max_micro_batch_size or experiment.global_batch_size
+            return evaluate(self._recipe, dataset, metric_fn, limit, None)
+
+    @contextlib.contextmanager
+    def _started(self, loss_fn: LossFunction) -> Iterator[Loop]:
+        if self._link:
+            raise Refusal("A Run trains once: one loop over `train` covers all of its epochs.")
+        with contextlib.ExitStack() as cleanup:
+            # Forked first: a loader that inherited a peer's socket would hide this worker's death from that peer.
+            loader = Loader(self._recipe.fetcher, self._recipe.loader_workers, pin_memory=self.device.type == "cuda")
+            cleanup.callback(loader.close)
+            self._link = AgentLink() if env.AGENT in os.environ else FixedLink()
+            cleanup.callback(self._link.restore_signals)
+            self._loop = Loop(self._recipe, loss_fn, loader, self._link)
+            cleanup.callback(self._loop.close)
+            self._training = True
+            try:
+                yield self._loop
+            finally:
+                self._training = False
+
+    def _conclude_after_break(self, loop: Loop) -> None:
+        # Python ignores what a generator raises while it is closed, and the script would go on as if all were well.
+        try:
+            with self._refusals_reported():
+                loop.conclude()
+        except SystemExit as leaving:
+            code = leaving.code if isinstance(leaving.code, int) else 1
+        except Exception:
+            traceback.print_exc()
+            code = 1
+        else:
+            return
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+
+    @contextlib.contextmanager
+    def _refusals_reported(self) -> Iterator[None]:
+        """In a job, a refusal fails it at once and in plain words. Elsewhere it is an ordinary ValueError."""
+        try:
+            yield
+        except (Refusal, SettingError) as refusal:
+            if env.AGENT not in os.environ:
+                raise
+            print(f"steadystep: error: {refusal}", file=sys.stderr)
+            link = self._link or AgentLink()
+            link.update(exit=Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=True))
+            raise SystemExit(2) from None

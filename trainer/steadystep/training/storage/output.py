@@ -1,0 +1,133 @@
+"""A worker's side of the output folder. Only the main worker writes, except to rescue a broken group's state."""
+
+import contextlib
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
+from steadystep.contract.settings import DEFAULT_CHECKPOINT_MINUTES
+from steadystep.training.errors import Fenced, Refusal
+from steadystep.training.options import Options
+from steadystep.training.plain_state import weights_sha256
+from steadystep.training.reporting import Reporter
+from steadystep.training.state import Snapshot, TrainingState
+from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
+from steadystep.training.storage.claim import Claim
+from steadystep.training.storage.resuming import completed_step, newest_snapshot
+from steadystep.training.storage.step_log import StepLog
+
+
+class Output:
+    def __init__(self, folder: Path, options: Options, state: TrainingState, reporter: Reporter) -> None:
+        self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
+        self._claims: list[Claim] = []  # the last is current; a checkpoint may still be using an earlier one
+        self._log: StepLog | None = None
+        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
+        self._writing: Future[None] | None = None
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+
+    def is_complete(self) -> bool:
+        return completed_step(self._folder) == self._state.step
+
+    def claim(self, generation: int, rank: int) -> None:
+        busy = self._writing is not None and not self._writing.done()
+        spare = self._claims if busy else []
+        try:
+            self._claims = [*spare, Claim(self._folder, self._options.job_id, generation, rank, spare=spare)]
+        except PermissionError as error:
+            raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
+
+    def resume(self) -> None:
+        """Load the newest whole checkpoint, if there is one."""
+        if snapshot := newest_snapshot(self._folder, self._options.experiment, self._reporter):
+            self._state.load(snapshot)
+            self._saved_step = self._state.step
+            self._reporter.link.update(last_checkpoint=self._saved_step)
+        if not self.is_complete():
+            self._claims[-1].remove(self._folder / COMPLETED)
+
+    def open_log(self) -> None:
+        """Take the log over, cut back to this worker's step."""
+        if not (self._log and self._log.is_published()):
+            self._wait()
+            if self._log:
+                self._log.close()
+            self._claims[-1].write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
+            self._log = StepLog(self._claims[-1], self._state.step)
+        self.write_log()
+
+    def write_log(self) -> None:
+        self._claims[-1].check()
+        try:
+            if self._log:
+                self._log.catch_up(self._state.recent_lines)
+        except OSError as error:
+            self._reporter.warn_once("StepLogFailed", f"The step log cannot be written: {error}. Training goes on.")
+
+    def checkpoint_is_due(self) -> bool:
+        policy = self._options.checkpoint
+        if policy.every_steps and self._state.step % policy.every_steps == 0:
+            return True
+        minutes = policy.every_minutes or (None if policy.every_steps else DEFAULT_CHECKPOINT_MINUTES)
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def save_in_background(self) -> None:
+        """Blocks only to copy the state, and while the checkpoint before is still being written."""
+        self._wait()
+        if self._saved_step != self._state.step:
+            self._saved_at = time.monotonic()
+            snapshot = self._state.snapshot(copy_tensors=True)
+            self._writing = self._writer.submit(self._save_or_warn, self._claims[-1], snapshot)
+
+    def save(self) -> None:
+        self._wait()
+        if self._saved_step != self._state.step:
+            self._save(self._claims[-1], self._state.snapshot(copy_tensors=True))
+
+    def rescue(self, generation: int, rank: int) -> None:
+        """Save without a group, unless a peer has saved this step or a later generation has taken over."""
+        self._wait()
+        if self._state.step > max(list_checkpoints(self._folder), default=0):
+            with contextlib.suppress(Fenced):
+                self.claim(generation, rank)
+                self.open_log()
+                self.save()
+
+    def complete(self) -> None:
+        self.save()
+        claim, weights = self._claims[-1], self._state.weights()
+        with claim.publishing(self._folder / MODEL) as draft:
+            save_tensors(weights, draft)
+        completion = Completion(step=self._state.step, weights_sha256=weights_sha256(weights))
+        claim.write_text(COMPLETED, completion.model_dump_json(indent=2))
+
+    def close(self) -> None:
+        """The claim stays on storage: it is what fences earlier generations."""
+        self._writer.shutdown()
+        if self._log:
+            self._log.close()
+
+    def _wait(self) -> None:
+        if self._writing:
+            wait([self._writing])
+            self._writing.result()
+
+    def _save(self, claim: Claim, snapshot: Snapshot) -> None:
+        if self._log:
+            if self._log.last_step < snapshot["step"] and self._state.recent_lines:
+                raise OSError("the step log could not be written up to this step")
+            self._log.sync()
+        write_checkpoint(claim, snapshot, self._options.experiment, self._options.checkpoint.keep)
+        self._saved_step = snapshot["step"]
+        self._reporter.link.update(last_checkpoint=self._saved_step)
+
+    def _save_or_warn(self, claim: Claim, snapshot: Snapshot) -> None:
+        try:
+            self._save(claim, snapshot)
+        except Fenced:
+            pass  # the successor saves from here on
+        except OSError as error:
+            message = f"The checkpoint of step {snapshot['step']} failed: {error}. Earlier ones are kept."
+            self._reporter.warn("CheckpointFailed", message)

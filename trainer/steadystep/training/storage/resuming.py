@@ -1,0 +1,51 @@
+"""Picks up the run that an output folder holds."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo, check_resumable
+from steadystep.contract.settings import Experiment
+from steadystep.training.errors import Refusal
+from steadystep.training.reporting import Reporter
+from steadystep.training.state import Snapshot
+from steadystep.training.storage.checkpoints import Damaged, list_checkpoints, read_checkpoint, set_aside
+from steadystep.training.storage.step_log import last_logged_step
+
+
+def check_folder(folder: Path, experiment: Experiment) -> None:
+    """Refuse a folder that holds another experiment. Changes nothing."""
+    try:
+        stored = RunInfo.model_validate_json((folder / RUN).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return  # the checkpoint's manifest is checked too
+    except OSError as error:
+        raise Refusal(f"The output folder {folder} cannot be used: {error.strerror}.") from None
+    if list_checkpoints(folder) or last_logged_step(folder):
+        check_resumable(stored.experiment, experiment)
+
+
+def completed_step(folder: Path) -> int | None:
+    try:
+        return Completion.model_validate_json((folder / COMPLETED).read_bytes()).step
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter) -> Snapshot | None:
+    logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
+    # One that the log does not reach is a last resort: resuming from it leaves a gap in the log.
+    for step in sorted(checkpoints, key=lambda step: step > logged):
+        try:
+            manifest, snapshot = read_checkpoint(checkpoints[step])
+        except Damaged as damage:
+            kept = set_aside(checkpoints[step])
+            reporter.warn(
+                "CheckpointDamaged", f"Passing over the checkpoint of step {step}: {damage}. It is in {kept}."
+            )
+            continue
+        check_resumable(manifest.experiment, experiment)
+        return snapshot
+    if logged or checkpoints:
+        reporter.warn("StartingOver", f"{folder} has no whole checkpoint, so training starts again from step 1.")
+    return None

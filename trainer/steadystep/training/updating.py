@@ -1,0 +1,121 @@
+"""Turns a step's gradient into new weights, and moves the learning rate on."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from steadystep.contract.schedule import Schedule
+from steadystep.contract.settings import LearningRate
+from steadystep.contract.steplog import SkipReason
+from steadystep.training.device import Placement
+from steadystep.training.errors import Refusal
+
+SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
+
+
+class JobSchedule:
+    """The job's learningRate, with a torch scheduler's manners. Groups keep their ratio to the first."""
+
+    def __init__(self, optimizer: Optimizer, schedule: Schedule) -> None:
+        self._optimizer, self._schedule = optimizer, schedule
+        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        if not rates[0] and any(rates):
+            raise Refusal("The first parameter group has a learning rate of 0, so the others have no ratio to it.")
+        self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        self.load_state_dict({"steps": 0})
+
+    def step(self) -> None:
+        self.load_state_dict({"steps": self._steps + 1})
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._steps = state["steps"]
+        rate = self._schedule.rate_after(self._steps)
+        for group, ratio in zip(self._optimizer.param_groups, self._ratios, strict=True):
+            if isinstance(group.get("lr"), torch.Tensor):
+                group["lr"].fill_(rate * ratio)
+            else:
+                group["lr"] = rate * ratio
+
+
+def build_scheduler(
+    optimizer: Optimizer, factory: SchedulerFactory | None, settings: LearningRate | None, total_steps: int
+) -> JobSchedule | LRScheduler | None:
+    if factory is None:
+        return JobSchedule(optimizer, Schedule(settings, total_steps)) if settings else None
+    if settings:
+        raise Refusal("The job sets spec.learningRate and the script passes a scheduler. Remove one of them.")
+    if not callable(factory):
+        raise Refusal(
+            "scheduler must be a function of (optimizer, total_steps), so that it is built for the run's true length."
+        )
+    scheduler = factory(optimizer, total_steps)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise Refusal("ReduceLROnPlateau needs a metric. Pass it in `state`, and step it in the loop's body.")
+    if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+        raise Refusal(f"scheduler must return a learning-rate scheduler, not {type(scheduler).__name__}.")
+    return scheduler
+
+
+class Updater:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        scheduler: JobSchedule | LRScheduler | None,
+        max_grad_norm: float | None,
+        placement: Placement,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
+        self._optimizer = optimizer
+        self._scheduler = scheduler
+        self._max_grad_norm = max_grad_norm
+        self._device = placement.device
+        self._scaler = torch.amp.GradScaler(placement.device.type, enabled=placement.precision == "fp16")
+
+    @property
+    def stateful_parts(self) -> dict[str, Any]:
+        """In the order in which they must be loaded: the scheduler has the last word on the rate."""
+        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler}
+        parts["loss_scale"] = self._scaler if self._scaler.is_enabled() else None
+        return {name: part for name, part in parts.items() if part is not None}
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self._optimizer.param_groups[0].get("lr") or 0)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.get_scale()
+
+    def update(self, correction: float | None) -> SkipReason | None:
+        """Apply the gradient times `correction`; None means that there is nothing to apply."""
+        skipped = "no-targets" if correction is None else self._step_optimizer(correction)
+        if self._scheduler:
+            with warnings.catch_warnings():
+                # After a skipped update torch suspects a wrong order of calls; but the schedule must not slip.
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self._scheduler.step()
+        return skipped
+
+    def _step_optimizer(self, correction: float) -> SkipReason | None:
+        parameters = [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not parameters:
+            raise Refusal("The loss does not depend on any parameter that the optimizer trains.")
+        if correction != 1:
+            torch._foreach_mul_([parameter.grad for parameter in parameters], correction)
+        scale = self.loss_scale
+        self._scaler.scale(torch.zeros((), device=self._device))  # the scaler sets itself up on first use
+        self._scaler.unscale_(self._optimizer)
+        if self._max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
+        # An overflow on one worker is in everyone's sum, so all skip the same updates.
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        return "overflow" if self.loss_scale < scale else None

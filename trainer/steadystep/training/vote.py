@@ -1,0 +1,136 @@
+"""The two small exchanges around each round of collective work."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from steadystep.contract.batch import BatchPlan
+from steadystep.contract.order import data_digest
+from steadystep.training.errors import Refusal
+from steadystep.training.group import Group
+
+Loss = tuple[float, float]  # a sum, and the count that it is over
+
+
+class Action(IntEnum):
+    STEP = 1
+    EVALUATE = 2
+    FINISH = 3
+    HALT = 4
+
+
+class Intent:
+    """Declares what this worker does next, so that workers whose loop bodies disagree fail instead of hanging.
+
+    It travels while the worker computes. Call `check` before waiting for anything else.
+    """
+
+    def __init__(self, group: Group, action: Action, step: int, samples: int = 0) -> None:
+        self._group = group
+        self._rows = group.start_gather(torch.tensor([action, step, samples]))
+
+    def check(self) -> None:
+        self._group.wait(operations=1)
+        first, *others = self._rows.tolist()
+        for rank, other in enumerate(others, start=1):
+            if other != first:
+                raise Refusal(
+                    f"After step {first[1]}, worker 0 {_describe(first)}, but worker {rank} {_describe(other)}. "
+                    "Every worker must make the same calls to evaluate, and break at the same step: "
+                    "neither may depend on is_main, the clock or the rank."
+                )
+
+
+def _describe(row: list[int]) -> str:
+    return {
+        Action.STEP: "went on to the next step",
+        Action.EVALUATE: f"called evaluate on {row[2]} samples",
+        Action.FINISH: "left the loop with break",
+        Action.HALT: "paused",
+    }[Action(row[0])]
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """One worker's account of a step."""
+
+    generation: int  # the newest that it has heard of
+    stopping: bool
+    out_of_memory: bool
+    micro_sizes: Sequence[int]
+    losses: Sequence[Loss]  # one for each pass
+    used: Sequence[bool]  # for each trainable parameter, whether it got a gradient
+    indexes: Sequence[int]
+
+
+class Tally(BaseModel):
+    """The job's account of a step. Whoever has it knows that every worker holds the whole gradient."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    generation: int  # the newest that all have heard of
+    stopping: bool  # someone has been told to stop
+    redo: bool
+    world_size: int
+    micro_batch_size: int
+    accumulation_steps: int
+    loss_sum: float
+    count: float
+    used: tuple[bool, ...]
+    samples: int
+    data_digest: str
+
+
+def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
+    header = [
+        ballot.generation,
+        ballot.stopping,
+        ballot.out_of_memory,
+        max(ballot.micro_sizes, default=0),
+        len(ballot.micro_sizes),
+        len(ballot.indexes),
+    ]
+    # Losses travel pass by pass, so that their exact sum is the same however the passes were dealt.
+    slots = plan.accumulation_steps
+    losses = ballot.losses if len(ballot.losses) <= slots else [sum_losses(ballot.losses)]
+    fields = [
+        (header, len(header)),
+        ([value for loss in losses for value in loss], 2 * slots),
+        (ballot.used, len(ballot.used)),
+        (ballot.indexes, max(plan.shares)),
+    ]
+    row = [value for values, width in fields for value in (*values, *[0] * (width - len(values)))]
+    rows = group.gather(torch.from_numpy(np.array(row, dtype=np.float64))).numpy()
+    headers, all_losses, used, indexes = np.split(rows, np.cumsum([width for _, width in fields[:-1]]), axis=1)
+
+    _, stopping, redo, micro_batch_size, passes, _ = map(int, headers.max(axis=0))
+    fetched = [int(index) for own, count in zip(indexes, headers[:, -1], strict=True) for index in own[: int(count)]]
+    loss_sum, count = sum_losses(all_losses.reshape(-1, 2).tolist())
+    return Tally(
+        generation=int(headers[:, 0].min()),
+        stopping=bool(stopping),
+        redo=bool(redo),
+        world_size=group.size,
+        micro_batch_size=micro_batch_size,
+        accumulation_steps=passes,
+        loss_sum=loss_sum,
+        count=count,
+        used=used.any(axis=0).tolist(),
+        samples=len(fetched),
+        data_digest=data_digest(fetched),
+    )
+
+
+def sum_losses(losses: Sequence[Sequence[float]]) -> Loss:
+    """Rounded once, so the order of the terms does not matter."""
+    sums = [loss[0] for loss in losses]
+    try:
+        total = math.fsum(sums)
+    except (OverflowError, ValueError):
+        total = sum(sums)  # a diverged loss: infinite or NaN in any order
+    return total, math.fsum(loss[1] for loss in losses)
