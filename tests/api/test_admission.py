@@ -9,7 +9,7 @@ from steadystep_operator.api.jobfile import JobFileError, load_job
 from steadystep_operator.api.rules import RULES
 from steadystep_operator.api.trainingjob import TrainingJob
 from support.apiserver import JOBS, Refused, eventually
-from support.jobs import job_document, template
+from support.documents import job_document, template
 
 COSINE = {"schedule": "Cosine", "peak": 3e-4}
 STABLE = {"schedule": "WarmupStableDecay", "peak": 3e-4}

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep_operator.api.jobfile import MAX_FILE_BYTES, JobFileError, load_job
-from support.jobs import job_document
+from support.documents import job_document
 
 JOB = """\
 apiVersion: steadystep.dev/v1alpha1
