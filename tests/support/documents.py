@@ -1,99 +1,17 @@
-"""Runs jobs with `steadystep run`, and reads what they leave behind."""
+"""TrainingJobs for tests, as plain documents."""
 
-import contextlib
-import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
-from dataclasses import dataclass
-from pathlib import Path
-
-import torch
-
-STEADYSTEP = str(Path(sys.executable).with_name("steadystep"))
-ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+from typing import Any
 
 
-@contextlib.contextmanager
-def warm_python():
-    """Yields a command that stands in for `python`."""
-    program = str(Path(__file__).with_name("warm_python.py"))
-    with tempfile.TemporaryDirectory() as folder:
-        address = f"{folder}/socket"
-        command = [sys.executable, "-P", program, "serve", address]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
-            try:
-                assert server.stdout.readline() == b"ready\n"
-                yield [sys.executable, "-P", "-S", program, address]
-            finally:
-                server.kill()
+def job_document(name: str = "lm", **spec: Any) -> dict[str, Any]:
+    return {
+        "apiVersion": "steadystep.dev/v1alpha1",
+        "kind": "TrainingJob",
+        "metadata": {"name": name},
+        "spec": {"batch": {"globalSize": 100, "maxMicroSize": 16}, "duration": {"steps": 100}, **spec},
+    }
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
-
-
-def job_file(folder, command, env=None, **spec):
-    container = {"name": "trainer", "command": command, "env": [{"name": k, "value": v} for k, v in (env or {}).items()]}
-    spec = {"gpusPerReplica": 0, "backoffLimit": 0, **spec, "template": {"spec": {"containers": [container]}}}
-    job = {"apiVersion": "steadystep.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "test"}, "spec": spec}
-    path = Path(folder) / "job.yaml"
-    path.write_text(json.dumps(job))
-    return path
-
-
-def run_command(job, output, resize=None):
-    return [STEADYSTEP, "run", str(job), "--output", str(output), *(["--resize", resize] if resize else [])]
-
-
-@dataclass
-class Finished:
-    output: Path
-    code: int
-    text: str
-
-    @property
-    def log(self):
-        return read_log(self.output)
-
-    def column(self, name):
-        return [line[name] for line in self.log]
-
-    @property
-    def weights(self):
-        return torch.load(self.output / "model.pt", weights_only=True)
-
-    @property
-    def weight_bytes(self):
-        return b"".join(tensor.contiguous().numpy().tobytes() for tensor in self.weights.values())
-
-    @property
-    def checkpoints(self):
-        return sorted(int(path.name[5:]) for path in self.output.glob("checkpoints/step-*"))
-
-
-def read_log(output):
-    path = Path(output) / "steps.jsonl"
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]
-
-
-def start(command, *, cwd=None, env=None):
-    variables = os.environ | ON_CPU | (env or {})
-    variables = {name: value for name, value in variables.items() if value is not None}
-    return subprocess.Popen(command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
-def finish(process, output, expect=0):
-    try:
-        text, _ = process.communicate(timeout=400)
-    finally:
-        process.kill()
-    assert expect is None or process.returncode == expect, text
-    return Finished(Path(output), process.returncode, text)
+def template(pod: dict[str, Any] | None = None, **trainer: Any) -> dict[str, Any]:
+    container = {"name": "trainer", "image": "registry.example/lm:1", "command": ["python", "train.py"], **trainer}
+    return {"spec": {"containers": [container], **(pod or {})}}
