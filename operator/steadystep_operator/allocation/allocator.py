@@ -50,8 +50,8 @@ def _admit(share: _Share, cluster: "_Cluster") -> None:
         else:
             share.admitted = False
             share.shortfall = (
-                f"needs at least {request.minimum} replicas, and there is room for {share.size + len(found)}: "
-                + cluster.explain(request, found)
+                f"needs at least {_count(request.minimum, 'replica')}, "
+                f"and there is room for {share.size + len(found)}: {cluster.explain(request, found)}"
             )
 
 
@@ -60,7 +60,7 @@ def _grow(share: _Share, cluster: "_Cluster") -> None:
     if share.size < request.wanted:
         cluster.take(share, cluster.choose(share))
     if share.size < request.wanted:
-        share.shortfall = f"wants {request.wanted} replicas, has {share.size}: {cluster.explain(request, [])}"
+        share.shortfall = f"wants {_count(request.wanted, 'replica')}, has {share.size}: {cluster.explain(request, [])}"
 
 
 def _grant(share: _Share) -> Grant:
@@ -109,7 +109,7 @@ class _Cluster:
             free, replicas = self._free[name], placed[name] + 1
             lacking = [resource for resource, need in request.needs.items() if free[resource] < need * replicas]
             reasons[exclusion(node, request.constraints) or f"with too little free {' and '.join(lacking)}"] += 1
-        counted = [f"{count} node{'s' * (count > 1)} {reason}" for reason, count in sorted(reasons.items())]
+        counted = [f"{_count(count, 'node')} {reason}" for reason, count in sorted(reasons.items())]
         return ", ".join(counted) or "the cluster has no nodes"
 
 
@@ -120,3 +120,7 @@ def _room(free: Counter[str], needs: Resources, wanted: int) -> int:
 def _best_fit(room: dict[str, int], missing: int) -> str:
     """The tightest node that takes them all, which leaves large gaps for large jobs; failing that, the roomiest."""
     return min(room, key=lambda name: (room[name] < missing, abs(room[name] - missing)))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

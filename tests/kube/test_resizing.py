@@ -1,0 +1,150 @@
+"""A running operator follows `kubectl scale`, and picks up where it left off."""
+
+from steadystep.contract.messages import Notice, Progress
+from support.apiserver import eventually
+from support.documents import template
+from support.operator_rig import condition, name_of, variables_of
+
+ON_CLAIM = {"claimName": "runs"}
+
+
+def progress(step):
+    sizes = {"world_size": 2, "micro_batch_size": 13, "accumulation_steps": 4}
+    return Progress(step=step, total_steps=100, samples=step * 100, learning_rate=3e-4, loss=2.5, **sizes)
+
+
+def uids(pods):
+    return [pod["metadata"]["uid"] for pod in pods]
+
+
+def test_growing_and_shrinking_keeps_the_pods_that_stay(scene):
+    scene.add_node("a", gpus=2)
+    scene.add_node("b", gpus=2)
+    scene.apply(replicas=2)
+    main, _ = scene.train(2)
+    first = scene.pods(2)
+    main.say(progress=progress(7))
+
+    scene.scale(4)
+    scene.status(phase="Resizing", replicas=2)
+    scene.train(4)
+    grown = scene.pods(4)
+    assert [scene.node_of(pod) for pod in grown] == ["a", "a", "b", "b"]
+    assert variables_of(grown[3])["STEADYSTEP_WORLD_SIZE"] == "4"
+
+    scene.scale(3)
+    status = scene.status(phase="Running", replicas=3, worldSize=3, resizeCounts={"scale": 2}, failures=0)
+    assert uids(scene.pods(3)) == [*uids(first), uids(grown)[2]]
+    assert [(one["fromWorldSize"], one["toWorldSize"]) for one in status["resizes"]] == [(2, 4), (4, 3)]
+    assert "from 2 to 4 workers after step 7" in scene.event("Resized")["message"]
+    scale = scene.server.request("GET", f"{scene.jobs}/lm/scale")["status"]
+    assert scale == {"replicas": 3, "selector": "steadystep.dev/job=lm"}
+
+
+def test_a_pause_frees_everything_and_lets_an_edited_template_in(scene):
+    scene.add_node("a", gpus=8)
+    scene.add_claim()
+    scene.apply(checkpoint=ON_CLAIM, template=template(image="lm:1"))
+    (agent,) = scene.train(1)
+    scene.edit(replicas=2, template=template(image="lm:2"))
+    assert [pod["spec"]["containers"][0]["image"] for pod in scene.pods(2)] == ["lm:1", "lm:1"]
+
+    agent.say(progress=progress(30), last_checkpoint=30)
+    scene.scale(0)
+    status = scene.status(phase="Suspended", replicas=0, step=30, lastCheckpoint=30)
+    assert condition(status, "Suspended")[0] == "True"
+    assert agent.generations[-1].halt
+    scene.pods(0)
+
+    scene.scale(1)
+    assert scene.pods(1)[0]["spec"]["containers"][0]["image"] == "lm:2"
+
+
+def test_a_started_job_without_a_claim_is_not_paused(scene):
+    scene.add_node("a", gpus=8)
+    scene.apply(replicas=2)
+    scene.train(2)
+    before = scene.pods(2)
+    scene.scale(0)
+    status = scene.status(phase="Running", reason="CannotPause", replicas=2)
+    assert condition(status, "DurableOutput") == ("False", "NoClaim")
+    assert uids(scene.pods(2)) == uids(before)
+
+
+def test_progress_reaches_status_and_metrics_and_leaves_with_the_job(scene):
+    scene.add_node("a", gpus=8)
+    scene.apply(replicas=2)
+    agents = scene.train(2)
+    for agent in agents:
+        agent.say(progress=progress(7), notices=(Notice(number=1, reason="BatchNorm", message="statistics differ"),))
+    scene.status(step=7, totalSteps=100, learningRate=3e-4)
+    assert scene.event("BatchNorm")["message"] == "statistics differ"
+    labels = {"namespace": scene.namespace, "trainingjob": "lm"}
+    figures = {name.removeprefix("steadystep_job_"): value for name, value in scene.operator.metrics(**labels).items()}
+    assert figures == {
+        "replicas": 2,
+        "desired_replicas": 2,
+        "world_size": 2,
+        "step": 7,
+        "total_steps": 100,
+        "learning_rate": 3e-4,
+        "loss": 2.5,
+        "global_batch_size": 100,
+        "micro_batch_size": 13,
+        "accumulation_steps": 4,
+        "samples_total": 700,
+        "failures_total": 0,
+    }
+    assert scene.operator.metrics()["steadystep_operator_reconcile_duration_seconds_count"] > 0
+
+    scene.server.request("DELETE", f"{scene.jobs}/lm")
+    eventually(lambda: scene.namespace not in scene.operator.get("/metrics"), "the job's series to go")
+
+
+def test_a_restart_of_the_operator_disturbs_nothing(scene):
+    scene.add_node("a", gpus=8)
+    scene.apply()
+    scene.train(1)
+    scene.scale(2)
+    main, _ = scene.train(2)
+    before, pods = scene.status(resizeCounts={"scale": 1}), scene.pods(2)
+
+    scene.operator.kill()
+    main.say(progress=progress(50))
+    scene.operator.start()
+    after = scene.status(step=50)
+    assert [after[field] for field in ("phase", "conditions", "resizes", "internal")] == [
+        before[field] for field in ("phase", "conditions", "resizes", "internal")
+    ]
+    assert uids(scene.pods(2)) == uids(pods)
+    resizes = scene.operator.metrics(namespace=scene.namespace, trainingjob="lm", cause="scale")
+    assert resizes == {"steadystep_job_resizes_total": 1}
+
+    scene.scale(1)
+    assert scene.status(replicas=1, resizeCounts={"scale": 2})["phase"] == "Running"
+
+
+def test_the_operator_can_be_held_to_a_namespace_and_stops_on_sigterm(scene):
+    scene.add_node("a", gpus=8)
+    elsewhere = scene.jobs.replace(scene.namespace, scene.server.new_namespace())
+    assert scene.operator.terminate() == 0
+    scene.operator.start(f"--namespace={scene.namespace}")
+    try:
+        job = scene.apply()
+        scene.server.request("POST", elsewhere, {**job, "metadata": {"name": "lm"}})
+        scene.train(1)
+        assert "status" not in scene.server.request("DELETE", elsewhere)["items"][0]
+    finally:
+        scene.operator.kill()
+        scene.operator.start()
+
+
+def test_a_job_made_again_does_not_adopt_the_old_pods(scene):
+    scene.add_node("a", gpus=8)
+    scene.apply()
+    (old,) = scene.pods(1)
+    scene.server.request("DELETE", f"{scene.jobs}/lm")
+    job = scene.apply()
+    (new,) = (pod for pod in scene.pods(2) if name_of(pod) != name_of(old))
+    (owner,) = new["metadata"]["ownerReferences"]
+    assert (owner["uid"], owner["controller"]) == (job["metadata"]["uid"], True)

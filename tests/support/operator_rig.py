@@ -1,0 +1,189 @@
+"""The operator as a process, on a real API server and scheduler. Nodes are made up, so tests write pods' statuses."""
+
+import contextlib
+import http.client
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from steadystep.contract import env
+from support.apiserver import JOBS, ApiServer, Refused, eventually, free_port
+from support.documents import job_document
+from support.scripted_agent import ScriptedAgent
+
+Json = dict[str, Any]
+TRAINER_IMAGE = "registry.example/steadystep-trainer:1"
+
+
+class Operator:
+    def __init__(self, kubeconfig: Path, log: Path) -> None:
+        self.log = log
+        self._kubeconfig = kubeconfig
+        self._port = free_port()
+
+    def start(self, *flags: str) -> None:
+        command = [sys.executable, "-m", "steadystep_operator.cli.main", "operator", f"--metrics-port={self._port}"]
+        with self.log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [*command, f"--trainer-image={TRAINER_IMAGE}", *flags],
+                env={**os.environ, "KUBECONFIG": str(self._kubeconfig), "NO_PROXY": "*", "no_proxy": "*"},
+                stdout=output,
+                stderr=output,
+            )
+        eventually(lambda: self._process.poll() is not None or self.get("/readyz"), "the operator to be ready")
+        assert self._process.poll() is None, self.log.read_text()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def terminate(self) -> int:
+        self._process.terminate()
+        return self._process.wait(60)
+
+    def get(self, path: str) -> str | None:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            with contextlib.suppress(OSError):
+                connection.request("GET", path)
+                response = connection.getresponse()
+                return response.read().decode() if response.status == 200 else None
+            return None
+
+    def metrics(self, **labels: str) -> dict[str, float]:
+        """The samples with exactly these labels."""
+        families = text_string_to_metric_families(self.get("/metrics"))
+        return {one.name: one.value for family in families for one in family.samples if one.labels == labels}
+
+
+class Scene:
+    """One test's namespace, nodes and agents."""
+
+    def __init__(self, server: ApiServer, operator: Operator) -> None:
+        self.server = server
+        self.operator = operator
+        self.namespace = server.new_namespace()
+        self.core = f"/api/v1/namespaces/{self.namespace}"
+        self.jobs = f"{JOBS}/namespaces/{self.namespace}/trainingjobs"
+        self.agents: dict[str, ScriptedAgent] = {}
+
+    def close(self) -> None:
+        self.server.request("DELETE", self.jobs)
+        self.server.request("DELETE", "/api/v1/nodes")
+        self.server.request("DELETE", f"{self.core}/pods?gracePeriodSeconds=0")
+        for agent in self.agents.values():
+            agent.close()
+
+    def add_node(self, name: str, gpus: int, labels: Json | None = None, **spec: Any) -> None:
+        room = {"cpu": "16", "memory": "64Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
+        status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
+        self.server.request("POST", "/api/v1/nodes", {"metadata": metadata, "spec": spec, "status": status})
+
+    def add_claim(self, name: str = "runs", *, bound: bool = True) -> None:
+        common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        claim = {"metadata": {"name": name}, "spec": {**common, "resources": {"requests": {"storage": "1Gi"}}}}
+        if bound:
+            volume = f"{self.namespace}-{name}"
+            spec = {**common, "capacity": {"storage": "1Gi"}, "hostPath": {"path": "/unused"}}
+            self.server.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": volume}, "spec": spec})
+            claim["spec"]["volumeName"] = volume
+            claim["metadata"]["annotations"] = {"pv.kubernetes.io/bind-completed": "yes"}
+        claims = f"{self.core}/persistentvolumeclaims"
+        self.server.request("POST", claims, claim)
+        if bound:
+            self.server.request("PATCH", f"{claims}/{name}/status", {"status": {"phase": "Bound"}})
+
+    def apply(self, name: str = "lm", **spec: Any) -> Json:
+        return self.server.request("POST", self.jobs, job_document(name, **spec))
+
+    def edit(self, name: str = "lm", **spec: Any) -> None:
+        self.server.request("PATCH", f"{self.jobs}/{name}", {"spec": spec})
+
+    def scale(self, replicas: int, name: str = "lm") -> None:
+        self.server.request("PATCH", f"{self.jobs}/{name}/scale", {"spec": {"replicas": replicas}})
+
+    def status(self, name: str = "lm", **expected: Any) -> Json:
+        """Waits until the status is of the present spec and has these values."""
+        job: Json = {}
+
+        def matches() -> bool:
+            job.update(self.server.request("GET", f"{self.jobs}/{name}"))
+            wanted = {**expected, "observedGeneration": job["metadata"]["generation"]}
+            return all(job.get("status", {}).get(field) == value for field, value in wanted.items())
+
+        eventually(matches, lambda: f"{expected} in {json.dumps(job.get('status'))}\n{self._log_tail()}")
+        return job["status"]
+
+    def pods(self, count: int, name: str = "lm") -> list[Json]:
+        """Waits until the job has this many pods that are not being deleted. Oldest first."""
+        found: list[Json] = []
+
+        def matches() -> bool:
+            pods = self.server.request("GET", f"{self.core}/pods?labelSelector=steadystep.dev/job={name}")["items"]
+            found[:] = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+            return len(found) == count
+
+        eventually(matches, lambda: f"{count} pods, not {list(map(name_of, found))}\n{self._log_tail()}")
+        return sorted(found, key=lambda pod: int(pod["metadata"]["annotations"]["steadystep.dev/serial"]))
+
+    def node_of(self, pod: Json) -> str:
+        """Waits for the scheduler."""
+        path = f"{self.core}/pods/{name_of(pod)}"
+        return eventually(lambda: self.server.request("GET", path)["spec"].get("nodeName"), "the pod to be bound")
+
+    def event(self, reason: str) -> Json:
+        path = f"{self.core}/events?fieldSelector=reason={reason},involvedObject.kind=TrainingJob"
+        return eventually(lambda: self.server.request("GET", path)["items"], f"an event {reason}")[0]
+
+    def set_containers(self, pod: Json, states: dict[str, Json], **status: Any) -> None:
+        common = {"image": "any", "imageID": "", "ready": False, "restartCount": 0}
+        containers = [{"name": name, "state": state, **common} for name, state in states.items()]
+        body = {"status": {"containerStatuses": containers, **status}}
+        self.server.request("PATCH", f"{self.core}/pods/{name_of(pod)}/status", body)
+
+    def start(self, pod: Json) -> ScriptedAgent:
+        if name_of(pod) not in self.agents:
+            self.node_of(pod)
+            host = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
+            self.agents[name_of(pod)] = ScriptedAgent(name_of(pod), host, variables_of(pod)[env.TOKEN])
+            states = {container["name"]: {"running": {}} for container in pod["spec"]["containers"]}
+            self.set_containers(pod, states, phase="Running", podIP=host, podIPs=[{"ip": host}])
+        return self.agents[name_of(pod)]
+
+    def train(self, replicas: int, name: str = "lm") -> list[ScriptedAgent]:
+        """Starts the job's pods, and waits until they train."""
+        agents = [self.start(pod) for pod in self.pods(replicas, name)]
+        self.status(name, phase="Running", replicas=replicas)
+        return agents
+
+    def end(self, pod: Json, code: int, **details: Any) -> None:
+        if agent := self.agents.pop(name_of(pod), None):
+            agent.close()
+        state = {"terminated": {"exitCode": code, **details}}
+        self.set_containers(pod, {"trainer": state}, phase="Failed" if code else "Succeeded")
+
+    def vanish(self, pod: Json) -> None:
+        with contextlib.suppress(Refused):
+            self.server.request("DELETE", f"{self.core}/pods/{name_of(pod)}?gracePeriodSeconds=0")
+
+    def _log_tail(self) -> str:
+        return self.operator.log.read_text()[-3000:]
+
+
+def name_of(pod: Json) -> str:
+    return pod["metadata"]["name"]
+
+
+def variables_of(pod: Json) -> dict[str, str]:
+    trainer = next(container for container in pod["spec"]["containers"] if container["name"] == "trainer")
+    return {variable["name"]: variable.get("value", "") for variable in trainer["env"]}
+
+
+def condition(status: Json, kind: str) -> tuple[str, str]:
+    return next((one["status"], one["reason"]) for one in status["conditions"] if one["type"] == kind)

@@ -1,0 +1,79 @@
+"""An agent without workers: it speaks the protocol on a loopback address, and follows every generation at once."""
+
+import contextlib
+import socket
+import threading
+
+from steadystep.contract.env import AGENT_PORT
+from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Report, Resize, decode, encode
+
+
+class ScriptedAgent:
+    def __init__(self, name: str, host: str, token: str) -> None:
+        self.name = name
+        self.report = Report(phase="ready", store_port=1)
+        self.generations: list[Generation] = []
+        self._token = token
+        self._listener = socket.create_server((host, AGENT_PORT))
+        self._connection: socket.socket | None = None
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._threads = [threading.Thread(target=work) for work in (self._serve, self._beat)]
+        for thread in self._threads:
+            thread.start()
+
+    def say(self, **changes: object) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self.report = self.report.model_copy(update=changes)
+            if self._connection:
+                self._connection.sendall(encode(self.report))
+
+    def close(self) -> None:
+        self._closed.set()
+        for one in (self._listener, self._connection):
+            with contextlib.suppress(OSError):
+                if one:
+                    one.shutdown(socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join()
+        self._listener.close()
+
+    def _beat(self) -> None:
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            self.say()
+
+    def _serve(self) -> None:
+        while not self._closed.is_set():
+            with contextlib.suppress(OSError, ValueError):
+                connection, _ = self._listener.accept()
+                with connection, connection.makefile("rb") as lines:
+                    if decode(lines.readline()).token == self._token:
+                        self._connection = connection
+                        self.say()
+                        while not self._closed.is_set():
+                            self._follow(decode(lines.readline()))
+
+    def _follow(self, generation: Generation) -> None:
+        before = self.generations[-1] if self.generations else None
+        if before and before.number >= generation.number:
+            return
+        self.generations.append(generation)
+        seated = any(seat.name == self.name for seat in generation.seats)
+        if self.report.exit or not (seated or self.report.holds_state):
+            return
+        if generation.halt or not seated:
+            self.say(phase="left", holds_state=False, exit=Exit(code=0))
+            return
+        resizes = self.report.resizes
+        if before and self.report.holds_state:
+            resize = Resize(
+                generation=generation.number,
+                cause=generation.cause,
+                after_step=self.report.progress.step if self.report.progress else 0,
+                from_world_size=len(before.seats),
+                to_world_size=len(generation.seats),
+                pause_seconds=0.25,
+            )
+            resizes += (resize,)
+        is_main = generation.seats[0].name == self.name
+        self.say(phase="training", generation=generation.number, holds_state=True, is_main=is_main, resizes=resizes)
