@@ -27,14 +27,22 @@ def parse_manifests(data: bytes) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise ManifestError(f"{place}not valid YAML: {error.problem}{hint}") from None
+        raise ManifestError(f"{place}not valid YAML: {error.problem}{_invisible_cause(text, error)}") from None
     except RecursionError:
         raise ManifestError("its values are nested too deeply") from None
     except ManifestError:
         raise
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three: a tag on a wrong value
         raise ManifestError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _invisible_cause(text: str, error: yaml.MarkedYAMLError) -> str:
+    if repr("\t") in str(error.problem):
+        return " (indent with spaces, not tabs)"
+    if found := re.search("(?m)(^ *|:)\N{NO-BREAK SPACE}", text):
+        line = text.count("\n", 0, found.end()) + 1
+        return f" (line {line} has a no-break space; type a plain one)"
+    return ""
 
 
 def _decode(data: bytes) -> str:

@@ -16,6 +16,7 @@ Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
 _Figure = tuple[str, str, Callable[[TrainingJobSpec, JobStatus], float | None]]
 
 _LABELS = ["namespace", "trainingjob"]
+_USUAL_CAUSES: tuple[Cause, ...] = ("scale", "drain", "failure")
 _GAUGES: tuple[_Figure, ...] = (
     ("replicas", "Pods in the group that trains.", lambda _, status: status.replicas or 0),
     ("desired_replicas", "Pods wanted.", lambda spec, _: spec.replicas),
@@ -60,8 +61,8 @@ class JobCollector(Collector):
         phases = GaugeMetricFamily("steadystep_job_phase", "1 for the job's phase, else 0.", labels=[*_LABELS, "phase"])
         for labels, _, status in jobs:
             # From 0, so that increase() sees the first one.
-            for cause in get_args(Cause):
-                resizes.add_metric([*labels, cause], status.resize_counts.get(cause, 0))
+            for cause, count in {**dict.fromkeys(_USUAL_CAUSES, 0), **status.resize_counts}.items():
+                resizes.add_metric([*labels, cause], count)
             for phase in get_args(JobPhase):
                 phases.add_metric([*labels, phase], phase == (status.phase or "Pending"))
         yield from (resizes, phases)

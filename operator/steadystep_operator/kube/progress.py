@@ -10,6 +10,7 @@ from steadystep_operator.kube.problem import Event
 
 _FAST_CHANGING = (
     "step",
+    "total_steps",
     "samples",
     "learning_rate",
     "loss",

@@ -36,8 +36,9 @@ def serve(options: Options) -> None:
 async def _serve(options: Options) -> None:
     try:
         gateway = Gateway(await load_configuration())
-    except (ConfigException, OSError, yaml.YAMLError) as error:
-        raise StartupError(f"no cluster to run against; set KUBECONFIG: {error}") from None
+    except (ConfigException, OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        # The last three are what the client raises for a file that is YAML but no kubeconfig.
+        raise StartupError(f"no cluster to run against; set KUBECONFIG to a valid kubeconfig ({error})") from None
     try:
         await _Service(gateway, options).run()
     finally:
