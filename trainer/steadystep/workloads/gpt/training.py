@@ -65,7 +65,8 @@ def train(options: Options, split: Split) -> None:
             print(f"{size:,} parameters, {len(samples):,} samples, {len(held_out):,} more held out", flush=True)
         if options.eval_every and step.number % options.eval_every == 0:
             report(f"step {step.number}")
-    report("final")
+    if run.is_main:  # below the loop, a worker evaluates alone
+        report("final")
 
 
 def _run_settings(options: Options) -> dict[str, Any]:
