@@ -36,7 +36,8 @@ class Access:
     def describe(self, namespace: str) -> str:
         """What a person would look at after a failure."""
         scope = f"--namespace={namespace}"
-        parts = [self.kubectl("get", "pods,events", "--output=wide", scope)]
+        events = self.kubectl("events", scope).splitlines()[-30:]
+        parts = [self.kubectl("get", "pods", "--output=wide", scope), *events]
         for pod in self.kubectl("get", "pods", "--output=name", scope).split():
             with contextlib.suppress(HarnessError):  # not started yet, or gone by now
                 parts.append(self.kubectl("logs", pod, "--all-containers", "--prefix", "--tail=60", scope))

@@ -1,0 +1,1 @@
+"""What a user does on a cluster, done with kubectl."""
