@@ -1,11 +1,11 @@
 import json
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
+
+from support.apiserver import program
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -13,14 +13,12 @@ REPOSITORY = Path(__file__).parents[2]
 @pytest.fixture(scope="session")
 def helm(tmp_path_factory):
     """Runs a helm command on the chart, with no cluster."""
-    program = shutil.which("helm", path=REPOSITORY / ".tools/bin") or shutil.which("helm")
-    if not program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs helm: run `make tools`, or put it on PATH")
+    executable = program("helm")
     home = tmp_path_factory.mktemp("helm")
 
     def run(*command, values):
         return subprocess.run(
-            [program, *command, REPOSITORY / "charts/steadystep", "--namespace=ops", "--values=-"],
+            [executable, *command, REPOSITORY / "charts/steadystep", "--namespace=ops", "--values=-"],
             input=json.dumps(values),
             env={"HOME": str(home)},
             capture_output=True,
