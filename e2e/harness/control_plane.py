@@ -57,7 +57,8 @@ def start_control_plane(state: Path) -> None:
         f"--flex-volume-plugin-dir={state / 'flex-volumes'}",  # it creates the folder
     )
     corefile = state / "Corefile"
-    corefile.write_text(f'cluster.local {{\n kubernetes cluster.local {{\n  kubeconfig "{kubeconfig}" test\n }}\n}}\n')
+    zones = "cluster.local in-addr.arpa ip6.arpa"  # torch looks up the names of its peers' addresses
+    corefile.write_text(f'. {{\n kubernetes {zones} {{\n  kubeconfig "{kubeconfig}" test\n }}\n}}\n')
     spawn(logs / "coredns.log", "coredns", "-conf", corefile)
 
 
