@@ -74,6 +74,8 @@ class Scene:
 
     def close(self) -> None:
         self.server.request("DELETE", self.jobs)
+        # Or it could make a pod that outlives this test, on a node of the next.
+        eventually(lambda: self.namespace not in (self.operator.get("/metrics") or ""), "the operator to let go")
         self.server.request("DELETE", "/api/v1/nodes")
         self.server.request("DELETE", f"{self.core}/pods?gracePeriodSeconds=0")
         for agent in self.agents.values():

@@ -7,7 +7,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from steadystep.contract.messages import Cause
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
 from steadystep_operator.kube.jobs import StoredJob
@@ -16,7 +15,7 @@ Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
 _Figure = tuple[str, str, Callable[[TrainingJobSpec, JobStatus], float | None]]
 
 _LABELS = ["namespace", "trainingjob"]
-_USUAL_CAUSES: tuple[Cause, ...] = ("scale", "drain", "failure")
+_USUAL_CAUSES = ("scale", "drain", "failure")
 _GAUGES: tuple[_Figure, ...] = (
     ("replicas", "Pods in the group that trains.", lambda _, status: status.replicas or 0),
     ("desired_replicas", "Pods wanted.", lambda spec, _: spec.replicas),

@@ -41,7 +41,9 @@ def with_progress(seen: Observation) -> Observation:
     reports = [member.report for member in group.values() if member.report]
     status = seen.status
     if progress := newest_progress(group):
-        figures = progress.model_dump(by_alias=False, exclude={"world_size"})
+        has_stepped = progress.learning_rate is not None  # or the group has only just formed
+        known = set(_FAST_CHANGING) if has_stepped else {"step", "total_steps"}
+        figures = progress.model_dump(by_alias=False, include=known)
         # A counter, to Prometheus: it must not fall when the job goes back to a checkpoint.
         status = status.model_copy(update={**figures, "samples": max(progress.samples, status.samples or 0)})
     if checkpoints := [report.last_checkpoint for report in reports if report.last_checkpoint is not None]:
