@@ -40,7 +40,11 @@ def wait_until(condition, seconds=120):
 
 
 def job_file(folder, command, env=None, **spec):
-    container = {"name": "trainer", "command": command, "env": [{"name": k, "value": v} for k, v in (env or {}).items()]}
+    container = {
+        "name": "trainer",
+        "command": command,
+        "env": [{"name": k, "value": v} for k, v in (env or {}).items()],
+    }
     spec = {"gpusPerReplica": 0, "backoffLimit": 0, **spec, "template": {"spec": {"containers": [container]}}}
     job = {"apiVersion": "steadystep.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "test"}, "spec": spec}
     path = Path(folder) / "job.yaml"
@@ -87,7 +91,9 @@ def read_log(output):
 def start(command, *, cwd=None, env=None):
     variables = os.environ | ON_CPU | (env or {})
     variables = {name: value for name, value in variables.items() if value is not None}
-    return subprocess.Popen(command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(process, output, expect=0):

@@ -154,7 +154,8 @@ def _is_disturbed(roster: Roster, members: Members, present: Sequence[Member]) -
 
     if _has_broken(roster, present):
         return True
-    if any(not is_active(name) and not (roster.halt and has_left(name)) for name in roster.members):
+    halted = {name for name in roster.members if has_left(name) and members[name].generation == roster.number}
+    if any(not is_active(name) and not (roster.halt and name in halted) for name in roster.members):
         return True
     # Until the others have moved on they depend on the leavers, and would wait for ever on a silent one.
     lagging = any(0 < member.generation < roster.number for member in present)

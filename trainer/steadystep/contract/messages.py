@@ -122,6 +122,7 @@ class Report(JsonModel):
     stopping: bool = False
     progress: Progress | None = None
     last_checkpoint: Count | None = None  # its step
+    storage_problem: Notice | None = None  # from the main worker, for as long as it lasts
     resizes: tuple[Resize, ...] = Field(default=(), max_length=MAX_RECENT)
     notices: tuple[Notice, ...] = Field(default=(), max_length=MAX_RECENT)
     exit: Exit | None = None

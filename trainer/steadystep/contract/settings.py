@@ -79,3 +79,4 @@ class JobSettings(JsonModel):
     job_id: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")  # differs between two jobs that use one output folder
     experiment: Experiment
     checkpoint: CheckpointPolicy = CheckpointPolicy()
+    shared_output: bool = True  # False when each replica has an output folder of its own

@@ -11,6 +11,7 @@ import torch
 from steadystep.training.errors import Refusal
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_MAPPINGS: dict[type, type] = {OrderedDict: OrderedDict, Counter: Counter}
 
 
 def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
@@ -28,7 +29,7 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
             return type(value)(convert(item, f"{path}[{index}]") for index, item in enumerate(value))
         if isinstance(value, Mapping):
             items = {convert(key, path): convert(item, f"{path}[{key!r}]") for key, item in value.items()}
-            converted = type(value)(items) if type(value) in (OrderedDict, Counter) else items
+            converted = _MAPPINGS.get(type(value), dict)(items)
             if hasattr(value, "_metadata") and isinstance(converted, OrderedDict):
                 vars(converted)["_metadata"] = value._metadata  # the versions of a model's layers
             return converted

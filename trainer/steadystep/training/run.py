@@ -90,7 +90,7 @@ class Run:
             options = resolve_options(arguments, output_dir, samples)
             experiment, extras = options.experiment, state or {}
             timeline = Timeline(experiment, samples)
-            if options.output_dir:
+            if options.output_dir and env.AGENT not in os.environ:  # in a job, one odd joiner must not fail it
                 check_folder(options.output_dir, experiment)
             if experiment.bitwise:
                 pin_arithmetic()

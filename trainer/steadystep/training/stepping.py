@@ -43,15 +43,20 @@ class Stepper:
         self.drew_random_numbers: bool | None = None  # in its first pass
 
     def warm_up(self, world_size: int) -> None:
-        """Compile kernels with one throwaway pass, so that the job does not wait for them."""
-        if self._device.type == "cpu" and not self._recipe.placement.compiled:
+        """Compile kernels with throwaway passes, so that the job does not wait for them."""
+        compiled = self._recipe.placement.compiled
+        if self._device.type == "cpu" and not compiled:
             return
         size = self._plan(1, world_size).micro_batch_size
+        # A second size makes torch.compile treat the batch as variable now, and not at the first resize.
+        sizes = (max(size, 3), max(size, 3) - 1) if compiled else (size,)
         self._buffers.remember()
         with generators_preserved(self._device), contextlib.suppress(torch.OutOfMemoryError):
-            total, _ = self._forward(self._recipe.fetcher.in_training_order(Request(1, range(size))))
-            if total.requires_grad:
-                torch.autograd.backward(total)
+            for size in sizes:
+                request = Request(1, range(min(size, self._recipe.timeline.samples)))
+                total, _ = self._forward(self._recipe.fetcher.in_training_order(request))
+                if total.requires_grad:
+                    torch.autograd.backward(total)
         self._undo()
 
     def compute(self, group: Group) -> Tally:
@@ -116,7 +121,7 @@ class Stepper:
     def _make_passes(self, step: int, passes: list[range]) -> tuple[list[Loss], list[int], bool]:
         # Dividing by the step's samples is right for means. For counts, `apply` corrects it once they are known.
         factor = self._recipe.updater.loss_scale / self._recipe.timeline.span(step).size
-        sums, indexes = [], []
+        sums, indexes = [], list[int]()
         if not passes:
             self._loader.take()
         try:

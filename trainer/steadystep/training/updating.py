@@ -82,8 +82,8 @@ class Updater:
     @property
     def stateful_parts(self) -> dict[str, Any]:
         """In the order in which they must be loaded: the scheduler has the last word on the rate."""
-        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler}
-        parts["loss_scale"] = self._scaler if self._scaler.is_enabled() else None
+        scaler = self._scaler if self._scaler.is_enabled() else None
+        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler, "loss_scale": scaler}
         return {name: part for name, part in parts.items() if part is not None}
 
     @property

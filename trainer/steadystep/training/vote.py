@@ -98,7 +98,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
     # Losses travel pass by pass, so that their exact sum is the same however the passes were dealt.
     slots = plan.accumulation_steps
     losses = ballot.losses if len(ballot.losses) <= slots else [sum_losses(ballot.losses)]
-    fields = [
+    fields: list[tuple[Sequence[float], int]] = [
         (header, len(header)),
         ([value for loss in losses for value in loss], 2 * slots),
         (ballot.used, len(ballot.used)),

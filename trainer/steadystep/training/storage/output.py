@@ -14,7 +14,7 @@ from steadystep.training.reporting import Reporter
 from steadystep.training.state import Snapshot, TrainingState
 from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
 from steadystep.training.storage.claim import Claim
-from steadystep.training.storage.resuming import completed_step, newest_snapshot
+from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 from steadystep.training.storage.step_log import StepLog
 
 
@@ -41,6 +41,7 @@ class Output:
 
     def resume(self) -> None:
         """Load the newest whole checkpoint, if there is one."""
+        check_folder(self._folder, self._options.experiment)
         if snapshot := newest_snapshot(self._folder, self._options.experiment, self._reporter):
             self._state.load(snapshot)
             self._saved_step = self._state.step

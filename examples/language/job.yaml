@@ -1,0 +1,23 @@
+# From this folder: steadystep run job.yaml --output /tmp/language --resize 10:3,20:2
+apiVersion: steadystep.dev/v1alpha1
+kind: TrainingJob
+metadata:
+  name: language
+spec:
+  replicas: 1
+  gpusPerReplica: 0
+  batch:
+    globalSize: 30
+    maxMicroSize: 6
+  duration: {steps: 40}
+  learningRate:
+    schedule: WarmupStableDecay
+    peak: 1e-2
+    warmupSteps: 5
+    decaySteps: 10
+  reproducibility: Bitwise
+  template:
+    spec:
+      containers:
+        - name: trainer
+          command: [python, train.py]  # on a cluster, add an image that has this script

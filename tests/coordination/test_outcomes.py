@@ -1,0 +1,70 @@
+from steadystep.contract.messages import Exit, Report
+from steadystep_operator.coordination.failures import Failures
+from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable
+from steadystep_operator.coordination.roster import PATIENCE_SECONDS, Member, Roster, Target
+
+RAISED, KILLED = Exit(code=1, message="first"), Exit(code=-9)
+PAIR = Roster(number=1, members=("a", "b"), size=2)
+
+
+def members(**reports):
+    return {name: Member(name, report) for name, report in reports.items()}
+
+
+def seated(phase="training", **fields):
+    return Report(phase=phase, generation=1, holds_state=True, **fields)
+
+
+def test_success_needs_the_main_process_to_finish_and_exit_0():
+    done = seated("finished", exit=Exit(code=0))
+    main = done.model_copy(update={"is_main": True})
+
+    assert has_succeeded(members(a=main, b=done))
+    assert not has_succeeded(members(a=main, b=seated("finished")))
+    assert not has_succeeded(members(a=seated("finished", is_main=True, exit=RAISED), b=done))
+    assert not has_succeeded(members(a=seated("left", is_main=True, exit=Exit(code=0))))
+
+
+def test_a_joiner_is_removed_when_training_ends_without_it():
+    late = members(a=seated("finished"), b=seated("finished"), c=Report(phase="ready"))
+
+    assert next_roster(PAIR, late, Target(3, 1)) is None
+    assert removable(PAIR, late, 3) == {"c"}
+
+
+def test_a_warm_joiner_waits_for_a_slow_one_but_not_for_ever():
+    growing = members(a=seated(), b=seated(), c=Report(phase="ready"), d=Report())
+    assert next_roster(PAIR, growing, Target(4, 1)) is None
+
+    growing["c"] = Member("c", Report(phase="ready"), ready_seconds=PATIENCE_SECONDS)
+    assert next_roster(PAIR, growing, Target(4, 1)).members == ("a", "b", "c")
+
+
+def test_a_leaver_is_removed_only_once_it_has_left():
+    shrunk = next_roster(PAIR, members(a=seated(), b=seated()), Target(1, 1))
+
+    assert (shrunk.members, shrunk.cause, shrunk.revoked) == (("a",), "scale", 0)
+    assert removable(shrunk, members(a=seated(), b=seated()), 1) == set()
+    assert removable(shrunk, members(a=seated(), b=seated("left", exit=Exit(code=0))), 1) == {"b"}
+
+
+def test_replicas_that_fail_together_are_one_failure_with_the_first_message():
+    first = Failures().after(RAISED, started=0, ended=100, step=5)
+    both = first.after(Exit(code=1, message="second"), started=0, ended=101, step=5)
+    again = both.after(RAISED, started=102, ended=110, step=5)
+
+    assert (both.count, both.message, both.retry_at) == (1, "first", 101)
+    assert (again.count, again.retry_at) == (2, 112)
+    assert again.after(RAISED, started=102, ended=110, step=5) == again
+    assert (again.exhausted(1), again.exhausted(2)) == (True, False)
+
+
+def test_a_kill_is_free_while_the_job_advances():
+    once = Failures().after(KILLED, started=0, ended=100, step=5)
+
+    assert once.after(KILLED, started=101, ended=200, step=6).count == 0
+    assert once.after(KILLED, started=101, ended=200, step=5).count == 1
+
+
+def test_a_refusal_ends_the_job_whatever_the_limit():
+    assert Failures().after(Exit(code=2, permanent=True), started=0, ended=1, step=0).exhausted(100)

@@ -1,0 +1,85 @@
+"""Runs scripts in forks of one process that has already imported torch, which saves seconds for every worker.
+
+    python warm_python.py serve SOCKET
+    python -S warm_python.py SOCKET SCRIPT      behaves like `python SCRIPT`
+
+Each script still gets a real process of its own, with its caller's env, folder and output, and ends with its caller.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+
+
+def call(address, script):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(address)
+        socket.send_fds(server, [b"."], [1, 2])
+        server.sendall(json.dumps([script, os.getcwd(), dict(os.environ)]).encode() + b"\n")  # noqa: PTH109
+        code = int(server.makefile().readline() or -signal.SIGKILL)
+    if code < 0:
+        os.kill(os.getpid(), -code)
+    sys.exit(code)
+
+
+def serve(address):
+    import gc
+
+    import torch
+    import torch._dynamo
+
+    import steadystep.training.run  # noqa: F401
+
+    torch.set_num_threads(1)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    listener.listen(64)
+    print("ready", flush=True)
+    while True:
+        caller, _ = listener.accept()
+        if os.fork() == 0:
+            listener.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return supervise(caller)
+        caller.close()
+
+
+def supervise(caller):
+    import select
+
+    _, outputs, _, _ = socket.recv_fds(caller, 1, 2)
+    script, folder, variables = json.loads(caller.makefile().readline())
+    pid = os.fork()
+    if pid == 0:
+        caller.close()
+        return become(script, folder, variables, outputs)
+    ready, _, _ = select.select([caller, os.pidfd_open(pid)], [], [])
+    if caller in ready:
+        os.kill(pid, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if caller not in ready:
+        caller.sendall(f"{code}\n".encode())
+    os._exit(0)
+
+
+def become(script, folder, variables, outputs):
+    import runpy
+
+    for number, output in enumerate(outputs, start=1):
+        os.dup2(output, number)
+        os.close(output)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.argv = [script]
+    sys.path[0] = os.path.dirname(script)  # noqa: PTH120
+    runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    serve(sys.argv[2]) if sys.argv[1] == "serve" else call(*sys.argv[1:])

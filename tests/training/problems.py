@@ -1,0 +1,194 @@
+"""Small training problems. The library and the plain reference loop are given the same ones."""
+
+import copy
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim import lr_scheduler
+
+SCHEDULERS = {
+    "halving": lambda optimizer, total: lr_scheduler.StepLR(optimizer, 10, 0.5),
+    "cosine": lambda optimizer, total: lr_scheduler.CosineAnnealingLR(optimizer, total),
+    "one_cycle": lambda optimizer, total: lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=total),
+    "numpy_lambda": lambda optimizer, total: lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / total)),
+    "chained": lambda optimizer, total: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=60), lr_scheduler.MultiStepLR(optimizer, [3, 55, 70], 0.5)]
+    ),
+    "sequential": lambda optimizer, total: lr_scheduler.SequentialLR(
+        optimizer,
+        [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5), lr_scheduler.CosineAnnealingLR(optimizer, total - 5)],
+        [5],
+    ),
+}
+
+
+class Regression:
+    """A sample is its own index, so a batch shows which samples it holds."""
+
+    dtype = torch.float64
+    max_grad_norm = None
+
+    def __init__(self, samples):
+        torch.manual_seed(0)
+        self.inputs, self.targets = torch.randn(samples, 6, dtype=self.dtype), torch.randn(samples, dtype=self.dtype)
+        self.dataset = list(range(samples))
+        self.model = self.make_model().to(self.dtype)
+        self.state = {}
+        self.optimizer = self.make_optimizer()
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def make_optimizer(self):
+        return torch.optim.AdamW(self.model.parameters(), lr=0.1)
+
+    def loss(self, model, ids):
+        inputs, targets = self.inputs.to(ids.device)[ids], self.targets.to(ids.device)[ids]
+        return functional.mse_loss(model(inputs).squeeze(1).to(self.dtype), targets)
+
+    def after_step(self, number):
+        pass
+
+
+class Single(Regression):
+    dtype = torch.float32
+
+
+class Half(Single):
+    """Gradients small enough for fp16 at the first loss scale, and an optimizer that a wrong scale would upset."""
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=1)
+
+    def loss(self, model, ids):
+        return super().loss(model, ids) / 10
+
+
+class Wide(Regression):
+    """Large enough for several of DDP's buckets."""
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 1))
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=1e-3)
+
+
+class UnitGradient(Regression):
+    def make_model(self):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return model
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=1)
+
+    def loss(self, model, ids):
+        return model.weight.sum()
+
+
+class OwnWeight(UnitGradient):
+    """Weight i moves by what sample i weighs in its step."""
+
+    def make_model(self):
+        model = nn.Embedding(len(self.dataset), 1)
+        nn.init.zeros_(model.weight)
+        return model
+
+    def loss(self, model, ids):
+        return model(ids).mean()
+
+
+class TwoShards(UnitGradient):
+    """One token with a loss of 4, and three with 6 in all."""
+
+    def loss(self, model, ids):
+        losses, tokens = torch.tensor([4.0, 6.0]).double()[ids], torch.tensor([1, 3])[ids]
+        return losses.sum() * (1 + model.weight.sum()), tokens.sum()
+
+
+class FewTargets(Regression):
+    """Most samples have no target, so some passes, workers and steps have none."""
+
+    def loss(self, model, ids):
+        counts = torch.where(ids % 5 == 0, ids % 3 + 1, 0)
+        errors = (model(self.inputs[ids]).squeeze(1) - self.targets[ids]) ** 2
+        mean = (errors * counts).sum() / counts.sum()  # NaN without a target, as a framework's loss would be
+        return mean * counts.sum(), counts.sum()
+
+
+class AwkwardModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.first, self.tied = nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.tied.weight = self.first.weight
+        self.rare = nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
+        self.never, self.head = nn.Linear(6, 6), nn.Linear(6, 1)
+
+    def forward(self, inputs, rare):
+        outputs = self.head(self.tied(self.first(self.frozen(inputs)).tanh())).squeeze(1)
+        if rare.any():
+            outputs = outputs + rare * self.rare(inputs.repeat(1, 2).view(-1, 3, 2, 2)).sum((1, 2, 3))
+        return outputs
+
+
+class Awkward(Regression):
+    """Frozen, tied and unused parameters, one outside the model, two groups, clipping, and an EMA."""
+
+    max_grad_norm = 0.5
+
+    def make_model(self):
+        return AwkwardModel()
+
+    def make_optimizer(self):
+        self.temperature = nn.Parameter(torch.ones((), dtype=self.dtype))
+        self.state = {"ema": copy.deepcopy(self.model)}
+        groups = [{"params": self.model.parameters()}, {"params": [self.temperature], "lr": 0.025}]
+        return torch.optim.AdamW(groups, lr=0.1, weight_decay=0.1)
+
+    def loss(self, model, ids):
+        return functional.mse_loss(model(self.inputs[ids], ids % 11 == 0) * self.temperature, self.targets[ids])
+
+    def after_step(self, number):
+        if number == 7:
+            self.model.frozen.requires_grad_(True)
+        with torch.no_grad():
+            for average, value in zip(self.state["ema"].parameters(), self.model.parameters(), strict=True):
+                average.lerp_(value, 0.1)
+
+
+class Normalized(Regression):
+    def make_model(self):
+        layers = [nn.BatchNorm1d(6, momentum=None), nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh()]
+        return nn.Sequential(*layers, nn.Linear(8, 1))
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
+
+
+class Noisy(Single):
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 32), nn.BatchNorm1d(32), nn.Dropout(0.5), nn.Tanh(), nn.Linear(32, 1))
+
+
+class AugmentedSamples:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()), np.random.rand(), random.random()], dtype=torch.float64)
+
+
+class Augmented(Regression):
+    def __init__(self, samples):
+        super().__init__(samples)
+        self.dataset = AugmentedSamples(samples)
+
+    def loss(self, model, rows):
+        return super().loss(model, rows[:, 0].long()) * rows[:, 1:].mean()

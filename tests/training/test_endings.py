@@ -1,0 +1,128 @@
+import contextlib
+import sys
+
+import pytest
+
+from steadystep.training.loop_exit import is_unwinding
+from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
+
+TEN_STEPS = {"duration": {"steps": 10}, "replicas": 2}
+
+
+def test_break_on_every_worker_saves_and_succeeds(lab):
+    run = lab.run(script(mishaps=[mishap("break", 4, "body", 0, 1)]), 8, **TEN_STEPS)
+
+    assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=4)))
+    assert [note["saved"] for note in lab.notes("after")] == [True, True]
+    assert run.checkpoints == [4]
+
+
+def test_break_on_some_workers_fails_and_says_why(lab):
+    run = lab.run(script(mishaps=[mishap("break", 4, "body", 1)]), 8, backoffLimit=6, expect=2, **TEN_STEPS)
+
+    assert "worker 1 left the loop with break" in run.text
+    assert not (run.output / "model.pt").exists()
+    assert not lab.notes("after")
+
+
+def test_a_complete_run_loads_its_state_and_runs_no_step(lab):
+    first = lab.run(script("Awkward"), 8, **TEN_STEPS)
+    log, ema = first.log, lab.extra_state()["ema"]
+    again = lab.run(script("Awkward"), 8, **TEN_STEPS)
+
+    assert again.log == log
+    assert len(lab.notes("steps")) == 20
+    assert len(lab.notes("after")) == 4
+    assert lab.extra_state()["ema"]["head.weight"].equal(ema["head.weight"])
+
+
+def test_an_exception_in_the_body_is_not_a_break(lab):
+    run = lab.run(
+        script(mishaps=[mishap("raise", 4, "body", 0, 1, always=True)]), 8, backoffLimit=1, expect=1, **TEN_STEPS
+    )
+
+    assert not (run.output / "completed.json").exists()
+    assert run.text.count("retry 1 of 1") == 1
+    assert run.text.rstrip().endswith("ZeroDivisionError: the script's own fault")
+
+
+def test_exiting_with_0_in_the_middle_is_not_a_success(lab):
+    exiting = script(mishaps=[mishap("exit", 4, "body", 0, 1)])
+    run = lab.run(exiting, 8, backoffLimit=1, checkpoint={"everySteps": 3}, **TEN_STEPS)
+
+    assert "resuming after step 3" in run.text
+    assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=10)))
+
+
+def test_sigterm_without_an_agent_saves_the_step(lab):
+    stopped = script(mishaps=[mishap("SIGTERM", 4, "forward", 1)])
+    assert lab.run_without_agent(stopped, 2, global_batch_size=8, steps=10, expect=143).checkpoints == [4]
+
+    run = lab.run_without_agent(script(), 3, global_batch_size=8, steps=10)
+    assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=10)))
+
+
+def watched(verdicts):
+    try:
+        yield from range(3)
+    except GeneratorExit:
+        verdicts.append(is_unwinding(sys._getframe().f_back))
+        raise
+
+
+def relayed(steps):
+    for step in steps:  # noqa: UP028
+        yield step
+
+
+def by_break(steps):
+    for _ in steps():
+        break
+
+
+def by_return(steps):
+    for _ in steps():
+        return
+
+
+def by_break_after_a_handled_error(steps):
+    for _ in steps():
+        try:
+            int("x")
+        except ValueError:
+            break
+
+
+def by_error(steps):
+    for _ in steps():
+        int("x")
+
+
+def by_error_through_with(steps):
+    for _ in steps():
+        with contextlib.nullcontext():
+            int("x")
+
+
+def by_error_past_a_handler(steps):
+    for _ in steps():
+        try:
+            int("x")
+        except KeyError:
+            break
+
+
+def by_error_caught_around_the_loop(steps):
+    with contextlib.suppress(ValueError):
+        for _ in steps():
+            int("x")
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate, relayed])
+@pytest.mark.parametrize("leave", [value for name, value in dict(globals()).items() if name.startswith("by_")])
+def test_ways_out_of_a_loop_are_told_apart(leave, wrap):
+    verdicts = []
+    with contextlib.suppress(ValueError):
+        leave(lambda: wrap(watched(verdicts)))
+
+    assert verdicts == [leave.__name__.startswith("by_error")]

@@ -1,0 +1,85 @@
+from collections import Counter
+
+import pytest
+
+from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
+
+# A resize at the end keeps the job from finishing before a replacement has joined.
+JOB = {"duration": {"steps": 30}, "replicas": 3, "resize": "28:3"}
+
+
+def assert_undisturbed(run, problem="Regression"):
+    assert_same_experiment(run, plain_loop(script(problem), batches_of(50, 8, steps=30)))
+
+
+def workers_that_ran_every_step(lab):
+    return sum(steps == 30 for steps in Counter(note["pid"] for note in lab.notes("steps")).values())
+
+
+@pytest.mark.parametrize("reproducibility", ["Rounding", "Bitwise"])
+@pytest.mark.parametrize(("place", "rank"), [("backward", 0), ("vote", 0), ("body", 1), ("evaluate", 2)])
+def test_the_others_go_on_in_place_when_a_worker_is_killed(lab, place, rank, reproducibility):
+    killed = script("Awkward", evaluate_at=[9], mishaps=[mishap("SIGKILL", 9, place, rank)])
+    run = lab.run(killed, 8, 2, reproducibility=reproducibility, **JOB)
+
+    assert_undisturbed(run, "Awkward")
+    assert workers_that_ran_every_step(lab) == 2
+    assert run.column("worldSize")[-1] == 3
+    assert len({note["loss"] for note in lab.notes("metrics")}) == 1
+
+
+@pytest.mark.parametrize("ranks", [(0,), (1, 2), (0, 1, 2)])
+def test_a_step_that_only_some_saw_decided_is_applied_once_by_all(lab, ranks):
+    missed = script("Awkward", evaluate_at=[9], mishaps=[mishap("miss", 9, "vote", *ranks)])
+    run = lab.run(missed, 8, **JOB)
+
+    assert_undisturbed(run, "Awkward")
+    assert workers_that_ran_every_step(lab) == 3
+    assert len(lab.notes("metrics")) == 3
+
+
+def test_a_redone_step_counts_once_in_the_running_statistics(new_lab):
+    job = {"reproducibility": "Bitwise", **JOB}
+    faults = [mishap("SIGKILL", 5, "backward", 1), mishap("miss", 9, "vote", 0)]
+
+    disturbed = new_lab().run(script("Noisy", mishaps=faults), 8, 4, **job)
+
+    assert disturbed.weight_bytes == new_lab().run(script("Noisy"), 8, 4, **job).weight_bytes
+
+
+def test_a_frozen_worker_is_replaced(lab):
+    run = lab.run(script(mishaps=[mishap("SIGSTOP", 9, "backward", 0)]), 8, **JOB)
+
+    assert_undisturbed(run)
+    assert workers_that_ran_every_step(lab) == 2
+
+
+def test_a_worker_that_is_told_to_stop_finishes_its_step(lab):
+    run = lab.run(script(mishaps=[mishap("SIGTERM", 9, "forward", 0)], run={"loader_workers": 2}), 8, **JOB)
+
+    assert_undisturbed(run)
+    assert run.column("worldSize")[:9] == [3] * 9
+    assert sum(len(note["batch"]) for note in lab.notes("passes")) == sum(run.column("samples")), "no step is redone"
+    assert "3 -> 2 workers (drain)" in run.text or run.column("worldSize") == [3] * 30
+
+
+def test_when_all_are_told_to_stop_the_job_resumes_from_that_step(lab):
+    run = lab.run(script(mishaps=[mishap("SIGTERM", 9, "forward", 0, 1, 2)]), 8, **JOB)
+
+    assert "resuming after step 9" in run.text
+    assert_undisturbed(run)
+
+
+def test_survivors_below_the_minimum_wait_with_their_state(lab):
+    run = lab.run(script(mishaps=[mishap("SIGKILL", 9, "body", 0, 1)]), 8, minReplicas=3, **JOB)
+
+    assert_undisturbed(run)
+    assert run.column("worldSize") == [3] * 30
+    assert workers_that_ran_every_step(lab) == 1
+
+
+def test_a_script_that_raises_on_one_worker_costs_one_retry_and_no_step(lab):
+    run = lab.run(script(mishaps=[mishap("raise", 9, "forward", 1)]), 8, backoffLimit=1, **JOB)
+
+    assert_undisturbed(run)
+    assert run.text.count("Traceback") == 1

@@ -1,0 +1,122 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+import steadystep
+from support.training import script
+
+
+class Stream(IterableDataset):
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(range(8))
+
+
+class Unsafe:
+    def state_dict(self):
+        return {"history": [1, object()]}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def make_run(model=None, optimizer=torch.optim.SGD, dataset=None, **arguments):
+    model = model or nn.Linear(2, 1)
+    dataset = torch.ones(8, 2) if dataset is None else dataset
+    arguments = {"global_batch_size": 4, "steps": 2, "loader_workers": 0, **arguments}
+    return steadystep.Run(model, optimizer(model.parameters(), lr=0.1), dataset, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dataset": Stream()}, "Iterable datasets are not supported"),
+        ({"dataset": iter([1])}, "Iterable datasets are not supported"),
+        ({"dataset": DataLoader([1])}, "not a DataLoader"),
+        ({"dataset": []}, "empty"),
+        ({"model": nn.Sequential(nn.SyncBatchNorm(2))}, "'0' is a SyncBatchNorm"),
+        ({"model": nn.DataParallel(nn.Linear(2, 1))}, "Pass the model itself"),
+        ({"model": nn.Embedding(2, 2, sparse=True)}, "sparse gradients"),
+        ({"model": nn.LazyLinear(1)}, "is lazy"),
+        ({"optimizer": torch.optim.LBFGS}, "LBFGS is not supported"),
+        ({"state": {"tracker": Unsafe()}}, r"state\['tracker'\]\['history'\]\[1\] is a object"),
+        ({"state": {"count": 3}}, r"state\['count'\] needs"),
+        ({"scheduler": "cosine"}, "function of"),
+        ({"scheduler": lambda o, _: torch.optim.lr_scheduler.ReduceLROnPlateau(o)}, "Pass it in `state`"),
+        ({"global_batch_size": None}, "global_batch_size"),
+        ({"global_batch_size": 0}, "global_batch_size"),
+        ({"epochs": 1}, "exactly one of epochs and steps"),
+        ({"reproducibility": "Bitwise"}, "max_micro_batch_size"),
+        ({"precision": "fp8"}, "precision"),
+        ({"max_grad_norm": 0}, "max_grad_norm"),
+        ({"loader_workers": -1}, "loader_workers"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused_before_training(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        make_run(**arguments)
+
+
+def test_fsdp_is_refused(monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match="FSDP is not supported"):
+            make_run(fully_shard(nn.Linear(2, 1)))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (lambda model, batch: model(batch), r"tensor of shape \(4, 1\)"),
+        (lambda model, batch: None, "NoneType"),
+        (lambda model, batch: (model(batch).sum(), -1), "count of -1"),
+        (lambda model, batch: model(batch).mean().item(), "does not depend on any parameter"),
+    ],
+)
+def test_a_loss_that_is_not_one_is_refused(loss_fn, message):
+    with pytest.raises(ValueError, match=message):
+        list(make_run().train(loss_fn))
+
+
+def test_a_run_trains_once():
+    run = make_run()
+
+    assert [step.number for step in run.train(lambda model, batch: model(batch).mean())] == [1, 2]
+    with pytest.raises(ValueError, match="trains once"):
+        list(run.train(lambda model, batch: model(batch).mean()))
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"samples": 51}, "datasets differ: worker 0 has 50 samples, but worker 1 has 51 samples"),
+        ({"shuffled": True}, "datasets differ: worker 0 has contents that hash to"),
+        ({"problem": "Single"}, "models differ: worker 0 has 0.weight of shape (8, 6), torch.float64, but worker 1"),
+    ],
+)
+def test_workers_that_differ_are_refused(lab, odd, message):
+    run = lab.run(script(on_rank={"1": odd}), 8, duration={"steps": 2}, replicas=2, backoffLimit=6, expect=2)
+
+    assert message in run.text
+    assert not run.log
+
+
+def test_a_joiner_that_differs_is_refused(lab):
+    run = lab.run(script(on_rank={"1": {"samples": 51}}), 8, duration={"steps": 4}, resize="2:2,3:2", expect=1)
+
+    assert "datasets differ" in run.text
+    assert set(run.column("worldSize")) == {1}
+
+
+def test_the_declared_length_is_checked(lab):
+    run = lab.run(script(), 8, duration={"epochs": 1}, data={"samples": 60}, expect=2)
+
+    assert "spec.data.samples is 60, but the dataset has 50" in run.text

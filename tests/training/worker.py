@@ -1,0 +1,139 @@
+"""A user's training script. The env variable SCRIPT says what it trains, and which mishaps it meets."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import problems
+import psutil
+import torch
+
+import steadystep
+from steadystep.training import stepping
+from steadystep.training.errors import GroupBroken
+from steadystep.training.group import Group
+from steadystep.training.storage import checkpoints
+
+script = json.loads(os.environ["SCRIPT"])
+rank = int(os.environ.get("RANK", 0))
+script |= script.get("on_rank", {}).get(str(rank), {})
+notes = Path(script["notes"])
+problem = getattr(problems, script["problem"])(script["samples"])
+current_step = None  # a joiner learns it from its first step
+
+
+def note(kind, **fields):
+    with (notes / f"{kind}.jsonl").open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), "rank": rank, **fields}) + "\n")
+
+
+def mishap(place):
+    """Each happens once for each rank that it names, so that a replacement is spared."""
+    for number, planned in enumerate(script.get("mishaps", [])):
+        marker = notes / f"mishap-{number}-{rank}"
+        if (planned["in"], planned["step"]) == (place, current_step) and rank in planned["ranks"]:
+            if marker.exists() and not planned.get("always"):
+                continue
+            marker.touch()
+            if planned["do"].startswith("SIG"):
+                os.kill(os.getpid(), signal.Signals[planned["do"]])
+            elif planned["do"] == "raise":
+                raise ZeroDivisionError("the script's own fault")
+            elif planned["do"] == "exit":
+                sys.exit(0)
+            elif planned["do"] == "out of memory":
+                raise torch.OutOfMemoryError
+            else:
+                return planned["do"]
+    return None
+
+
+def loss_fn(model, batch):
+    if len(batch) > script.get("fits", len(batch)):
+        raise torch.OutOfMemoryError
+    loss = problem.loss(model, batch)
+    note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
+    if mishap("forward") == "overflow":
+        return loss * 1e30
+    if isinstance(loss, torch.Tensor):
+        loss.register_hook(lambda gradient: mishap("backward"))
+    return loss
+
+
+def metric_fn(model, batch):
+    mishap("evaluate")
+    note("scored", batch=batch.tolist(), training=model.training, drawn=torch.rand(()).item())
+    return {"loss": problem.loss(model, batch), "even": (batch[batch % 2 == 0].sum(), (batch % 2 == 0).sum())}
+
+
+def vote_that_may_not_arrive(*arguments, hold_vote=stepping.hold_vote):
+    tally = hold_vote(*arguments)
+    if mishap("vote") == "miss":
+        raise GroupBroken("the connection was lost before the last message")
+    return tally
+
+
+def save_with_mishaps(value, path, save=checkpoints.save_tensors):
+    plan, marker = script.get("saving", {}).get(str(value["step"])), notes / "died-saving"
+    if plan == "wait for step 15":
+        step_15_reached.wait()
+    save(value, Path("/dev/full") if plan == "disk full" else path)
+    if plan == "die" and not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+step_15_reached = threading.Event()
+checkpoints.save_tensors = save_with_mishaps
+torch.set_num_threads(script.get("threads", 1))
+if script.get("shuffled"):
+    problem.dataset.reverse()
+stepping.hold_vote = vote_that_may_not_arrive
+model = problem.model
+if script["problem"] == "Wide":
+    model[0].weight.register_hook(lambda gradient: mishap("first layer"))
+if script.get("count_sums"):
+    Group.start_sum = lambda *arguments, start_sum=Group.start_sum: note("sums") or start_sum(*arguments)
+if script.get("compile"):
+    model = torch.compile(model, backend=lambda graph, inputs: note("compiled", step=current_step) or graph.forward)
+if script.get("other_hardware"):
+    torch.backends.cpu.get_cpu_capability = lambda: "Abacus"
+run = steadystep.Run(
+    model,
+    problem.optimizer,
+    problem.dataset,
+    scheduler=problems.SCHEDULERS.get(script.get("scheduler")),
+    max_grad_norm=problem.max_grad_norm,
+    state=problem.state,
+    **script.get("run", {}),
+)
+for step in run.train(loss_fn):
+    current_step = step.number
+    problem.after_step(step.number)
+    children = [child.pid for child in psutil.Process().children()] if script.get("watch") else None
+    sockets = psutil.Process().net_connections() if script.get("watch") else []
+    note(
+        "steps",
+        step=step.number,
+        lr=step.lr,
+        next_rates=[group["lr"] for group in problem.optimizer.param_groups],
+        world_size=step.world_size,
+        is_main=run.is_main,
+        children=children,
+        addresses=[socket.laddr.ip for socket in sockets],
+        descriptors=psutil.Process().num_fds(),
+    )
+    if step.number == 15:
+        step_15_reached.set()
+    action = mishap("body")
+    if action == "break":
+        break
+    if action == "evaluate" or step.number in script.get("evaluate_at", []):
+        note("metrics", step=step.number, **run.evaluate(problem.dataset[:-3], metric_fn))
+    current_step += 1
+note("after", is_main=run.is_main, saved=(notes.parent / "output/model.pt").exists())
+if run.is_main:
+    torch.save({name: part.state_dict() for name, part in problem.state.items()}, notes / "state.pt")
