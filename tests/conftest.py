@@ -5,6 +5,12 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--chaos-seed", type=int, default=0)
+    parser.addoption("--chaos-jobs", type=int, default=2, help="how many jobs to run, with ten faults each")
+    parser.addoption("--chaos-resizes", type=int, default=20, help="over how many resizes to look for leaks")
+
+
 @pytest.fixture(scope="session")
 def python():
     from support.jobs import warm_python

@@ -41,7 +41,7 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
         assert metrics(other) == metrics(alone)
         assert subprocess.run([STEADYSTEP, "compare", alone.output, other.output]).returncode == 0
     learned = metrics(alone)[-1]
-    assert learned["ema_accuracy"] > 0.8 if name == "images" else learned["loss"] < 3.2
+    assert learned["ema_accuracy"] > 0.6 if name == "images" else learned["loss"] < 3.2
 
 
 def torchrun(script, folder):

@@ -90,7 +90,6 @@ def read_log(output):
 
 def start(command, *, cwd=None, env=None):
     variables = os.environ | ON_CPU | (env or {})
-    variables = {name: value for name, value in variables.items() if value is not None}
     return subprocess.Popen(
         command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

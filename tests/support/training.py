@@ -25,10 +25,15 @@ class Lab:
         self.folder, self.output, self._python = folder, folder / "output", python
         (folder / "notes").mkdir(parents=True)
 
-    def start(self, script, batch, micro=None, resize=None, env=None, **spec):
+    def job(self, script, batch, micro=None, **spec):
         spec["batch"] = {"globalSize": batch, "maxMicroSize": micro, "dropLast": spec.pop("dropLast", False)}
-        job = job_file(self.folder, [*self._python, WORKER], self._env(script), **spec)
-        return start(run_command(job, self.output, resize), env=env)
+        return job_file(self.folder, [*self._python, WORKER], self._env(script), **spec)
+
+    def start(self, script, batch, micro=None, resize=None, **spec):
+        return start(run_command(self.job(script, batch, micro, **spec), self.output, resize))
+
+    def go_on(self):
+        (self.folder / "notes/go on").touch()
 
     def run(self, script, batch, micro=None, expect=0, **options):
         return finish(self.start(script, batch, micro, **options), self.output, expect)
@@ -44,7 +49,7 @@ class Lab:
 
     def notes(self, kind):
         path = self.folder / "notes" / f"{kind}.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def extra_state(self):
         return torch.load(self.folder / "notes/state.pt", weights_only=True)

@@ -1,7 +1,9 @@
 from collections import Counter
 
+import psutil
 import pytest
 
+from support.jobs import finish, read_log, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 # A resize at the end keeps the job from finishing before a replacement has joined.
@@ -83,3 +85,37 @@ def test_a_script_that_raises_on_one_worker_costs_one_retry_and_no_step(lab):
 
     assert_undisturbed(run)
     assert run.text.count("Traceback") == 1
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_kill_during_a_state_transfer(lab, rank):
+    killed = script(mishaps=[mishap("SIGKILL", 10, "transfer", rank)])
+    run = lab.run(killed, 8, duration={"steps": 30}, replicas=2, resize="9:3,28:3")
+
+    assert list(lab.folder.glob("notes/mishap-*"))
+    assert_undisturbed(run)
+    assert workers_that_ran_every_step(lab) == 1
+
+
+def test_a_removed_worker_that_comes_back_can_neither_join_nor_write(lab):
+    waits = [mishap("wait for the test", 9, "body", 0)]
+    process = lab.start(script(mishaps=waits), 8, checkpoint={"everySteps": 1, "keep": 30}, **JOB)
+    pid = wait_until(lambda: next((n["pid"] for n in lab.notes("steps") if n["step"] == 9 and n["is_main"]), None))
+    member = next(note["member"] for note in lab.notes("started") if note["pid"] == pid)
+    agents = psutil.Process(process.pid).children()
+    agent = next(agent for agent in agents if agent.environ()["STEADYSTEP_INTERNAL_MEMBER"] == member)
+
+    agent.suspend()  # the coordinator hears nothing of this replica any more, and it hears nothing either
+    wait_until(lambda: len(read_log(lab.output)) > 9)
+    lab.go_on()
+    run = finish(process, lab.output)
+
+    assert_undisturbed(run)
+    assert max(note["step"] for note in lab.notes("steps") if note["pid"] == pid) == 9
+    assert run.checkpoints[-21:] == list(range(10, 31))
+
+
+def test_a_volume_that_is_not_shared_is_reported_before_training(lab, tmp_path):
+    run = lab.run(script(on_rank={"1": {"output": str(tmp_path / "private")}}), 8, duration={"steps": 3}, replicas=2)
+
+    assert run.text.index("1 of 2 workers cannot see") < run.text.index("step ")

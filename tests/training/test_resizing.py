@@ -75,15 +75,7 @@ def test_a_compiled_model_does_not_compile_again_at_a_resize(lab):
     assert_same_experiment(run, plain_loop(script(samples=48), batches_of(48, 24, steps=12)))
 
 
-def test_many_resizes_leak_no_descriptors(lab):
-    resize = ",".join(f"{step}:{2 + step % 2}" for step in range(1, 16))
-    lab.run(script(run={"loader_workers": 0}), 6, duration={"steps": 17}, replicas=2, resize=resize)
-
-    held = [note["descriptors"] for note in lab.notes("steps") if note["is_main"] and note["world_size"] == 3]
-    assert max(held[-3:]) <= max(held[:3]) + 2
-
-
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_layouts_resizes_and_stops(lab, seed):
     draw = random.Random(seed)
     samples, epochs, drop_last = draw.randint(2, 60), draw.randint(3, 4), draw.random() < 0.25

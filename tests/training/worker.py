@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import problems
@@ -54,6 +55,7 @@ def mishap(place):
 def loss_fn(model, batch):
     if len(batch) > script.get("fits", len(batch)):
         raise torch.OutOfMemoryError
+    time.sleep(script.get("seconds_a_pass", 0))  # stands for a larger model
     loss = problem.loss(model, batch)
     note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
     if mishap("forward") == "overflow":
@@ -91,6 +93,16 @@ checkpoints.save_tensors = save_with_mishaps
 torch.set_num_threads(script.get("threads", 1))
 if script.get("shuffled"):
     problem.dataset.reverse()
+
+
+def transfer_with_mishaps(*arguments, broadcast=Group.broadcast_bytes):
+    mishap("transfer")
+    return broadcast(*arguments)
+
+
+Group.broadcast_bytes = transfer_with_mishaps
+os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
+note("started", member=os.environ.get("STEADYSTEP_INTERNAL_MEMBER"))
 stepping.hold_vote = vote_that_may_not_arrive
 model = problem.model
 if script["problem"] == "Wide":
@@ -125,12 +137,16 @@ for step in run.train(loss_fn):
         children=children,
         addresses=[socket.laddr.ip for socket in sockets],
         descriptors=psutil.Process().num_fds(),
+        memory=psutil.Process().memory_info().rss,
     )
     if step.number == 15:
         step_15_reached.set()
     action = mishap("body")
     if action == "break":
         break
+    if action == "wait for the test":
+        while not (notes / "go on").exists():
+            time.sleep(0.01)
     if action == "evaluate" or step.number in script.get("evaluate_at", []):
         note("metrics", step=step.number, **run.evaluate(problem.dataset[:-3], metric_fn))
     current_step += 1

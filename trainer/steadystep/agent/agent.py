@@ -17,7 +17,6 @@ from steadystep.contract.messages import (
     HEARTBEAT_SECONDS,
     MAX_MESSAGE_BYTES,
     MAX_RECENT,
-    SILENCE_SECONDS,
     Exit,
     Generation,
     Hello,
@@ -28,8 +27,6 @@ from steadystep.contract.messages import (
     encode,
 )
 
-# A worker that is silent but not suspended may only be in a long call that holds Python's lock.
-_HUNG_SECONDS = 300.0
 _FAREWELL_SECONDS = 2.0
 
 
@@ -180,7 +177,5 @@ class Agent:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._publish(even_if_unchanged=True)
             for worker in self._workers:
-                if worker.connection and not worker.hung_up.is_set():
-                    worker.silent_seconds += HEARTBEAT_SECONDS
-                    if worker.silent_seconds >= (SILENCE_SECONDS if worker.is_suspended() else _HUNG_SECONDS):
-                        worker.signal(signal.SIGKILL)
+                if worker.has_hung_after(HEARTBEAT_SECONDS):
+                    worker.signal(signal.SIGKILL)

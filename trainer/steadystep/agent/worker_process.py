@@ -11,10 +11,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from steadystep.contract import env
-from steadystep.contract.messages import MAX_TEXT, Exit, Report
+from steadystep.contract.messages import MAX_TEXT, SILENCE_SECONDS, Exit, Report
 
 _TRACEBACK = "Traceback (most recent call last):"
 _DRAIN_SECONDS = 1.0
+# A worker that is silent but not suspended may only be in a long call that holds Python's lock.
+_HUNG_SECONDS = 300.0
 
 
 def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str) -> dict[str, str]:
@@ -23,6 +25,7 @@ def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str
     return {
         "OMP_NUM_THREADS": "1",  # or each process would start a thread for every core of the node
         "PYTHONUNBUFFERED": "1",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # or each lost peer would put C++ stack traces into the survivors' logs
         **{name: value for name, value in own.items() if name not in private},
         "RANK": str(node_rank * workers + local_rank),
         "LOCAL_RANK": str(local_rank),
@@ -41,6 +44,7 @@ class WorkerProcess:
         self.script_pid: int | None = None  # differs from the process's own under a shell
         self.silent_seconds = 0.0
         self._process: asyncio.subprocess.Process | None = None
+        self._reaped = False  # its id may then be given to another process
         self._stderr_tail = b""
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Exit:
@@ -57,8 +61,10 @@ class WorkerProcess:
             return Exit(code=127, message=message[:MAX_TEXT], permanent=True)
         finally:
             os.close(write_end)
+        self.script_pid = self.script_pid or self._process.pid
         code = await self._process.wait()
         self.signal(signal.SIGKILL)  # whatever it left behind may hold a GPU
+        self._reaped = True
         if self.connection:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.hung_up.wait(), _DRAIN_SECONDS)
@@ -67,11 +73,18 @@ class WorkerProcess:
         return self._ending(code)
 
     def signal(self, number: signal.Signals) -> None:
-        if self._process:
+        if self._process and not self._reaped:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
 
-    def is_suspended(self) -> bool:
+    def has_hung_after(self, seconds: float) -> bool:
+        """Call once a heartbeat, with the time since the last call."""
+        suspended = self._is_suspended()
+        should_report = self.connection is not None and not self.hung_up.is_set()
+        self.silent_seconds = self.silent_seconds + seconds if suspended or should_report else 0
+        return self.silent_seconds >= (SILENCE_SECONDS if suspended else _HUNG_SECONDS)
+
+    def _is_suspended(self) -> bool:
         try:
             return Path(f"/proc/{self.script_pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
         except OSError:

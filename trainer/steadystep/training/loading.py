@@ -116,6 +116,8 @@ def _unchanged(answer: Any) -> Any:
 def _follow_parent(_: int) -> None:
     """Outlive a SIGTERM to the parent's process group, as its last step needs data; never outlive the parent."""
     os.setpgid(0, 0)
+    # Errors in the dataset travel to the parent. What is left to print here is only that the parent has died.
+    sys.excepthook = lambda *_: None
 
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():

@@ -5,6 +5,8 @@ import signal
 import sys
 from typing import NoReturn
 
+import torch
+
 from steadystep.contract.messages import Generation
 from steadystep.training.agreement import Blueprint
 from steadystep.training.device import describe_hardware
@@ -53,6 +55,7 @@ class Membership:
             self._output.claim(self.generation.number, rank)
         outcome = reconcile(self.group, own, self._state, self._blueprint, self._resume)
         self.concluding = outcome.concluding
+        self._check_storage_is_shared(self.group)
         if rank == 0:
             self._warn_of_hardware(outcome)
             if self._output:
@@ -126,6 +129,17 @@ class Membership:
         if self._state.step:
             log.warning("steadystep: resuming after step %d.", self._state.step)
         return False
+
+    def _check_storage_is_shared(self, group: Group) -> None:
+        blind = group.gather(torch.tensor([bool(self._output and self._output.seems_unshared())])).sum().item()
+        if not blind:
+            self._reporter.storage_works("StorageNotShared")
+        elif group.rank == 0:
+            self._reporter.storage_failed(
+                "StorageNotShared",
+                f"{blind} of {group.size} workers cannot see what the main worker writes to the output folder. "
+                "If it is lost, so are the checkpoints. Use a volume that all nodes share (ReadWriteMany).",
+            )
 
     def _warn_of_hardware(self, outcome: Outcome) -> None:
         expected = outcome.standings[outcome.source].hardware

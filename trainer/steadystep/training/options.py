@@ -21,6 +21,7 @@ class Options:
     experiment: Experiment  # with `samples` filled in
     checkpoint: CheckpointPolicy
     output_dir: Path | None
+    expects_shared_output: bool
     overridden: tuple[str, ...]  # the script's arguments that lost to the job's
 
 
@@ -30,9 +31,8 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
     if env.SETTINGS not in os.environ:
         folder = output_dir or os.environ.get(env.OUTPUT_DIR)
         experiment = _validated({**given, "samples": samples})
-        return Options(
-            uuid.uuid4().hex, experiment, CheckpointPolicy(), Path(folder).absolute() if folder else None, ()
-        )
+        path = Path(folder).absolute() if folder else None
+        return Options(uuid.uuid4().hex, experiment, CheckpointPolicy(), path, False, ())
 
     job = JobSettings.model_validate_json(os.environ[env.SETTINGS])
     if job.experiment.samples not in (None, samples):
@@ -46,7 +46,7 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
     job_folder = Path(os.environ[env.OUTPUT_DIR])
     if output_dir and Path(output_dir).absolute() != job_folder:
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
-    return Options(job.job_id, _validated(settings), job.checkpoint, job_folder, tuple(overridden))
+    return Options(job.job_id, _validated(settings), job.checkpoint, job_folder, job.shared_output, tuple(overridden))
 
 
 def _validated(settings: Mapping[str, Any]) -> Experiment:

@@ -38,6 +38,18 @@ class Reporter:
             self._warned_of.add(reason)
             self.warn(reason, message)
 
+    def storage_failed(self, reason: str, message: str) -> None:
+        """Warns, and stays in the job's status until `storage_works` is called for the same reason."""
+        problem = self.link.report.storage_problem
+        if problem is None or problem.reason != reason:
+            self.warn(reason, message)
+            self.link.update(storage_problem=self.link.report.notices[-1])
+
+    def storage_works(self, reason: str) -> None:
+        problem = self.link.report.storage_problem
+        if problem and problem.reason == reason:
+            self.link.update(storage_problem=None)
+
     def forming(self, generation: Generation) -> None:
         # A resize is put down to what began it, even if a repair had to follow.
         if self._first_cause in (None, "reconfigure"):

@@ -71,6 +71,11 @@ class Claim:
         return self.staging / uuid.uuid4().hex
 
 
+def is_claimed_by(folder: Path, job_id: str) -> bool:
+    """Lists, and does not look a name up: a network file system may remember that a name was missing."""
+    return any((folder / _WRITERS).glob(f"{job_id}.*"))
+
+
 @contextlib.contextmanager
 def durable_file(path: Path) -> Iterator[BinaryIO]:
     with path.open("wb") as file:

@@ -13,7 +13,7 @@ from steadystep.training.plain_state import weights_sha256
 from steadystep.training.reporting import Reporter
 from steadystep.training.state import Snapshot, TrainingState
 from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
-from steadystep.training.storage.claim import Claim
+from steadystep.training.storage.claim import Claim, is_claimed_by
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 from steadystep.training.storage.step_log import StepLog
 
@@ -30,6 +30,10 @@ class Output:
 
     def is_complete(self) -> bool:
         return completed_step(self._folder) == self._state.step
+
+    def seems_unshared(self) -> bool:
+        """Ask once the main worker has made its claim."""
+        return self._options.expects_shared_output and not is_claimed_by(self._folder, self._options.job_id)
 
     def claim(self, generation: int, rank: int) -> None:
         busy = self._writing is not None and not self._writing.done()
@@ -64,8 +68,11 @@ class Output:
         try:
             if self._log:
                 self._log.catch_up(self._state.recent_lines)
+            self._reporter.storage_works("StepLogFailed")
         except OSError as error:
-            self._reporter.warn_once("StepLogFailed", f"The step log cannot be written: {error}. Training goes on.")
+            self._reporter.storage_failed(
+                "StepLogFailed", f"The step log cannot be written: {error}. Training goes on."
+            )
 
     def checkpoint_is_due(self) -> bool:
         policy = self._options.checkpoint
@@ -122,6 +129,7 @@ class Output:
             self._log.sync()
         write_checkpoint(claim, snapshot, self._options.experiment, self._options.checkpoint.keep)
         self._saved_step = snapshot["step"]
+        self._reporter.storage_works("CheckpointFailed")
         self._reporter.link.update(last_checkpoint=self._saved_step)
 
     def _save_or_warn(self, claim: Claim, snapshot: Snapshot) -> None:
@@ -131,4 +139,4 @@ class Output:
             pass  # the successor saves from here on
         except OSError as error:
             message = f"The checkpoint of step {snapshot['step']} failed: {error}. Earlier ones are kept."
-            self._reporter.warn("CheckpointFailed", message)
+            self._reporter.storage_failed("CheckpointFailed", message)

@@ -1,0 +1,149 @@
+"""Seeded faults at random instants. `make chaos` runs the long form."""
+
+import asyncio
+import contextlib
+import random
+import signal
+
+import psutil
+import pytest
+
+from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.cli.progress import PlainDisplay
+from steadystep_operator.local.job import LocalJob
+from steadystep_operator.local.launching import Launcher
+from support.jobs import Finished, finish, read_log, wait_until
+from support.training import Lab, mishap, script
+
+STEPS, FAULTS, BATCH, MICRO = 200, 10, 29, 6
+JOB = {"duration": {"steps": STEPS}, "reproducibility": "Bitwise", "checkpoint": {"everySteps": 4}, "backoffLimit": 99}
+SCRIPT = script("Noisy", 100, scheduler="one_cycle", evaluate_at=list(range(0, STEPS, 3)))
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        option = metafunc.config.option
+        metafunc.parametrize("seed", [f"{option.chaos_seed}.{job}" for job in range(option.chaos_jobs)])
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, python):
+    return Lab(tmp_path_factory.mktemp("undisturbed"), python).run(SCRIPT, BATCH, MICRO, **JOB)
+
+
+class Mischief:
+    def __init__(self, lab, job, draw):
+        self.lab, self.job, self.draw, self.done = lab, job, draw, []
+
+    async def play(self):
+        kinds = [self.kill, self.freeze, self.terminate, self.kill_all, self.scale, self.two_at_once]
+        for step in sorted(self.draw.sample(range(1, STEPS - 10), FAULTS)):
+            if self.draw.random() < 0.4:
+                await asyncio.sleep(self.draw.uniform(0, 1.5))  # in the wake of the last fault
+            else:
+                while len(read_log(self.lab.output)) < step:
+                    await asyncio.sleep(0.02)
+                await asyncio.sleep(self.draw.uniform(0, 0.05))
+            while not self.workers():
+                await asyncio.sleep(0.02)
+            fault = self.draw.choice(kinds)
+            fault()
+            self.done.append(fault.__name__)
+        self.lab.go_on()
+
+    def workers(self):
+        """Those that have reached `train`, each with its agent."""
+        found = []
+        for note in self.lab.notes("started"):
+            replica = self.job._replicas.get(note["member"])
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if replica and not replica.ended and (worker := psutil.Process(note["pid"])).net_connections():
+                    found.append((worker, psutil.Process(replica.process.pid)))
+        return found
+
+    def send(self, number, choose):
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            for process in choose(*self.draw.choice(self.workers())):
+                process.send_signal(number)
+                if number == signal.SIGSTOP:  # back in time, or after it has been written off
+                    asyncio.get_running_loop().call_later(self.draw.choice([0.5, 12, 60]), self.thaw, process)
+
+    def thaw(self, process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+    def kill(self):
+        self.send(signal.SIGKILL, lambda worker, agent: [self.draw.choice([worker, worker, agent])])
+
+    def freeze(self):
+        self.send(signal.SIGSTOP, lambda worker, agent: self.draw.choice([[worker], [agent], [worker, agent]]))
+
+    def terminate(self):
+        self.send(signal.SIGTERM, lambda worker, agent: [self.draw.choice([worker, agent])])
+
+    def kill_all(self):
+        for worker, _ in self.workers():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+
+    def scale(self):
+        self.job._size = self.draw.choice([size for size in (2, 3, 4) if size != self.job._size])
+        self.job._news.set()
+
+    def two_at_once(self):
+        for fault in self.draw.choices([self.kill, self.freeze, self.terminate, self.scale], k=2):
+            fault()
+
+
+def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd, record_property):
+    draw = random.Random(seed)
+    gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
+    paced = {**SCRIPT, "seconds_a_pass": 0.015, "mishaps": [gate]}
+    spec = load_job(lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), **JOB)).spec
+
+    async def play():
+        job = LocalJob(spec, [], Launcher(spec, lab.output, [], 4, None), PlainDisplay())
+        mischief = Mischief(lab, job, draw)
+        async with asyncio.timeout(500), asyncio.TaskGroup() as tasks:
+            tasks.create_task(mischief.play())
+            return await job.run(), mischief.done
+
+    result, faults = asyncio.run(play())
+    record_property("faults", faults)
+
+    run = Finished(lab.output, 0, "".join(capfd.readouterr()))
+    assert (result.phase, len(faults)) == ("Succeeded", FAULTS), run.text
+    assert "Traceback" not in run.text, run.text
+    for column in ("step", "lr", "loss", "dataDigest"):
+        assert run.column(column) == undisturbed.column(column), run.text
+    assert run.weight_bytes == undisturbed.weight_bytes
+    assert len({(note["step"], note["loss"]) for note in lab.notes("metrics")}) == len(SCRIPT["evaluate_at"]) - 1
+
+
+@pytest.mark.timeout(1800)
+def test_memory_and_descriptors_stay_flat_over_resizes(lab, request, record_property):
+    resizes = request.config.option.chaos_resizes
+    resize = ",".join(f"{step}:{2 + step % 2}" for step in range(1, resizes + 1))
+    early, late = resizes // 4 * 2, resizes + 1
+    process = lab.start(
+        script(mishaps=[mishap("wait for the test", late, "body", 0)]),
+        6,
+        duration={"steps": late + 1},
+        replicas=2,
+        resize=resize,
+    )
+
+    def coordinator_at(step):
+        wait_until(lambda: len(read_log(lab.output)) >= step, seconds=900)
+        return psutil.Process(process.pid).num_fds(), psutil.Process(process.pid).memory_info().rss
+
+    used = {"coordinator": (coordinator_at(early), coordinator_at(late))}
+    lab.go_on()
+    finish(process, lab.output)
+    main = {note["step"]: (note["descriptors"], note["memory"]) for note in lab.notes("steps") if note["is_main"]}
+    used["main worker"] = (main[early + 1], main[late])
+    record_property("descriptors and bytes, half way and at the end", used)
+
+    for (descriptors_before, memory_before), (descriptors, memory) in used.values():
+        assert descriptors <= descriptors_before + 4, used
+        assert memory <= memory_before + 4 * 2**20, used
