@@ -50,12 +50,16 @@ def test_a_prediction_depends_only_on_earlier_bytes():
     assert not torch.allclose(first[4], second[4])
 
 
-def test_it_learns_the_default_corpus(tmp_path):
+def test_it_learns_the_default_corpus_and_keeps_another_experiment_out_of_its_folder(tmp_path):
     result = gpt("--steps", 60, "--eval-every", 30, "--output", tmp_path)
     assert result.returncode == 0, result.stderr
     losses = held_out_losses(result.stdout)
     assert "120,576 parameters" in result.stdout
     assert losses["final"] == losses["step 60"] < losses["step 30"] < 0.7 * math.log(256)
+
+    other = gpt("--steps", 60, "--global-batch-size", 16, "--output", tmp_path)
+    assert other.returncode == 2
+    assert re.fullmatch(r"error: .*32.*16.*\n", other.stderr)
 
 
 def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path):

@@ -10,14 +10,13 @@ def main() -> int:
     try:
         options = parse_options(sys.argv[1:])
         split = split_corpus(read_corpus(options.data, options.text_field), options.context)
+        # Only now: torch takes seconds to import, and a mistake should be reported at once.
+        from steadystep.workloads.gpt.training import train
+
+        train(options, split)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-
-    # Only now: torch takes seconds to import, and a mistake should be reported at once.
-    from steadystep.workloads.gpt.training import train
-
-    train(options, split)
     return 0
 
 

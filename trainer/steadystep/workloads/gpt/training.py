@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 import steadystep
 from steadystep.workloads.gpt.corpus import Split
 from steadystep.workloads.gpt.model import GPT
-from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_STEPS, Options
+from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_STEPS, InputError, Options
 
 
 class Windows(Dataset[Tensor]):
@@ -44,15 +44,18 @@ def train(options: Options, split: Split) -> None:
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
     samples, held_out = Windows(split.training, options.context), Windows(split.held_out, options.context)
-    run = steadystep.Run(
-        model,
-        optimizer,
-        samples,
-        max_grad_norm=1.0,
-        precision=options.precision,
-        loader_workers=0,  # a sample is a slice of memory
-        **_run_settings(options),
-    )
+    try:
+        run = steadystep.Run(
+            model,
+            optimizer,
+            samples,
+            max_grad_norm=1.0,
+            precision=options.precision,
+            loader_workers=0,  # a sample is a slice of memory
+            **_run_settings(options),
+        )
+    except ValueError as refusal:
+        raise InputError(str(refusal)) from None
 
     def report(label: str) -> None:
         metrics = run.evaluate(held_out, lambda model, windows: {"loss": next_byte_loss(model, windows)})
