@@ -98,7 +98,7 @@ class Mischief:
 def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd, record_property):
     draw = random.Random(seed)
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
-    paced = {**SCRIPT, "seconds_a_pass": 0.015, "mishaps": [gate]}
+    paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate]}
     spec = load_job(lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), **JOB)).spec
 
     async def play():

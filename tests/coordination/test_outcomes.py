@@ -68,3 +68,17 @@ def test_a_kill_is_free_while_the_job_advances():
 
 def test_a_refusal_ends_the_job_whatever_the_limit():
     assert Failures().after(Exit(code=2, permanent=True), started=0, ended=1, step=0).exhausted(100)
+
+
+def test_neighbours_get_neighbouring_ranks_and_the_farthest_leave_first():
+    places = {"a": "z2 r1 h1", "b": "z1 r1 h2", "c": "z2 r0 h3", "d": "z2 r1 h4", "e": "z1 r1 h2", "f": "z2 r1 h1"}
+
+    def everyone(report):
+        return {name: Member(name, report, domain=tuple(place.split())) for name, place in places.items()}
+
+    started = next_roster(Roster(), everyone(Report(phase="ready")), Target(6, 1))
+    assert started.members == ("a", "f", "d", "c", "b", "e")
+    assert next_roster(started, everyone(seated()), Target(3, 1)).members == ("a", "f", "d")
+
+    without_main = {name: member for name, member in everyone(seated()).items() if name != "a"}
+    assert next_roster(started, without_main, Target(6, 1)).members[:2] == ("b", "e"), "the longest-lived takes over"

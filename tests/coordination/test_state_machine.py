@@ -67,8 +67,7 @@ class Job(RuleBasedStateMachine):
             assert proposed.number == self.roster.number + 1
             assert len(set(proposed.members)) == len(proposed.members) > 0
             assert proposed.halt or len(proposed.members) <= self.target.size
-            stayers = [name for name in self.roster.members if name in proposed.members]
-            assert list(proposed.members[: len(stayers)]) == stayers, "the longest-lived come first"
+            assert not set(self.roster.members[:1]) & set(proposed.members[1:]), "the main worker stays the main one"
             self.roster = proposed
         for name in removable(self.roster, members, self.target.size):
             self.listed.remove(name)

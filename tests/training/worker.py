@@ -55,7 +55,7 @@ def mishap(place):
 def loss_fn(model, batch):
     if len(batch) > script.get("fits", len(batch)):
         raise torch.OutOfMemoryError
-    time.sleep(script.get("seconds_a_pass", 0))  # stands for a larger model
+    time.sleep(script.get("seconds_a_sample", 0) * len(batch))  # stands for a larger model
     loss = problem.loss(model, batch)
     note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
     if mishap("forward") == "overflow":
@@ -102,6 +102,9 @@ def transfer_with_mishaps(*arguments, broadcast=Group.broadcast_bytes):
 
 Group.broadcast_bytes = transfer_with_mishaps
 os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
+if "device_limit" in script:  # as the operator would set it for this pod's GPU product
+    settings = json.loads(os.environ["STEADYSTEP_INTERNAL_SETTINGS"]) | {"deviceMicroBatchSize": script["device_limit"]}
+    os.environ["STEADYSTEP_INTERNAL_SETTINGS"] = json.dumps(settings)
 note("started", member=os.environ.get("STEADYSTEP_INTERNAL_MEMBER"))
 stepping.hold_vote = vote_that_may_not_arrive
 model = problem.model

@@ -25,6 +25,7 @@ class Replica:
     wanted: bool = True  # False: take it out of the job in good order
     ended: bool = False
     last_report: Report | None = None  # what it left behind when it ended
+    domain: tuple[str, ...] = ()  # where it is, widest first: such as zone, rack, host
 
 
 class Coordinator:
@@ -75,7 +76,7 @@ class Coordinator:
             self._links[replica.name] = link
         if link is None:
             return Member(replica.name, wanted=replica.wanted, lost=replica.name in roster.members)
-        return Member(replica.name, link.report, replica.wanted, link.silent, link.ready_seconds)
+        return Member(replica.name, link.report, replica.wanted, link.silent, link.ready_seconds, replica.domain)
 
     def _seat(self, name: str) -> Seat | None:
         link = self._links.get(name)

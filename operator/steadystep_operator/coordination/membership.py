@@ -1,6 +1,7 @@
 """Who trains next, and who may be removed. Pure."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from steadystep.contract.messages import Cause
 from steadystep_operator.coordination.roster import PATIENCE_SECONDS, Member, Roster, Target
@@ -79,7 +80,7 @@ def _start(roster: Roster, members: Members, target: Target) -> Roster | None:
     joiners = _joiners(roster, members, target.size)
     if not joiners or len(joiners) < target.minimum:
         return None
-    return _issue(roster, joiners, target, "start", repair=True)
+    return _issue(roster, _ranked(joiners, main=joiners[0]), target, "start", repair=True)
 
 
 def _change(
@@ -90,12 +91,29 @@ def _change(
     if not staying or any(m.holds_state for m in present) > any(m.holds_state for m in staying):
         return _issue(roster, present, target, cause, repair=repair, halt=True)
     group = staying + _joiners(roster, members, target.size - len(staying))
-    proposed = _issue(roster, group, target, cause, repair=repair)
-    if repair or proposed.members != roster.members:
+    proposed = _issue(roster, _ranked(group, _main(roster, members, staying)), target, cause, repair=repair)
+    if repair or set(proposed.members) != set(roster.members):
         return proposed
     if (proposed.hold_after, proposed.max_micro_batch_size) != (roster.hold_after, roster.max_micro_batch_size):
         return proposed.model_copy(update={"cause": "reconfigure"})
     return None
+
+
+def _main(roster: Roster, members: Members, staying: Sequence[Member]) -> Member:
+    if staying[0].name == roster.members[0]:
+        return staying[0]
+    age = {name: index for index, name in enumerate(members)}
+    return min(staying, key=lambda member: (not member.holds_state, age[member.name]))
+
+
+def _ranked(group: Sequence[Member], main: Member) -> list[Member]:
+    """Neighbours get neighbouring ranks. The farthest from the main worker come last, and so are the first to go."""
+
+    def place(member: Member) -> tuple[bool, list[bool], tuple[str, ...]]:
+        apart = [ours != theirs for ours, theirs in zip(main.domain, member.domain, strict=False)]
+        return member is not main, list(accumulate(apart, max)), member.domain
+
+    return sorted(group, key=place)
 
 
 def _joiners(roster: Roster, members: Members, room: int) -> list[Member]:
@@ -107,6 +125,8 @@ def _joiners(roster: Roster, members: Members, room: int) -> list[Member]:
 
 def _cause(roster: Roster, members: Members, target: Target, *, repair: bool) -> Cause:
     seated = _seated(roster, members)
+    if target.cause and not repair and not any(member.stopping for member in seated):
+        return target.cause
     if any(member.stopping or not member.wanted for member in seated):
         return "drain"
     if repair:

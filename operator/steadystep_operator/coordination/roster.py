@@ -29,6 +29,7 @@ class Target:
     minimum: int
     max_micro_batch_size: int | None = None
     hold_after: int | None = None  # stand still after this step, for a resize at an exact step
+    cause: Cause | None = None  # why the owner is changing the members, if not for a scale or a drain
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Member:
     wanted: bool = True
     lost: bool = False  # it ended or fell silent
     ready_seconds: float = 0
+    domain: tuple[str, ...] = ()  # where it is, widest first: such as zone, rack, host
 
     @property
     def running(self) -> bool:

@@ -65,7 +65,9 @@ class Launcher:
     ) -> None:
         """With no `gpus`, workers use the CPU. With no `show_line`, they write straight to this process's output."""
         self._spec, self._output, self._gpus, self._show_line = spec, output.absolute(), gpus, show_line
-        self._threads = max(1, (os.cpu_count() or 1) // (most_replicas * spec.workers_per_replica))
+        cores_each = (os.cpu_count() or 1) // (most_replicas * spec.workers_per_replica)
+        # The thread count changes the bits, also of what a script computes before it makes its Run.
+        self._threads = 1 if spec.experiment().bitwise else max(1, cores_each)
         self._settings = JobSettings(
             job_id=uuid.uuid4().hex, experiment=spec.experiment(), checkpoint=spec.checkpoint_policy()
         )

@@ -1,5 +1,7 @@
 """How the samples of one step are dealt to workers and cut into passes."""
 
+import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -32,17 +34,39 @@ class BatchPlan:
         return _runs([len(sizes) for sizes in self.ranks])
 
 
-def plan_batch(samples: int, world_size: int, max_micro_size: int | None, *, fixed_cuts: bool = False) -> BatchPlan:
-    """Deal a step evenly. With `fixed_cuts` its micro-batches are the same at every world size."""
+def plan_batch(
+    samples: int,
+    world_size: int,
+    max_micro_size: int | None,
+    *,
+    fixed_cuts: bool = False,
+    speeds: Sequence[float] | None = None,
+) -> BatchPlan:
+    """Deal a step, evenly or by speed. With `fixed_cuts` its micro-batches are the same however they are dealt."""
     if not fixed_cuts:
-        return BatchPlan(tuple(_cut(share, max_micro_size) for share in _split(samples, world_size)))
+        return BatchPlan(tuple(_cut(share, max_micro_size) for share in _deal(samples, world_size, speeds)))
     sizes = _cut(samples, max_micro_size)
-    return BatchPlan(tuple(sizes[run.start : run.stop] for run in _runs(_split(len(sizes), world_size))))
+    return BatchPlan(tuple(sizes[run.start : run.stop] for run in _runs(_deal(len(sizes), world_size, speeds))))
 
 
 def cut_share(share: range, limit: int | None) -> list[range]:
     """The passes of a worker that has a limit of its own."""
     return _runs(_cut(len(share), limit), share.start)
+
+
+def _deal(total: int, workers: int, speeds: Sequence[float] | None) -> tuple[int, ...]:
+    """So that the last worker finishes soonest. Each gets at least one, which keeps its speed known."""
+    if speeds is None or total <= workers:
+        return _split(total, workers)
+    pace = (total - workers) / math.fsum(speeds)
+    counts = [max(1, int(pace * speed)) for speed in speeds]
+    finishes = [((count + 1) / speed, rank) for rank, (count, speed) in enumerate(zip(counts, speeds, strict=True))]
+    heapq.heapify(finishes)
+    for _ in range(total - sum(counts)):
+        rank = finishes[0][1]
+        counts[rank] += 1
+        heapq.heapreplace(finishes, ((counts[rank] + 1) / speeds[rank], rank))
+    return tuple(counts)
 
 
 def _split(total: int, parts: int) -> tuple[int, ...]:

@@ -80,3 +80,5 @@ class JobSettings(JsonModel):
     experiment: Experiment
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     shared_output: bool = True  # False when each replica has an output folder of its own
+    balance: bool = True  # deal each step by the workers' measured speeds
+    device_micro_batch_size: BatchSize | None = None  # this replica's limit, in place of the job's; not for Bitwise

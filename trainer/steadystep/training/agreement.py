@@ -51,9 +51,10 @@ def _probe(dataset: Any) -> str:
 
     def feed(value: Any) -> None:
         if isinstance(value, torch.Tensor):
-            digest.update(tensor_bytes(value))
+            # Coarsely: two kinds of CPU may compute the same data with other last bits.
+            digest.update(tensor_bytes(value.bfloat16() if value.is_floating_point() else value))
         elif isinstance(value, np.ndarray) and value.dtype != object:
-            digest.update(value.tobytes())
+            digest.update((value.astype(np.float32) if value.dtype.kind == "f" else value).tobytes())
         elif isinstance(value, Mapping | list | tuple):
             for item in value.values() if isinstance(value, Mapping) else value:
                 feed(item)

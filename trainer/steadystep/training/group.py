@@ -42,9 +42,15 @@ class Group:
         self._revoked = revoked
         self._backends: dict[str, Any] = {}
         self._in_flight: list[tuple[Any, bool]] = []
+        self._fault: str | None = None
         if size > 1:
             for kind in sorted({"cpu", device.type}):
                 self._backends[kind] = make_backend(dist.PrefixStore(kind, store), rank, size, kind, host)
+        if size > 1 and device.type == "cuda":
+            # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
+            with torch.cuda.device(device):
+                self.start_sum(torch.zeros(1, device=device))
+                self.wait()
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         self._start("allreduce", tensor, [tensor], _patient(c10d.AllreduceOptions()))
@@ -91,6 +97,8 @@ class Group:
 
     def wait(self, operations: int | None = None) -> None:
         """Wait for the oldest operations that were started; by default for all."""
+        if self._fault:
+            raise GroupBroken(self._fault)
         for _ in range(len(self._in_flight) if operations is None else min(operations, len(self._in_flight))):
             try:
                 while not _is_done(*self._in_flight[0]):
@@ -114,10 +122,9 @@ class Group:
         if self.size == 1:
             return
         try:
-            work = getattr(self._backends[tensor.device.type], operation)(*arguments)
+            self._in_flight.append((getattr(self._backends[tensor.device.type], operation)(*arguments), tensor.is_cuda))
         except RuntimeError as error:
-            raise GroupBroken(str(error)) from None
-        self._in_flight.append((work, tensor.is_cuda))
+            self._fault = str(error)  # for `wait` to raise: this may be running inside the user's backward pass
 
 
 def make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:

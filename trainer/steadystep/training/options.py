@@ -11,18 +11,19 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from steadystep.contract import env
-from steadystep.contract.settings import CheckpointPolicy, Experiment, JobSettings
+from steadystep.contract.settings import Experiment, JobSettings
 from steadystep.training.errors import Refusal
 
 
 @dataclass(frozen=True)
 class Options:
-    job_id: str
-    experiment: Experiment  # with `samples` filled in
-    checkpoint: CheckpointPolicy
+    job: JobSettings  # its experiment has `samples` filled in
     output_dir: Path | None
-    expects_shared_output: bool
     overridden: tuple[str, ...]  # the script's arguments that lost to the job's
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.job.experiment
 
 
 def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int) -> Options:
@@ -32,7 +33,8 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
         folder = output_dir or os.environ.get(env.OUTPUT_DIR)
         experiment = _validated({**given, "samples": samples})
         path = Path(folder).absolute() if folder else None
-        return Options(uuid.uuid4().hex, experiment, CheckpointPolicy(), path, False, ())
+        alone = JobSettings(job_id=uuid.uuid4().hex, experiment=experiment, shared_output=False, balance=False)
+        return Options(alone, path, ())
 
     job = JobSettings.model_validate_json(os.environ[env.SETTINGS])
     if job.experiment.samples not in (None, samples):
@@ -46,7 +48,7 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
     job_folder = Path(os.environ[env.OUTPUT_DIR])
     if output_dir and Path(output_dir).absolute() != job_folder:
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
-    return Options(job.job_id, _validated(settings), job.checkpoint, job_folder, job.shared_output, tuple(overridden))
+    return Options(job.model_copy(update={"experiment": _validated(settings)}), job_folder, tuple(overridden))
 
 
 def _validated(settings: Mapping[str, Any]) -> Experiment:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from steadystep.contract.balance import Balancer, Speeds
 from steadystep.contract.batch import BatchPlan, cut_share, plan_batch
 from steadystep.contract.order import derive_seed
 from steadystep.contract.steplog import StepRecord
@@ -38,7 +39,9 @@ class Stepper:
         self._reduction = self._new_reduction()
         self._aimed_at: tuple[int | None, ...] | None = None
         self.job_limit = self._experiment.max_micro_batch_size
-        self.own_limit: int | None = None  # lower than the job's, after running out of memory
+        self._device_limit = None if self._experiment.bitwise else recipe.options.job.device_micro_batch_size
+        self._memory_limit: int | None = None  # found by running out of it
+        self._balanced: tuple[Group, Balancer] | None = None
         self.holds_gradient = False  # the whole gradient of the next step, which a peer may have applied
         self.drew_random_numbers: bool | None = None  # in its first pass
 
@@ -47,7 +50,7 @@ class Stepper:
         compiled = self._recipe.placement.compiled
         if self._device.type == "cpu" and not compiled:
             return
-        size = self._plan(1, world_size).micro_batch_size
+        size = len(self._passes(self._plan(1, world_size, None), rank=0)[0])
         # A second size makes torch.compile treat the batch as variable now, and not at the first resize.
         sizes = (max(size, 3), max(size, 3) - 1) if compiled else (size,)
         self._buffers.remember()
@@ -64,12 +67,15 @@ class Stepper:
         if self.holds_gradient:
             self._undo()
         step = self._state.step + 1
-        plan = self._plan(step, group.size)
+        balancer = self._balancer_of(group)
+        plan = self._plan(step, group.size, balancer.speeds)
         passes = self._passes(plan, group.rank)
         try:
             intent = Intent(group, Action.STEP, self._state.step)
-            self._begin(step, group, plan)
+            self._begin(step, group, plan, balancer.speeds)
+            started = time.perf_counter()
             losses, indexes, out_of_memory = self._make_passes(step, passes)
+            seconds = time.perf_counter() - started
             if out_of_memory:
                 self._halve(step, passes)
             intent.check()
@@ -81,7 +87,11 @@ class Stepper:
         self.holds_gradient = True
         link, sizes = self._reporter.link, [len(offsets) for offsets in passes]
         heard = link.generation.number if link.generation else 0
-        return hold_vote(group, Ballot(heard, link.stopping, out_of_memory, sizes, losses, used, indexes), plan)
+        ballot = Ballot(heard, link.stopping, out_of_memory, seconds, sizes, losses, used, indexes)
+        tally = hold_vote(group, ballot, plan)
+        if self._recipe.options.job.balance and not tally.redo:
+            balancer.observe(plan.shares, tally.seconds, lambda speeds: self._plan(1, group.size, speeds))
+        return tally
 
     def apply(self, tally: Tally) -> StepRecord:
         step, updater = self._state.step + 1, self._recipe.updater
@@ -106,16 +116,16 @@ class Stepper:
             skipped=skipped,
         )
 
-    def _begin(self, step: int, group: Group, plan: BatchPlan) -> None:
+    def _begin(self, step: int, group: Group, plan: BatchPlan, speeds: Speeds) -> None:
         if list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]:
             self._reduction.discard()
             self._reduction = self._new_reduction()
         self._clear_gradients()
         self._buffers.remember()
         self._reduction.begin(group, plan)
-        place = (group.rank, group.size, self.job_limit, self.own_limit)
+        place = (group.rank, group.size, speeds, self.job_limit, self._memory_limit)
         if self._aimed_at != (step, *place):
-            self._loader.aim(self._requests(step, group.rank, group.size))
+            self._loader.aim(self._requests(step, group.rank, group.size, speeds))
         self._aimed_at = (step + 1, *place)
 
     def _make_passes(self, step: int, passes: list[range]) -> tuple[list[Loss], list[int], bool]:
@@ -152,8 +162,8 @@ class Stepper:
             raise Refusal(f"{problem}. Bitwise cannot cut a step differently: start again with a lower maxMicroSize.")
         if size == 1:
             raise Refusal(f"{problem}: the model does not fit on this device.")
-        self.own_limit = -(-size // 2)
-        self._reporter.warn("OutOfMemory", f"{problem}. This worker redoes it with {self.own_limit} at most.")
+        self._memory_limit = -(-size // 2)
+        self._reporter.warn("OutOfMemory", f"{problem}. This worker redoes it with {self._memory_limit} at most.")
         self._undo()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -173,19 +183,26 @@ class Stepper:
         kind = BitwiseReduction if self._experiment.bitwise else DdpReduction
         return kind(self._trainable, self._buffers, self._device)
 
-    def _plan(self, step: int, world_size: int) -> BatchPlan:
+    def _balancer_of(self, group: Group) -> Balancer:
+        """Each group starts afresh, so that all of its members know the same timings."""
+        if self._balanced is None or self._balanced[0] is not group:
+            self._balanced = group, Balancer(group.size)
+        return self._balanced[1]
+
+    def _plan(self, step: int, world_size: int, speeds: Speeds) -> BatchPlan:
         size = self._recipe.timeline.span(step).size
-        return plan_batch(size, world_size, self.job_limit, fixed_cuts=self._experiment.bitwise)
+        return plan_batch(size, world_size, self.job_limit, fixed_cuts=self._experiment.bitwise, speeds=speeds)
 
     def _passes(self, plan: BatchPlan, rank: int) -> list[range]:
         passes = plan.micro_batches(rank)
-        if self.own_limit is None or not passes:
+        if not passes or not (self._device_limit or self._memory_limit):
             return passes
-        return cut_share(range(passes[0].start, passes[-1].stop), min(self.own_limit, self.job_limit or self.own_limit))
+        limit = min(filter(None, (self._device_limit or self.job_limit, self._memory_limit)))
+        return cut_share(range(passes[0].start, passes[-1].stop), limit)
 
-    def _requests(self, first_step: int, rank: int, world_size: int) -> Iterator[Request]:
+    def _requests(self, first_step: int, rank: int, world_size: int, speeds: Speeds) -> Iterator[Request]:
         timeline = self._recipe.timeline
         for step in range(first_step, timeline.total_steps + 1):
             span = timeline.span(step)
-            for offsets in self._passes(self._plan(step, world_size), rank) or [range(0)]:
+            for offsets in self._passes(self._plan(step, world_size, speeds), rank) or [range(0)]:
                 yield Request(span.epoch, range(span.start + offsets.start, span.start + offsets.stop))

@@ -62,6 +62,7 @@ class Ballot:
     generation: int  # the newest that it has heard of
     stopping: bool
     out_of_memory: bool
+    seconds: float  # spent on its own passes
     micro_sizes: Sequence[int]
     losses: Sequence[Loss]  # one for each pass
     used: Sequence[bool]  # for each trainable parameter, whether it got a gradient
@@ -82,6 +83,7 @@ class Tally(BaseModel):
     loss_sum: float
     count: float
     used: tuple[bool, ...]
+    seconds: tuple[float, ...]  # by rank
     samples: int
     data_digest: str
 
@@ -93,6 +95,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         ballot.out_of_memory,
         max(ballot.micro_sizes, default=0),
         len(ballot.micro_sizes),
+        ballot.seconds,
         len(ballot.indexes),
     ]
     # Losses travel pass by pass, so that their exact sum is the same however the passes were dealt.
@@ -108,7 +111,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
     rows = group.gather(torch.from_numpy(np.array(row, dtype=np.float64))).numpy()
     headers, all_losses, used, indexes = np.split(rows, np.cumsum([width for _, width in fields[:-1]]), axis=1)
 
-    _, stopping, redo, micro_batch_size, passes, _ = map(int, headers.max(axis=0))
+    _, stopping, redo, micro_batch_size, passes, _, _ = map(int, headers.max(axis=0))
     fetched = [int(index) for own, count in zip(indexes, headers[:, -1], strict=True) for index in own[: int(count)]]
     loss_sum, count = sum_losses(all_losses.reshape(-1, 2).tolist())
     return Tally(
@@ -121,6 +124,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         loss_sum=loss_sum,
         count=count,
         used=used.any(axis=0).tolist(),
+        seconds=headers[:, -2].tolist(),
         samples=len(fetched),
         data_digest=data_digest(fetched),
     )

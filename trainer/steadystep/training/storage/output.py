@@ -33,13 +33,13 @@ class Output:
 
     def seems_unshared(self) -> bool:
         """Ask once the main worker has made its claim."""
-        return self._options.expects_shared_output and not is_claimed_by(self._folder, self._options.job_id)
+        return self._options.job.shared_output and not is_claimed_by(self._folder, self._options.job.job_id)
 
     def claim(self, generation: int, rank: int) -> None:
         busy = self._writing is not None and not self._writing.done()
         spare = self._claims if busy else []
         try:
-            self._claims = [*spare, Claim(self._folder, self._options.job_id, generation, rank, spare=spare)]
+            self._claims = [*spare, Claim(self._folder, self._options.job.job_id, generation, rank, spare=spare)]
         except PermissionError as error:
             raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
 
@@ -75,7 +75,7 @@ class Output:
             )
 
     def checkpoint_is_due(self) -> bool:
-        policy = self._options.checkpoint
+        policy = self._options.job.checkpoint
         if policy.every_steps and self._state.step % policy.every_steps == 0:
             return True
         minutes = policy.every_minutes or (None if policy.every_steps else DEFAULT_CHECKPOINT_MINUTES)
@@ -127,7 +127,7 @@ class Output:
             if self._log.last_step < snapshot["step"] and self._state.recent_lines:
                 raise OSError("the step log could not be written up to this step")
             self._log.sync()
-        write_checkpoint(claim, snapshot, self._options.experiment, self._options.checkpoint.keep)
+        write_checkpoint(claim, snapshot, self._options.experiment, self._options.job.checkpoint.keep)
         self._saved_step = snapshot["step"]
         self._reporter.storage_works("CheckpointFailed")
         self._reporter.link.update(last_checkpoint=self._saved_step)
