@@ -96,6 +96,9 @@ spec:
                 maximum: 1024
                 minimum: 1
                 format: int64
+              suspend:
+                description: True checkpoints and pauses the job, as 0 replicas do, and keeps `replicas`.
+                type: boolean
               gpusPerReplica:
                 description: GPUs in each pod, with one process for each. 0 is one CPU process. Immutable.
                 type: integer
@@ -222,6 +225,13 @@ spec:
                 type: integer
                 default: 6
                 maximum: 1000000
+                minimum: 0
+                format: int64
+              ttlSecondsAfterFinished:
+                description: Delete the job and its pods this long after it has succeeded or failed. The output on its claim
+                  stays. By default the job is kept.
+                type: integer
+                maximum: 2147483647
                 minimum: 0
                 format: int64
               checkpoint:
@@ -436,7 +446,7 @@ spec:
                 description: The same, for people.
                 type: string
               conditions:
-                description: Allocated, Running, DurableOutput, Suspended, Succeeded and Failed.
+                description: Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, Suspended, Succeeded and Failed.
                 type: array
                 items:
                   type: object

@@ -38,7 +38,7 @@ class JobStatus(JsonModel):
     message: str | None = Field(default=None, description="The same, for people.")
     conditions: list[Condition] = Field(
         default_factory=list,
-        description="Allocated, Running, DurableOutput, Suspended, Succeeded and Failed.",
+        description="Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, Suspended, Succeeded and Failed.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     observed_generation: int | None = Field(default=None, description="The metadata.generation that this describes.")
@@ -60,3 +60,6 @@ class JobStatus(JsonModel):
     internal: dict[str, Any] | None = Field(
         default=None, description="What the operator needs to pick the job up after a restart. Not for other readers."
     )
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)

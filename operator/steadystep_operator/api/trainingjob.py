@@ -109,6 +109,9 @@ class TrainingJobSpec(ClosedModel):
     min_replicas: int = Field(
         default=1, ge=1, le=settings.MAX_REPLICAS, description="The job runs with this many pods, or holds nothing."
     )
+    suspend: bool | None = Field(
+        default=None, description="True checkpoints and pauses the job, as 0 replicas do, and keeps `replicas`."
+    )
     gpus_per_replica: int = Field(
         default=1,
         ge=0,
@@ -130,6 +133,13 @@ class TrainingJobSpec(ClosedModel):
         default="InPlace", description="How the job changes size. Only InPlace is supported. Immutable."
     )
     backoff_limit: int = Field(default=6, ge=0, le=10**6, description="Failures of the script before the job fails.")
+    ttl_seconds_after_finished: int | None = Field(
+        default=None,
+        ge=0,
+        le=2**31 - 1,
+        description="Delete the job and its pods this long after it has succeeded or failed. "
+        "The output on its claim stays. By default the job is kept.",
+    )
     checkpoint: Checkpoint = Field(default=Checkpoint(), description="Where the output goes, and how often.")
     template: PodTemplate | None = Field(
         default=None,
@@ -145,6 +155,10 @@ class TrainingJobSpec(ClosedModel):
         experiment = self.experiment()
         known_warmup_steps(experiment.learning_rate, known_total_steps(experiment))
         return self
+
+    @property
+    def wanted_replicas(self) -> int:
+        return 0 if self.suspend else self.replicas
 
     @property
     def workers_per_replica(self) -> int:

@@ -7,9 +7,12 @@ from typing import Annotated
 import typer
 
 from steadystep_operator.cli.errors import UsageError, require_extra
-from steadystep_operator.kube.options import Options, StartupError
+from steadystep_operator.kube.options import LeaseName, OperatorPods, Options, StartupError
 
 _DEFAULTS = Options()
+_DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
+_DNS_SUBDOMAIN = rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"
+_LABEL_WORD = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 
 
 class PullPolicy(StrEnum):
@@ -27,6 +30,17 @@ def operator(
         list[str] | None, typer.Option(help="Run only this namespace's jobs. Repeatable. By default, all.")
     ] = None,
     gpu_resource: Annotated[str, typer.Option(help="The resource that counts GPUs.")] = _DEFAULTS.gpu_resource,
+    lease: Annotated[
+        str | None,
+        typer.Option(metavar="NAMESPACE/NAME", help="Act only while holding this Lease, so that replicas take turns."),
+    ] = None,
+    network_policy_peer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMESPACE/LABEL=VALUE",
+            help="Give each job a NetworkPolicy that admits only its own pods and these, the operator's.",
+        ),
+    ] = None,
     metrics_host: Annotated[
         str, typer.Option(help="The address that serves /metrics, /healthz and /readyz.")
     ] = _DEFAULTS.metrics_host,
@@ -34,7 +48,7 @@ def operator(
 ) -> None:
     """Run the operator, in a pod or against KUBECONFIG."""
     for name in namespace or ():
-        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        if not re.fullmatch(_DNS_LABEL, name):
             raise UsageError(f"--namespace: {name!r} is not the name of a namespace; repeat the option for several")
     require_extra("operator")
     from steadystep_operator.kube.service import serve
@@ -44,6 +58,8 @@ def operator(
         trainer_image_pull_policy=trainer_image_pull_policy,
         gpu_resource=gpu_resource,
         namespaces=tuple(dict.fromkeys(namespace or ())),
+        lease=None if lease is None else _lease_name(lease),
+        network_policy_peer=None if network_policy_peer is None else _operator_pods(network_policy_peer),
         metrics_host=metrics_host,
         metrics_port=metrics_port,
     )
@@ -51,3 +67,18 @@ def operator(
         serve(options)
     except StartupError as error:
         raise UsageError(str(error)) from None
+
+
+def _lease_name(text: str) -> LeaseName:
+    if match := re.fullmatch(rf"({_DNS_LABEL})/({_DNS_SUBDOMAIN})", text):
+        return LeaseName(*match.groups())
+    raise UsageError(f"--lease: {text!r} is not NAMESPACE/NAME, such as steadystep-system/steadystep")
+
+
+def _operator_pods(text: str) -> OperatorPods:
+    if match := re.fullmatch(rf"({_DNS_LABEL})/((?:{_DNS_SUBDOMAIN}/)?{_LABEL_WORD})=({_LABEL_WORD})", text):
+        return OperatorPods(*match.groups())
+    raise UsageError(
+        f"--network-policy-peer: {text!r} is not NAMESPACE/LABEL=VALUE, "
+        "such as steadystep-system/app.kubernetes.io/name=steadystep"
+    )

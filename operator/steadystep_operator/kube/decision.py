@@ -12,7 +12,9 @@ from steadystep_operator.kube.manifest import Launch
 from steadystep_operator.kube.observation import UNSCHEDULABLE_SECONDS, Observation
 from steadystep_operator.kube.pods import Worker
 from steadystep_operator.kube.problem import Event
-from steadystep_operator.kube.progress import with_notices, with_progress
+from steadystep_operator.kube.progress import with_notices, with_progress, with_storage_health
+from steadystep_operator.kube.rollback import with_resumption, with_roster
+from steadystep_operator.kube.stall import stall_deadline, with_pace
 from steadystep_operator.kube.status import final_status, live_status
 
 _OBSTACLE_RECHECK_SECONDS = 2.0
@@ -23,7 +25,8 @@ class Decision:
     """In this order: save the status, announce the roster, remove pods, make pods."""
 
     status: JobStatus
-    notices: tuple[Event, ...] = ()
+    notices: tuple[Event, ...] = ()  # in the workers' words
+    events: tuple[Event, ...] = ()  # besides those that the change of status implies
     roster: Roster | None = None
     removals: tuple[Worker, ...] = ()
     launches: tuple[Launch, ...] = ()
@@ -31,7 +34,7 @@ class Decision:
 
 
 def decide(seen: Observation, grant: Grant) -> Decision:
-    seen, notices = with_notices(with_progress(seen))
+    seen, notices = with_notices(with_storage_health(with_progress(seen)))
     if has_succeeded(seen.members):
         return _conclude(seen, notices, succeeded=True)
     if seen.memory.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
@@ -41,14 +44,15 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     target = Target(grant.size, spec.min_replicas, spec.batch.max_micro_size)
     roster = next_roster(memory.roster, seen.members, target) or memory.roster
     next_serial = max([memory.next_serial, *(pod.serial + 1 for pod in seen.pods.values())])
-    if roster != memory.roster and roster.cause == "start" and seen.status.step and not spec.checkpoint.claim_name:
-        message = f"every worker was lost after step {seen.status.step} and there is no claim: starting from step 1"
-        notices += (Event("RestartedFromZero", message, warning=True),)
-    seen = replace(seen, memory=memory.model_copy(update={"roster": roster, "next_serial": next_serial}))
+    seen = replace(seen, memory=memory.model_copy(update={"next_serial": next_serial}))
+    seen, resumptions = with_resumption(seen)
+    seen, restarts = with_roster(seen, roster)
+    seen = with_pace(seen)
     removals = _removals(seen, grant)
     return Decision(
         status=live_status(seen, grant),
         notices=notices,
+        events=(*resumptions, *restarts),
         roster=roster,
         removals=removals,
         launches=_launches(seen, grant, removals),
@@ -93,6 +97,8 @@ def _next_deadline(seen: Observation) -> float | None:
     moments = [seen.memory.failures.retry_at, *(setback.until for setback in seen.memory.setbacks.values())]
     for pod in seen.pods.values():
         moments += [pod.deadline or 0, (pod.unschedulable_since or 0) + UNSCHEDULABLE_SECONDS]
+    if seen.memory.pace:
+        moments.append(stall_deadline(seen.memory.pace))
     if seen.obstacle or any(pod.problem and pod.problem.reason == "ClaimNotBound" for pod in seen.pods.values()):
         moments.append(seen.now + _OBSTACLE_RECHECK_SECONDS)
     return min((moment - seen.now for moment in moments if moment > seen.now), default=None)

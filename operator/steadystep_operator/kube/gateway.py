@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
 
@@ -20,8 +20,15 @@ from steadystep_operator.kube.resources import Json
 
 COMPONENT = "steadystep-operator"
 _TIMEOUT_SECONDS = 30
+_THROTTLED_ATTEMPTS = 4
+_MAX_RETRY_AFTER_SECONDS = 60
 _PAGE_SIZE = 500
 _MAX_EVENT_TEXT = 1000
+_ROOTS = {
+    PLURAL: f"/apis/{API_VERSION}",
+    "leases": "/apis/coordination.k8s.io/v1",
+    "networkpolicies": "/apis/networking.k8s.io/v1",
+}
 
 
 class ApiError(Exception):
@@ -29,6 +36,10 @@ class ApiError(Exception):
         """The status is 0 if there was no answer."""
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_overload(self) -> bool:
+        return self.status == HTTPStatus.TOO_MANY_REQUESTS or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 async def load_configuration() -> Configuration:
@@ -43,12 +54,13 @@ async def load_configuration() -> Configuration:
 
 
 def collection_path(plural: str, namespace: str | None = None) -> str:
-    root = f"/apis/{API_VERSION}" if plural == PLURAL else "/api/v1"
+    root = _ROOTS.get(plural, "/api/v1")
     return f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
 
 
 class Gateway:
-    def __init__(self, configuration: Configuration) -> None:
+    def __init__(self, configuration: Configuration, may_write: Callable[[], bool] = lambda: True) -> None:
+        self._may_write = may_write
         self._client = ApiClient(configuration)
         self._client.user_agent = COMPONENT
 
@@ -72,22 +84,28 @@ class Gateway:
                 return None
             raise
 
-    async def create_pod(self, manifest: Json) -> Json:
-        # Strict: a misspelt field of the template is refused, not dropped.
-        path = collection_path("pods", manifest["metadata"]["namespace"])
+    async def create(self, plural: str, manifest: Json) -> Json:
+        # Strict: a misspelt field of a pod template is refused, not dropped.
+        path = collection_path(plural, manifest["metadata"]["namespace"])
         return await self._request("POST", path, manifest, {"fieldValidation": "Strict"})
+
+    async def replace(self, plural: str, body: Json) -> Json:
+        """Fails with a conflict unless the body's resourceVersion is the current one."""
+        metadata = body["metadata"]
+        return await self._request("PUT", f"{collection_path(plural, metadata['namespace'])}/{metadata['name']}", body)
+
+    async def delete_job(self, stored: StoredJob) -> None:
+        """Unless it has been edited since it was read."""
+        preconditions = {"uid": stored.ref.uid, "resourceVersion": stored.resource_version}
+        options: Json = {"preconditions": preconditions, "propagationPolicy": "Background"}
+        await self._delete(PLURAL, stored.ref.namespace, stored.ref.name, options)
 
     async def delete_pod(self, namespace: str, name: str, uid: str, grace_seconds: int | None) -> Json | None:
         """Returns the pod as it now is, or None if it was already gone."""
-        options: Json = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"uid": uid}}
+        options: Json = {"preconditions": {"uid": uid}}
         if grace_seconds is not None:
             options["gracePeriodSeconds"] = grace_seconds
-        try:
-            return await self._request("DELETE", f"{collection_path('pods', namespace)}/{name}", options)
-        except ApiError as error:
-            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-                return None
-            raise
+        return await self._delete("pods", namespace, name, options)
 
     async def write_status(self, stored: StoredJob, status: JobStatus) -> Json:
         """Fails with a conflict if the job has changed since it was read, so no decision rests on an old one."""
@@ -117,9 +135,30 @@ class Gateway:
         }
         await self._request("POST", collection_path("events", ref.namespace), body)
 
+    async def _delete(self, plural: str, namespace: str, name: str, options: Json) -> Json | None:
+        body = {"apiVersion": "v1", "kind": "DeleteOptions", **options}
+        try:
+            return await self._request("DELETE", f"{collection_path(plural, namespace)}/{name}", body)
+        except ApiError as error:
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                return None
+            raise
+
     async def _request(
         self, method: str, path: str, body: Json | None = None, query: dict[str, str] | None = None
     ) -> Json:
+        for _ in range(_THROTTLED_ATTEMPTS - 1):
+            try:
+                return await self._attempt(method, path, body, query)
+            except ApiError as error:
+                if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                    raise
+        return await self._attempt(method, path, body, query)
+
+    async def _attempt(self, method: str, path: str, body: Json | None, query: dict[str, str] | None) -> Json:
+        # A process that was frozen past its lease wakes in the middle of a pass, before any timer can stop it.
+        if method != "GET" and not self._may_write():
+            raise ApiError(0, "this replica does not hold the lease")
         request = await self._client.param_serialize(
             method,
             path,
@@ -136,10 +175,16 @@ class Gateway:
             raise ApiError(0, f"no answer from the API server: {str(error) or 'timed out'}") from None
         if response.status == HTTPStatus.UNAUTHORIZED:
             self._client.configuration.api_key = (await load_configuration()).api_key  # for the next attempt
+        if response.status == HTTPStatus.TOO_MANY_REQUESTS:
+            await asyncio.sleep(_retry_after(response.headers.get("Retry-After", "")))
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             raise ApiError(response.status, _refusal(data))
         answer: Json = json.loads(data)
         return answer
+
+
+def _retry_after(header: str) -> float:
+    return min(float(header), _MAX_RETRY_AFTER_SECONDS) if header.isdecimal() else 1
 
 
 def _refusal(data: bytes) -> str:

@@ -24,6 +24,14 @@ class Setback(JsonModel):
     until: float
 
 
+class Pace(JsonModel):
+    """Since when a job whose pods are up has stood at a step."""
+
+    step: int
+    since: float
+    slowest_step_seconds: float = 0
+
+
 class Memory(JsonModel):
     """status.internal. With the pods, it is all that a restarted operator needs."""
 
@@ -33,6 +41,10 @@ class Memory(JsonModel):
     revision: int = 0  # of the blueprint
     next_serial: int = 0
     ended: tuple[str, ...] = ()  # pods whose ending has been accounted for
+    blamed: tuple[str, ...] = ()  # of those, the ones that had not been told to go, and were not known to lack memory
+    out_of_memory: bool = False  # the cause of the newest failure
+    pace: Pace | None = None
+    lost_after: int | None = None  # the step that the job had reached, while a new group is loading a checkpoint
     setbacks: dict[str, Setback] = Field(default_factory=dict)  # by node
     last_resize: int = 0  # the generation of the newest one in status
     notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
@@ -58,6 +70,7 @@ class StoredJob:
     generation: int
     created: float
     deleting: bool
+    ttl_seconds: int | None  # holds even for a spec that cannot be read
     job: TrainingJob | Problem
     status: JobStatus
     memory: Memory
@@ -65,6 +78,14 @@ class StoredJob:
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def expiry(self) -> float | None:
+        """When a finished job is to be deleted."""
+        ending = self.status.condition(self.status.phase or "")
+        if not self.finished or self.ttl_seconds is None or ending is None:
+            return None
+        return (unix_time(ending.last_transition_time) or 0) + self.ttl_seconds
 
 
 def read_job(body: Json) -> StoredJob:
@@ -81,6 +102,7 @@ def read_job(body: Json) -> StoredJob:
         generation=metadata["generation"],
         created=unix_time(metadata["creationTimestamp"]) or 0,
         deleting="deletionTimestamp" in metadata,
+        ttl_seconds=body.get("spec", {}).get("ttlSecondsAfterFinished"),
         job=job,
         status=status,
         memory=Memory.model_validate(status.internal or {}),

@@ -1,4 +1,4 @@
-"""Makes one pod from a job's blueprint."""
+"""Makes what a job owns: its pods, from its blueprint, and its NetworkPolicy."""
 
 import copy
 import hashlib
@@ -9,6 +9,7 @@ from steadystep.contract import env
 from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import API_VERSION, JOB_LABEL, KIND, TrainingJob
 from steadystep_operator.kube.blueprint import OUTPUT_MOUNT, Blueprint, output_key, output_path
+from steadystep_operator.kube.options import OperatorPods
 from steadystep_operator.kube.pods import OUTPUT, REVISION, SERIAL
 from steadystep_operator.kube.resources import Json, affinity_terms
 
@@ -27,8 +28,7 @@ class Launch:
 
 def pod_name(job: TrainingJob, serial: int) -> str:
     """Not random: a creation that is repeated, because its answer was lost, cannot make a second pod."""
-    prefix = job.metadata.name[:_NAME_PREFIX_LENGTH].replace(".", "-").rstrip("-")
-    return f"{prefix}-{hashlib.sha256(job.metadata.uid.encode()).hexdigest()[:8]}-{serial}"
+    return f"{_unique_name(job)}-{serial}"
 
 
 def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: Launch, token: str) -> Json:
@@ -48,21 +48,62 @@ def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: 
     }
     if key := output_key(job):
         annotations[OUTPUT] = key
-    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
     metadata = {
         **blueprint.metadata,
         "name": name,
         "namespace": job.metadata.namespace,
         "labels": {**blueprint.metadata["labels"], JOB_LABEL: job.metadata.name},
         "annotations": annotations,
-        "ownerReferences": [{**owner, "controller": True, "blockOwnerDeletion": True}],
+        "ownerReferences": [{**_owner(job), "blockOwnerDeletion": True}],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
+def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
+    """Workers meet on ports that are chosen as they start, so the job's own pods may reach any."""
+    labels = {JOB_LABEL: job.metadata.name}
+    operator_pods = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator.namespace}},
+        "podSelector": {"matchLabels": {operator.label: operator.value}},
+    }
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {
+            "name": _unique_name(job),
+            "namespace": job.metadata.namespace,
+            "labels": labels,
+            "ownerReferences": [_owner(job)],
+        },
+        "spec": {
+            "podSelector": {"matchLabels": labels},
+            "policyTypes": ["Ingress"],
+            "ingress": [
+                {"from": [{"podSelector": {"matchLabels": labels}}]},
+                {"from": [operator_pods], "ports": [{"protocol": "TCP", "port": env.AGENT_PORT}]},
+            ],
+        },
+    }
+
+
+def _unique_name(job: TrainingJob) -> str:
+    prefix = job.metadata.name[:_NAME_PREFIX_LENGTH].replace(".", "-").rstrip("-")
+    return f"{prefix}-{hashlib.sha256(job.metadata.uid.encode()).hexdigest()[:8]}"
+
+
+def _owner(job: TrainingJob) -> Json:
+    metadata = job.metadata
+    return {"apiVersion": API_VERSION, "kind": KIND, "name": metadata.name, "uid": metadata.uid, "controller": True}
+
+
 def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: str) -> list[Json]:
     experiment = job.spec.experiment()
-    settings = JobSettings(job_id=job.metadata.uid, experiment=experiment, checkpoint=blueprint.checkpoint)
+    settings = JobSettings(
+        job_id=job.metadata.uid,
+        experiment=experiment,
+        checkpoint=blueprint.checkpoint,
+        shared_output=job.spec.checkpoint.claim_name is not None,
+    )
     values = {
         **env.plan_env(experiment, launch.replicas, job.spec.workers_per_replica, launch.node_rank),
         env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),

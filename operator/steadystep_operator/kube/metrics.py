@@ -18,7 +18,7 @@ _LABELS = ["namespace", "trainingjob"]
 _USUAL_CAUSES = ("scale", "drain", "failure")
 _GAUGES: tuple[_Figure, ...] = (
     ("replicas", "Pods in the group that trains.", lambda _, status: status.replicas or 0),
-    ("desired_replicas", "Pods wanted.", lambda spec, _: spec.replicas),
+    ("desired_replicas", "Pods wanted.", lambda spec, _: spec.wanted_replicas),
     ("world_size", "Worker processes in the group that trains.", lambda _, status: status.world_size or 0),
     ("step", "The last finished step.", lambda _, status: status.step or 0),
     ("total_steps", "The length of the run.", lambda _, status: status.total_steps),
@@ -68,11 +68,14 @@ class JobCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, statuses: Statuses, queue_depth: Callable[[], int]) -> None:
+    def __init__(self, statuses: Statuses, queue_depth: Callable[[], int], is_leading: Callable[[], bool]) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(JobCollector(statuses))
         ProcessCollector(registry=registry)
         Gauge("steadystep_operator_queue_depth", "Jobs that await a pass.", registry=registry).set_function(queue_depth)
+        Gauge("steadystep_operator_leader", "1 if this replica acts on jobs.", registry=registry).set_function(
+            is_leading
+        )
         self.reconcile_seconds = Histogram(
             "steadystep_operator_reconcile_duration_seconds",
             "The time of one pass over one job.",

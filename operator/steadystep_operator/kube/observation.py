@@ -54,8 +54,8 @@ class Observation:
     @property
     def wanted(self) -> int:
         spec = self.job.spec
-        if spec.replicas or self.pausable:
-            return spec.replicas
+        if spec.wanted_replicas or self.pausable:
+            return spec.wanted_replicas
         return max(spec.min_replicas, sum(member.willing for member in self.seated))
 
 
@@ -80,28 +80,11 @@ def as_replica(pod: Worker, memory: Memory, *, misplaced: bool) -> Replica:
     )
 
 
-def with_endings(seen: Observation) -> Observation:
-    """Account for each pod that has ended since the last pass, once, the earliest first."""
-    failures = seen.memory.failures
-    ended = [name for name in seen.memory.ended if name in seen.pods]
-    endings = [
-        ((pod.ending and pod.ending.time) or seen.now, name, pod)
-        for name, pod in seen.pods.items()
-        if name not in ended and (pod.ending or _reported_exit(seen.members[name]))
-    ]
-    for time, name, pod in sorted(endings, key=lambda ending: ending[:2]):
-        ended.append(name)
-        if fault := _fault(pod, seen.members[name]):
-            started = (pod.ending and pod.ending.started) or pod.created
-            failures = failures.after(fault, started=started, ended=time, step=_step(seen, seen.members[name]))
-    return replace(seen, memory=seen.memory.model_copy(update={"failures": failures, "ended": tuple(ended)}))
-
-
 def with_setbacks(seen: Observation) -> Observation:
     """Keep the job off nodes on which a pod could not run, so that its replacement goes elsewhere."""
     setbacks = {node: setback for node, setback in seen.memory.setbacks.items() if setback.until > seen.now}
     for name, pod in seen.pods.items():
-        if not pod.terminating and pod.node not in setbacks and (problem := _node_problem(pod, seen.members[name])):
+        if pod.node not in setbacks and (problem := _node_problem(pod, seen.members[name])):
             message = f"pod {name} on node {pod.node}: {problem.message}"
             setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=seen.now + SETBACK_SECONDS)
     return replace(seen, memory=seen.memory.model_copy(update={"setbacks": setbacks}))
@@ -128,28 +111,15 @@ def request_for(seen: Observation) -> Request:
     )
 
 
-def _reported_exit(member: Member) -> Exit | None:
+def reported_exit(member: Member) -> Exit | None:
     return member.report.exit if member.report else None
-
-
-def _fault(pod: Worker, member: Member) -> Exit | None:
-    """The ending, if it is to be held against the job."""
-    if pod.terminating or pod.disrupted or member.stopping or not member.wanted:
-        return None
-    ending = (pod.ending and pod.ending.exit) or _reported_exit(member)
-    if ending and ending.code == 0 and not member.in_phase("finished", "left"):
-        return Exit(code=1, message="the command ended before training had finished; does it call Run.train?")
-    return ending
-
-
-def _step(seen: Observation, member: Member) -> int:
-    progress = member.report.progress if member.report else None
-    return progress.step if progress else seen.status.step or 0
 
 
 def _node_problem(pod: Worker, member: Member) -> Problem | None:
     if pod.ending:
-        return (pod.problem or Problem("PodFailed", "it ended without running")) if not pod.ending.exit else None
-    if member.lost and not _reported_exit(member):
+        never_ran = not pod.ending.exit and not pod.terminating
+        return (pod.problem or Problem("PodFailed", "it ended without running")) if never_ran else None
+    # Also while it is terminating: on a dead node it stays so.
+    if member.lost and not reported_exit(member):
         return Problem("AgentSilent", "its agent does not answer; the node may be down, or the network closed")
-    return pod.problem if pod.unschedulable_since is not None and not member.wanted else None
+    return pod.problem if pod.unschedulable_since is not None and pod.live and not member.wanted else None

@@ -8,13 +8,13 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Coordinator
 from steadystep_operator.kube.blueprint import Blueprint, draw_blueprint
 from steadystep_operator.kube.cache import Cache
+from steadystep_operator.kube.endings import with_endings
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.observation import (
     Observation,
     as_replica,
     is_turned_down,
     with_blueprint,
-    with_endings,
     with_setbacks,
 )
 from steadystep_operator.kube.options import Options
@@ -48,11 +48,11 @@ class Observer:
 
     def claim_to_read(self, job: TrainingJob, now: float) -> str | None:
         known = self.claim and (self.claim.bound or now - self.claim.time < _CLAIM_RECHECK_SECONDS)
-        return None if known or not job.spec.replicas else job.spec.checkpoint.claim_name
+        return None if known or not job.spec.wanted_replicas else job.spec.checkpoint.claim_name
 
-    def pod_refused(self, job: TrainingJob, message: str, now: float) -> None:
+    def launch_refused(self, job: TrainingJob, problem: Problem, now: float) -> None:
         wait = min(2 * self._refusal.wait, _MAX_REFUSAL_WAIT_SECONDS) if self._refusal else 4
-        self._refusal = _Refusal(Problem("PodRefused", message), job.metadata.generation, wait, now + wait)
+        self._refusal = _Refusal(problem, job.metadata.generation, wait, now + wait)
 
     def pods_accepted(self) -> None:
         self._refusal = None
@@ -83,7 +83,7 @@ class Observer:
     def _obstacle(self, seen: Observation) -> Problem | None:
         job, refusal = seen.job, self._refusal
         if not seen.wanted:
-            self._locks.release(job.metadata.uid)
+            self._locks.release(job.metadata.uid)  # if it has begun, its status keeps the folder for it
             return None
         if problem := (self.claim and self.claim.obstacle) or self._locks.acquire(job, seen.now):
             return problem

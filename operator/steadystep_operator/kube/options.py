@@ -4,11 +4,28 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class LeaseName:
+    namespace: str
+    name: str
+
+
+@dataclass(frozen=True)
+class OperatorPods:
+    """How a NetworkPolicy tells the operator's pods from others."""
+
+    namespace: str
+    label: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Options:
     trainer_image: str | None = None
     trainer_image_pull_policy: str | None = None
     gpu_resource: str = "nvidia.com/gpu"
     namespaces: tuple[str, ...] = ()  # none: all
+    lease: LeaseName | None = None  # None: this is the only replica
+    network_policy_peer: OperatorPods | None = None  # None: jobs get no NetworkPolicy
     metrics_host: str = "127.0.0.1"
     metrics_port: int = 8080
 

@@ -18,8 +18,12 @@ class Placement:
         self._expected: dict[str, Mapping[str, str]] = {}  # by job: the node of each pod that is being created
         self._grants: dict[str, Grant] = {}
         self._stale = False
-        cache.nodes.listeners.append(lambda _old, _new: self._invalidate())
+        cache.nodes.listeners.append(self._on_node)
         cache.pods.listeners.append(self._on_pod)
+
+    def close(self) -> None:
+        self._cache.nodes.listeners.remove(self._on_node)
+        self._cache.pods.listeners.remove(self._on_pod)
 
     def submit(self, request: Request) -> None:
         if self._expected.pop(request.key, None) or self._requests.get(request.key) != request:
@@ -46,6 +50,9 @@ class Placement:
                 if other != key and grant != before.get(other):
                     self._wake(other)
         return self._grants[key]
+
+    def _on_node(self, _old: Node | None, _new: Node | None) -> None:
+        self._invalidate()
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if (old and old.usage) != (new and new.usage):

@@ -18,6 +18,7 @@ REVISION = f"{GROUP}/revision"  # annotation: of the blueprint that the pod was 
 OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_LOST_WITH_NODE = ("ContainerStatusUnknown", "Unknown")  # what a kubelet says of containers after a reboot
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Ending:
     report: Report | None = None  # the agent's last, and no more trustworthy than the pod
     started: float | None = None
     time: float | None = None
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Worker:
     ending: Ending | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
     deadline: float | None = None  # of its deletion
-    disrupted: bool = False  # evicted or preempted
+    disrupted: bool = False  # evicted, preempted or lost with its node
     unschedulable_since: float | None = None
     problem: Problem | None = None
 
@@ -112,7 +114,9 @@ def _read_worker(body: Json) -> Worker | None:
         ending=_ending(status, state),
         lingering="terminated" in state and any("terminated" not in other for other in states.values()),
         deadline=unix_time(metadata.get("deletionTimestamp")),
-        disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True" or status.get("reason") == "Evicted",
+        disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True"
+        or status.get("reason") == "Evicted"
+        or state.get("terminated", {}).get("reason") in _LOST_WITH_NODE,
         unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
         problem=Problem("Unschedulable", scheduled.get("message", "")) if unschedulable else _problem(status),
     )
@@ -147,9 +151,10 @@ def _ending(status: Json, trainer_state: Json) -> Ending | None:
         with contextlib.suppress(ValueError):
             report = Report.model_validate_json(terminated.get("message", ""))
         outcome = report.exit if report and report.exit else _exit("the trainer container", terminated)
-        if outcome.code and terminated.get("reason") == "OOMKilled":
-            outcome = _exit("the trainer container", {**terminated, "exitCode": outcome.code, "message": ""})
-        return Ending(outcome, report, unix_time(terminated.get("startedAt")), unix_time(terminated.get("finishedAt")))
+        started, finished = unix_time(terminated.get("startedAt")), unix_time(terminated.get("finishedAt"))
+        return Ending(
+            outcome, report, started, finished, bool(outcome.code) and terminated.get("reason") == "OOMKilled"
+        )
     if status.get("phase") not in ("Succeeded", "Failed"):
         return None
     for container in status.get("initContainerStatuses", ()):

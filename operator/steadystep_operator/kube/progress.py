@@ -1,13 +1,15 @@
 """Takes what the workers report into a job's status. Pure."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from steadystep_operator.api.status import MAX_RESIZES, JobStatus, ResizeRecord
 from steadystep_operator.coordination.coordinator import newest_progress
+from steadystep_operator.kube.conditions import timestamp, with_condition
 from steadystep_operator.kube.observation import Observation
-from steadystep_operator.kube.problem import Event
+from steadystep_operator.kube.problem import Event, Problem
 
+STORAGE_HEALTHY = "StorageHealthy"
+_STORAGE_REASONS = ("CheckpointFailed", "StepLogFailed", "StorageNotShared")
 _FAST_CHANGING = (
     "step",
     "total_steps",
@@ -20,13 +22,9 @@ _FAST_CHANGING = (
 )
 
 
-def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
 def without_progress(status: JobStatus) -> JobStatus:
     """What is left is worth a write at once. Notices go with the progress, so that a pod cannot force writes."""
-    internal = {**(status.internal or {}), "notices": None}
+    internal = {**(status.internal or {}), "notices": None, "pace": None}
     return status.model_copy(update={**dict.fromkeys(_FAST_CHANGING), "internal": internal})
 
 
@@ -64,6 +62,24 @@ def with_progress(seen: Observation) -> Observation:
         status=status.model_copy(update={"resizes": records[-MAX_RESIZES:], "resize_counts": counts}),
         memory=seen.memory.model_copy(update={"last_resize": max(resizes, default=seen.memory.last_resize)}),
     )
+
+
+def with_storage_health(seen: Observation) -> Observation:
+    """The main worker's last word stands until another replaces it: through a pause, and an operator's restart."""
+    words = [
+        (member.running, report.generation, report.storage_problem)
+        for name, member in seen.members.items()
+        if name in seen.memory.roster.members and (report := member.report)
+        # What a pod leaves behind when it ends has no room for a problem, so that clears none.
+        if report.storage_problem or (report.is_main and (member.running or report.phase == "finished"))
+    ]
+    if not words:
+        return seen
+    *_, notice = max(words, key=lambda word: (word[0], word[1], word[2] is not None))
+    why = Problem("NoneReported", "")
+    if notice:
+        why = Problem(notice.reason if notice.reason in _STORAGE_REASONS else "StorageFailed", notice.message)
+    return replace(seen, status=with_condition(seen.status, STORAGE_HEALTHY, notice is None, why, seen.now))
 
 
 def with_notices(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:

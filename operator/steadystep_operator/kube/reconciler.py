@@ -4,16 +4,16 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import PLURAL, TrainingJob
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.decision import Decision, decide, leftovers
+from steadystep_operator.kube.followed import FollowedJob
 from steadystep_operator.kube.gateway import ApiError, Gateway
 from steadystep_operator.kube.jobs import JobRef, Memory, StoredJob
-from steadystep_operator.kube.manifest import Launch, pod_manifest, pod_name
+from steadystep_operator.kube.manifest import Launch, network_policy, pod_manifest, pod_name
 from steadystep_operator.kube.observation import Observation, request_for
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.options import Options
@@ -28,19 +28,8 @@ from steadystep_operator.kube.workqueue import WorkQueue
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0  # between status writes that only tell of progress
-_REPEAT_SECONDS = 300.0  # before the same warning is posted again
 _SIDECAR_GRACE_SECONDS = 10
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-
-@dataclass
-class _Followed:
-    """An unfinished job."""
-
-    observer: Observer
-    status: JobStatus  # the newest, which may be ahead of the saved one in its progress
-    saved_at: float = 0
-    warned: dict[Event, float] = field(default_factory=dict)
 
 
 class Reconciler:
@@ -54,7 +43,7 @@ class Reconciler:
         self._clock = clock
         self._placement = Placement(cache, queue.add)
         self._locks = OutputLocks(cache)
-        self._followed: dict[str, _Followed] = {}
+        self._followed: dict[str, FollowedJob] = {}
         cache.jobs.listeners.append(self._on_job)
         cache.pods.listeners.append(self._on_pod)
 
@@ -74,6 +63,9 @@ class Reconciler:
     def close(self) -> None:
         for uid in list(self._followed):
             self._forget(uid)
+        self._placement.close()
+        self._cache.jobs.listeners.remove(self._on_job)
+        self._cache.pods.listeners.remove(self._on_pod)
 
     async def reconcile(self, uid: str) -> None:
         await self._read_claim(uid)
@@ -82,7 +74,7 @@ class Reconciler:
             self._forget(uid)  # the garbage collector removes its pods
         elif stored.finished:
             self._forget(uid)
-            await self._remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
+            await self._clear_away(stored)
         elif isinstance(stored.job, Problem):
             self._forget(uid)
             status = unreadable_status(stored, stored.job, self._clock())
@@ -90,6 +82,18 @@ class Reconciler:
                 await self._post(stored.ref, events_between(stored.status, status))
         else:
             await self._advance(stored, stored.job)
+
+    async def _clear_away(self, stored: StoredJob) -> None:
+        uid = stored.ref.uid
+        await self._remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
+        if stored.status.observed_generation != stored.generation:
+            # `kubectl wait` does not believe the conditions of an earlier generation.
+            await self._save(stored, stored.status.model_copy(update={"observed_generation": stored.generation}))
+        elif stored.expiry is not None and stored.expiry > self._clock():
+            self._queue.add_after(uid, stored.expiry - self._clock())
+        elif stored.expiry is not None:
+            await self._gateway.delete_job(stored)
+            log.info("%s: deleted, as its ttlSecondsAfterFinished has passed", stored.ref)
 
     async def _advance(self, stored: StoredJob, job: TrainingJob) -> None:
         uid = stored.ref.uid
@@ -102,6 +106,9 @@ class Reconciler:
 
         wait = self._wait_before_saving(stored, decision, seen.now)
         if wait == 0:
+            if not followed.writes.spend(seen.now):
+                self._queue.add_after(uid, followed.writes.refill_seconds)
+                return
             if not await self._save(stored, decision.status):
                 return
             followed.saved_at = seen.now
@@ -114,7 +121,7 @@ class Reconciler:
             await self._launch(job, seen.memory, decision.launches)
         finally:
             if wait == 0:
-                await self._post(stored.ref, [*decision.notices, *events_between(stored.status, decision.status)])
+                await self._post(stored.ref, followed.events_to_post(stored.status, decision, seen.now))
 
     def _observe(self, stored: StoredJob, job: TrainingJob) -> Observation:
         followed = self._follow(stored)
@@ -171,11 +178,14 @@ class Reconciler:
         uid, namespace = job.metadata.uid, job.metadata.namespace
         observer = self._followed[uid].observer
         self._queue.add(uid)
+        if problem := await self._close_ports(job):
+            observer.launch_refused(job, problem, self._clock())
+            return
         for launch in launches:
             manifest = pod_manifest(job, memory.blueprint, memory.revision, launch, token=secrets.token_hex(32))
             name = manifest["metadata"]["name"]
             try:
-                self._cache.pods.put(await self._gateway.create_pod(manifest))
+                self._cache.pods.put(await self._gateway.create("pods", manifest))
             except ApiError as error:
                 if error.status == HTTPStatus.CONFLICT and (body := await self._gateway.get("pods", namespace, name)):
                     self._cache.pods.put(body)  # an earlier attempt went through, though its answer was lost
@@ -183,32 +193,36 @@ class Reconciler:
                         return
                 elif error.status not in _REFUSALS:
                     raise
-                observer.pod_refused(job, str(error), self._clock())
+                observer.launch_refused(job, Problem("PodRefused", str(error)), self._clock())
                 return
             log.info("%s/%s: made pod %s for node %s", namespace, job.metadata.name, name, launch.node)
         observer.pods_accepted()
 
+    async def _close_ports(self, job: TrainingJob) -> Problem | None:
+        """Before every launch, so that no pod starts without the policy even if someone has deleted it."""
+        if peer := self._options.network_policy_peer:
+            try:
+                await self._gateway.create("networkpolicies", network_policy(job, peer))
+            except ApiError as error:
+                if error.status in _REFUSALS:
+                    return Problem("NetworkPolicyRefused", str(error))
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+        return None
+
     async def _post(self, ref: JobRef, events: Iterable[Event]) -> None:
-        now, followed = self._clock(), self._followed.get(ref.uid)
-        warned = {event: at for event, at in followed.warned.items() if now - at < _REPEAT_SECONDS} if followed else {}
         for event in events:
-            if event in warned:
-                continue
-            if event.warning:
-                warned[event] = now
             log.info("%s: %s: %.300r", ref, event.reason, event.message)
             try:
                 await self._gateway.post_event(ref, event)
             except ApiError as error:
                 log.warning("%s: an event was not recorded: %s", ref, error)
-        if followed:
-            followed.warned = warned
 
-    def _follow(self, stored: StoredJob) -> _Followed:
+    def _follow(self, stored: StoredJob) -> FollowedJob:
         uid = stored.ref.uid
         if uid not in self._followed:
             observer = Observer(self._cache, self._locks, self._options, on_news=lambda: self._queue.add(uid))
-            self._followed[uid] = _Followed(observer, stored.status)
+            self._followed[uid] = FollowedJob(observer, stored.status)
         return self._followed[uid]
 
     def _forget(self, uid: str) -> None:

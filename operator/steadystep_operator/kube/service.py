@@ -1,109 +1,130 @@
-"""The operator's process: its endpoints, its watches and the loops that work off the queue."""
+"""The operator's process: its endpoints, its picture of the cluster, and its turns as the leader."""
 
 import asyncio
 import contextlib
 import logging
-from collections import Counter
+import signal
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
 import yaml
 from aiohttp import web
+from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.config.config_exception import ConfigException
 from prometheus_client.exposition import choose_encoder
 
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.gateway import ApiError, Gateway, load_configuration
+from steadystep_operator.kube.lease import Lease
 from steadystep_operator.kube.metrics import Metrics
 from steadystep_operator.kube.options import Options, StartupError
-from steadystep_operator.kube.reconciler import Reconciler
-from steadystep_operator.kube.watches import list_everything, watch
-from steadystep_operator.kube.workqueue import WorkQueue
+from steadystep_operator.kube.term import Term
+from steadystep_operator.kube.watches import list_everything, start_watches
 
 log = logging.getLogger(__name__)
 
 RELIST_SECONDS = 60
-_CONCURRENT_PASSES = 16
-_MAX_RETRY_SECONDS = 15
+_LIST_RETRY_SECONDS = 3
 
 
 def serve(options: Options) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("kopf").setLevel(logging.WARNING)
+    logging.getLogger("kopf").setLevel(logging.ERROR)  # it warns that signals do not reach its thread
     asyncio.run(_serve(options))
 
 
 async def _serve(options: Options) -> None:
     try:
-        gateway = Gateway(await load_configuration())
+        configuration = await load_configuration()
     except (ConfigException, OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
         # The last three are what the client raises for a file that is YAML but no kubeconfig.
         raise StartupError(f"no cluster to run against; set KUBECONFIG to a valid kubeconfig ({error})") from None
-    try:
-        await _Service(gateway, options).run()
-    finally:
-        await gateway.close()
+    running = asyncio.create_task(_Service(configuration, options).run())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    with contextlib.suppress(asyncio.CancelledError):
+        await running
 
 
 class _Service:
-    def __init__(self, gateway: Gateway, options: Options) -> None:
-        self._gateway = gateway
+    def __init__(self, configuration: Configuration, options: Options) -> None:
         self._options = options
+        self._lease_gateway = Gateway(configuration)  # its own connections, so a renewal never queues behind passes
+        self._lease = Lease(self._lease_gateway, options.lease) if options.lease else None
+        self._gateway = Gateway(configuration, may_write=lambda: self._lease is None or self._lease.held)
         self._cache = Cache()
-        self._queue = WorkQueue()
-        self._reconciler = Reconciler(self._cache, gateway, self._queue, options)
-        self._metrics = Metrics(self._reconciler.statuses, lambda: len(self._queue))
-        self._failures: Counter[str] = Counter()
-        self._loops: list[asyncio.Task[None]] = []
+        self._term: Term | None = None
+        self._ready = False
+        self._metrics = Metrics(
+            statuses=lambda: self._term.reconciler.statuses() if self._term else (),
+            queue_depth=lambda: len(self._term.queue) if self._term else 0,
+            is_leading=lambda: self._term is not None,
+        )
 
     async def run(self) -> None:
-        async with self._endpoints():
+        try:
+            async with self._endpoints():
+                await self._connect()
+                start_watches(self._cache, self._options.namespaces)
+                self._ready = True
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._relist())
+                    tasks.create_task(self._take_turns(self._lease) if self._lease else self._act())
+        finally:
+            if self._lease and self._ready:
+                await self._lease.release()
+            await self._gateway.close()
+            await self._lease_gateway.close()
+
+    async def _connect(self) -> None:
+        """A server that is overloaded is waited for. Any other failure is likelier a mistake in the set-up."""
+        while True:
             try:
                 await list_everything(self._cache, self._gateway, self._options.namespaces)
+                if self._lease:
+                    await self._lease.read()
+                return
             except ApiError as error:
-                missing = error.status == HTTPStatus.NOT_FOUND
-                raise StartupError("the TrainingJob CRD is not installed" if missing else str(error)) from None
-            self._reconciler.survey()
-            self._loops = [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_PASSES)]
-            self._loops.append(asyncio.create_task(self._relist()))
-            log.info("Following %d jobs on %d nodes", len(self._cache.jobs), len(self._cache.nodes))
-            try:
-                await watch(self._cache, self._options.namespaces, on_stop=self._stop)
-            finally:
-                self._stop()
+                if not error.is_overload:
+                    missing = error.status == HTTPStatus.NOT_FOUND
+                    raise StartupError("the TrainingJob CRD is not installed" if missing else str(error)) from None
+                log.warning("Waiting for the API server: %s", error)
+            await asyncio.sleep(_LIST_RETRY_SECONDS)
 
-    def _stop(self) -> None:
-        for loop in self._loops:
-            loop.cancel()
-        self._reconciler.close()
-
-    async def _work(self) -> None:
+    async def _take_turns(self, lease: Lease) -> None:
         while True:
-            uid = await self._queue.take()
-            try:
-                with self._metrics.reconcile_seconds.time():
-                    await self._reconciler.reconcile(uid)
-            except Exception as error:  # whatever is wrong with one job, the others go on
-                stored = self._cache.jobs.get(uid)
-                log.error("%s: %r", stored.ref if stored else uid, error, exc_info=not isinstance(error, ApiError))
-                self._metrics.reconcile_errors.inc()
-                self._failures[uid] += 1
-                self._queue.retry(uid, min(0.1 * 2 ** min(self._failures[uid], 10), _MAX_RETRY_SECONDS))
-            else:
-                del self._failures[uid]
-                self._queue.done(uid)
-            await asyncio.sleep(0)  # a pass with nothing to write never yields
+            await lease.acquire()
+            async with asyncio.TaskGroup() as tasks:
+                acting = tasks.create_task(self._take_over())
+                await lease.keep()
+                acting.cancel()
+
+    async def _take_over(self) -> None:
+        await self._list()  # the watches may not have shown the last leader's last pods
+        await self._act()
+
+    async def _act(self) -> None:
+        self._term = Term(self._cache, self._gateway, self._metrics, self._options)
+        try:
+            await self._term.run()
+        finally:
+            self._term = None
 
     async def _relist(self) -> None:
         while True:
             await asyncio.sleep(RELIST_SECONDS)
+            await self._list()
+            if self._term:
+                self._term.revisit_all()
+
+    async def _list(self) -> None:
+        while True:
             try:
-                await list_everything(self._cache, self._gateway, self._options.namespaces)
+                return await list_everything(self._cache, self._gateway, self._options.namespaces)
             except Exception as error:
                 log.error("Listing failed: %r", error, exc_info=not isinstance(error, ApiError))
                 self._metrics.list_errors.inc()
-            for uid in self._cache.jobs:
-                self._queue.add(uid)
+            await asyncio.sleep(_LIST_RETRY_SECONDS)
 
     @contextlib.asynccontextmanager
     async def _endpoints(self) -> AsyncIterator[None]:
@@ -128,10 +149,10 @@ class _Service:
         return web.Response(body=encode(self._metrics.registry), headers={"Content-Type": content_type})
 
     async def _health(self, _: web.Request) -> web.Response:
-        return _verdict(not any(loop.done() for loop in self._loops))
+        return _verdict(True)  # the event loop answers, and any loop that fails ends the process
 
     async def _readiness(self, _: web.Request) -> web.Response:
-        return _verdict(bool(self._loops))
+        return _verdict(self._ready)
 
 
 def _verdict(good: bool) -> web.Response:

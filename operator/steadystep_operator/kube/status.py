@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.allocation.snapshot import Grant
-from steadystep_operator.api.status import Condition, JobPhase, JobStatus
+from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import JOB_LABEL
 from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.kube.blueprint import output_path
+from steadystep_operator.kube.conditions import clipped, with_condition
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.problem import Event, Problem
-from steadystep_operator.kube.progress import timestamp
+from steadystep_operator.kube.progress import STORAGE_HEALTHY
+from steadystep_operator.kube.stall import stall
 
-_MAX_MESSAGE = 4000
+_OUT_OF_MEMORY = "OOMKilled"
 _NO_CLAIM = Problem(
     "NoClaim", "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
 )
-_CANNOT_PAUSE = Problem(
-    "CannotPause", "replicas is 0, but without spec.checkpoint.claimName a pause would lose the run, so it trains on"
-)
+_CANNOT_PAUSE = Problem("CannotPause", "without spec.checkpoint.claimName a pause would lose the run, so it trains on")
 
 
 def live_status(seen: Observation, grant: Grant) -> JobStatus:
@@ -43,7 +43,7 @@ def live_status(seen: Observation, grant: Grant) -> JobStatus:
         ("Succeeded", False, state),
         ("Failed", False, state),
     ):
-        status = _with_condition(status, kind, holds, why, seen.now)
+        status = with_condition(status, kind, holds, why, seen.now)
     return status
 
 
@@ -52,7 +52,8 @@ def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
         why = Problem("Completed", f"training finished at step {seen.status.step or 0}")
     else:
         failures = seen.memory.failures
-        why = Problem("CannotRun" if failures.permanent else "BackoffLimitExceeded", failures.message)
+        exhausted = _OUT_OF_MEMORY if seen.memory.out_of_memory else "BackoffLimitExceeded"
+        why = Problem("CannotRun" if failures.permanent else exhausted, failures.message)
     return _ended(_described(seen, "Succeeded" if succeeded else "Failed", why), why, seen.now)
 
 
@@ -61,7 +62,7 @@ def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobSta
     status = stored.status.model_copy(
         update={
             "reason": problem.reason,
-            "message": _clipped(problem.message),
+            "message": clipped(problem.message),
             "observed_generation": stored.generation,
         }
     )
@@ -83,6 +84,11 @@ def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
         yield Event("Succeeded", new.message or "")
     elif new.reason and (new.reason, new.failures) != (old.reason, old.failures):
         yield Event(new.reason, new.message or "", warning=True)
+    before, after = _storage_problem(old), _storage_problem(new)
+    if after and after.reason not in (new.reason, before and before.reason):
+        yield Event(after.reason, after.message, warning=True)
+    elif before and not after:
+        yield Event("StorageRecovered", "the output can be written again")
     if new.replicas and not old.replicas:
         yield Event("Started", f"training on {new.world_size} workers")
     if new.phase != old.phase and new.phase == "Suspended":
@@ -107,7 +113,7 @@ def _phase(seen: Observation, grant: Grant) -> JobPhase:
 def _problem(seen: Observation, grant: Grant) -> Problem | None:
     """The one thing that most holds the job back."""
     spec, memory = seen.job.spec, seen.memory
-    if not spec.replicas:
+    if not spec.wanted_replicas:
         return None if seen.pausable else _CANNOT_PAUSE
     if training_finished(seen.members):
         return None
@@ -117,14 +123,23 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
         if pod.live and pod.problem:
             return Problem(pod.problem.reason, f"pod {name}: {pod.problem.message}")
     # Up to the moment at which the replacements train, so that a script that fails at once shows all along.
-    retrying = seen.now < memory.failures.retry_at or (seen.status.reason == "BackOff" and not seen.seated)
-    if retrying and (grant.size or seen.now < memory.failures.retry_at):
+    reason = _OUT_OF_MEMORY if memory.out_of_memory else "BackOff"
+    is_news = memory.failures.count > (seen.status.failures or 0)
+    unreplaced = seen.status.reason == reason and len(seen.seated) < grant.size
+    if is_news or unreplaced or seen.now < memory.failures.retry_at:
         count = f"failure {memory.failures.count} of {spec.backoff_limit} allowed"
-        return Problem("BackOff", f"{count}: {memory.failures.message}")
+        return Problem(reason, f"{count}: {memory.failures.message}")
+    if problem := (_storage_problem(seen.status) if seen.seated else None) or stall(seen):
+        return problem
     if grant.shortfall and memory.setbacks:
         setback = max(memory.setbacks.values(), key=lambda setback: setback.until)
         return Problem(setback.reason, setback.message)
     return Problem("InsufficientCapacity", grant.shortfall) if grant.shortfall else None
+
+
+def _storage_problem(status: JobStatus) -> Problem | None:
+    health = status.condition(STORAGE_HEALTHY)
+    return Problem(health.reason, health.message) if health and health.status == "False" else None
 
 
 def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> JobStatus:
@@ -133,7 +148,7 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> J
         update={
             "phase": phase,
             "reason": problem.reason if problem else None,
-            "message": _clipped(problem.message) if problem else None,
+            "message": clipped(problem.message) if problem else None,
             "observed_generation": job.metadata.generation,
             "selector": f"{JOB_LABEL}={job.metadata.name}",
             "step": seen.status.step or 0,
@@ -144,29 +159,11 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> J
         }
     )
     why = Problem("OnClaim", f"the output is in {output_path(job)} on the claim {claim}") if claim else _NO_CLAIM
-    return _with_condition(status, "DurableOutput", claim is not None, why, seen.now)
+    return with_condition(status, "DurableOutput", claim is not None, why, seen.now)
 
 
 def _ended(status: JobStatus, why: Problem, now: float) -> JobStatus:
     for kind in ("Allocated", "Running", "Suspended", "Succeeded", "Failed"):
         holds = kind == status.phase
-        status = _with_condition(status, kind, holds, why if holds else Problem(str(status.phase), ""), now)
+        status = with_condition(status, kind, holds, why if holds else Problem(str(status.phase), ""), now)
     return status.model_copy(update={"replicas": 0})
-
-
-def _with_condition(status: JobStatus, kind: str, holds: bool, why: Problem, now: float) -> JobStatus:
-    conditions = {condition.type: condition for condition in status.conditions}
-    before = conditions.get(kind)
-    unchanged = before is not None and before.status == str(holds)
-    conditions[kind] = Condition(
-        type=kind,
-        status="True" if holds else "False",
-        reason=why.reason,
-        message=_clipped(why.message),
-        last_transition_time=before.last_transition_time if before and unchanged else timestamp(now),
-    )
-    return status.model_copy(update={"conditions": list(conditions.values())})
-
-
-def _clipped(message: str) -> str:
-    return message[:_MAX_MESSAGE]

@@ -1,6 +1,8 @@
-"""Whether a job may write where it wants to: its claim exists, and no other job is writing to the same folder."""
+"""Whether a job may write where it wants to: its claim exists, and no other job is using the folder."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.blueprint import output_key, output_path
@@ -38,19 +40,23 @@ class Claim:
 
 
 class OutputLocks:
-    """Pods are the lasting record of who writes where. This covers the time in which a job is making them."""
+    """A folder is a job's from its first pod until the job is finished or deleted and its pods have ended.
+
+    Statuses and pods are the lasting record. The holders in memory cover the time in which a job makes its first pod.
+    """
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._holders: dict[tuple[str, str], str] = {}
+        self._holders: dict[str, PurePosixPath] = {}  # by job
 
     def acquire(self, job: TrainingJob, now: float) -> Problem | None:
-        key, namespace, uid = output_key(job), job.metadata.namespace, job.metadata.uid
-        if key is None:
+        place, uid = _place(job.metadata.namespace, output_key(job)), job.metadata.uid
+        if place is None or uid in self._holders:
             return None
-        holder = self._holders.get((namespace, key)) or self._other_writer(job, key, now) or uid
-        if holder == uid:
-            self._holders[namespace, key] = uid
+        users = (user for user, used in self._places_in_use(now) if user != uid and used and _overlap(place, used))
+        holder = next(users, None)
+        if holder is None:
+            self._holders[uid] = place
             return None
         other = self._cache.jobs.get(holder)
         user = f"the job {other.ref.name}" if other else "the pods of a deleted job"
@@ -60,14 +66,24 @@ class OutputLocks:
         )
 
     def release(self, uid: str) -> None:
-        self._holders = {place: holder for place, holder in self._holders.items() if holder != uid}
+        self._holders.pop(uid, None)
 
-    def _other_writer(self, job: TrainingJob, key: str, now: float) -> str | None:
+    def _places_in_use(self, now: float) -> Iterator[tuple[str, PurePosixPath | None]]:
+        yield from self._holders.items()
+        for uid, stored in self._cache.jobs.items():
+            is_live = not stored.finished and not stored.deleting
+            if is_live and stored.memory.next_serial and isinstance(stored.job, TrainingJob):
+                yield uid, _place(stored.ref.namespace, output_key(stored.job))
         for pod in self._cache.pods.values():
-            worker = pod.worker
-            if not worker or (pod.namespace, worker.output) != (job.metadata.namespace, key) or worker.ending:
-                continue
             # Past its deadline a pod has been killed, or its node is dead.
-            if worker.job_uid != job.metadata.uid and (worker.deadline is None or worker.deadline > now):
-                return worker.job_uid
-        return None
+            if (worker := pod.worker) and not worker.ending and (worker.deadline is None or worker.deadline > now):
+                yield worker.job_uid, _place(pod.namespace, worker.output)
+
+
+def _place(namespace: str, key: str | None) -> PurePosixPath | None:
+    # Not joined as paths: a key from a pod's annotation could be absolute, and so name another namespace.
+    return PurePosixPath(f"{namespace}/{key}") if key else None
+
+
+def _overlap(one: PurePosixPath, other: PurePosixPath) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)

@@ -1,6 +1,11 @@
 """Fills the cache: kopf's watches for speed, and full lists for what watches miss."""
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+import itertools
+import logging
+import threading
+import time
 from http import HTTPStatus
 from typing import Any
 
@@ -9,6 +14,10 @@ import kopf
 from steadystep_operator.api.trainingjob import GROUP, PLURAL, VERSION
 from steadystep_operator.kube.cache import Cache, Store
 from steadystep_operator.kube.gateway import ApiError, Gateway, load_configuration
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 3
 
 
 async def list_everything(cache: Cache, gateway: Gateway, namespaces: tuple[str, ...]) -> None:
@@ -33,21 +42,41 @@ async def _list(store: Store[Any], gateway: Gateway, plural: str, namespaces: tu
     store.prune(listed, min(versions))
 
 
-async def watch(cache: Cache, namespaces: tuple[str, ...], on_stop: Callable[[], None]) -> None:
-    """Returns on SIGTERM or SIGINT."""
+def start_watches(cache: Cache, namespaces: tuple[str, ...]) -> None:
+    """For the rest of the process's life.
+
+    On a thread and a loop of their own, since kopf takes over the signals and, when it stops, cancels every task.
+    """
+    arguments = (asyncio.get_running_loop(), cache, namespaces)
+    threading.Thread(target=_keep_watching, args=arguments, name="watches", daemon=True).start()
+
+
+def _keep_watching(cache_loop: asyncio.AbstractEventLoop, cache: Cache, namespaces: tuple[str, ...]) -> None:
+    while not cache_loop.is_closed():
+        try:
+            asyncio.run(_watch(cache_loop, cache, namespaces))
+        except Exception as error:
+            log.warning("The watches failed, and will start again: %r", error)
+        time.sleep(_RETRY_SECONDS)
+
+
+async def _watch(cache_loop: asyncio.AbstractEventLoop, cache: Cache, namespaces: tuple[str, ...]) -> None:
+    async def hand_over(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+        # Must return None: kopf patches anything else into the object's status.
+        with contextlib.suppress(RuntimeError):  # the process is ending
+            cache_loop.call_soon_threadsafe(_record, param, event)
+
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
-    kopf.on.event(GROUP, VERSION, PLURAL, id="jobs", param=cache.jobs, registry=registry)(_record)
-    kopf.on.event("", "v1", "pods", id="pods", param=cache.pods, registry=registry)(_record)
-    kopf.on.event("", "v1", "nodes", id="nodes", param=cache.nodes, registry=registry)(_record)
-
-    @kopf.on.cleanup(registry=registry)
-    async def stop(**_: Any) -> None:
-        on_stop()
+    kopf.on.event(GROUP, VERSION, PLURAL, id="jobs", param=cache.jobs, registry=registry)(hand_over)
+    kopf.on.event("", "v1", "pods", id="pods", param=cache.pods, registry=registry)(hand_over)
+    kopf.on.event("", "v1", "nodes", id="nodes", param=cache.nodes, registry=registry)(hand_over)
 
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need to list CRDs and namespaces
     settings.posting.enabled = False
+    settings.process.ultimate_exiting_timeout = None
+    settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)  # by default it gives up within a minute
     settings.watching.server_timeout = 600
     settings.watching.client_timeout = 660
     settings.watching.connect_timeout = 30
@@ -56,12 +85,11 @@ async def watch(cache: Cache, namespaces: tuple[str, ...], on_stop: Callable[[],
     )
 
 
-async def _record(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
-    # Must return None: kopf patches anything else into the object's status.
+def _record(store: Store[Any], event: kopf.RawEvent) -> None:
     if event["type"] == "DELETED":
-        param.remove(event["object"]["metadata"]["uid"])
+        store.remove(event["object"]["metadata"]["uid"])
     else:
-        param.put(event["object"])
+        store.put(dict(event["object"]))
 
 
 async def _login(**_: Any) -> kopf.ConnectionInfo:
