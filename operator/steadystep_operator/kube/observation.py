@@ -16,6 +16,7 @@ from steadystep_operator.kube.pods import Worker
 from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.resources import pod_constraints, pod_needs
 
+AGENT_SILENT = "AgentSilent"
 UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
 SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
 
@@ -121,5 +122,5 @@ def _node_problem(pod: Worker, member: Member) -> Problem | None:
         return (pod.problem or Problem("PodFailed", "it ended without running")) if never_ran else None
     # Also while it is terminating: on a dead node it stays so.
     if member.lost and not reported_exit(member):
-        return Problem("AgentSilent", "its agent does not answer; the node may be down, or the network closed")
+        return Problem(AGENT_SILENT, "its agent does not answer; the node may be down, or the network closed")
     return pod.problem if pod.unschedulable_since is not None and pod.live and not member.wanted else None

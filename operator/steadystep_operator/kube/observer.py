@@ -9,8 +9,9 @@ from steadystep_operator.coordination.coordinator import Coordinator
 from steadystep_operator.kube.blueprint import Blueprint, draw_blueprint
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.endings import with_endings
-from steadystep_operator.kube.jobs import StoredJob
+from steadystep_operator.kube.jobs import Memory, StoredJob
 from steadystep_operator.kube.observation import (
+    AGENT_SILENT,
     Observation,
     as_replica,
     is_turned_down,
@@ -61,7 +62,7 @@ class Observer:
         pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
         drawn = self._draw(job)
         memory = with_blueprint(stored.memory, drawn if isinstance(drawn, Blueprint) else None, pods)
-        replicas = [as_replica(pod, memory, misplaced=self._is_misplaced(pod, now)) for pod in pods]
+        replicas = [as_replica(pod, memory, misplaced=self._is_misplaced(pod, memory, now)) for pod in pods]
         seen = Observation(
             job=job,
             created=stored.created,
@@ -101,6 +102,9 @@ class Observer:
             pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
         )
 
-    def _is_misplaced(self, pod: Worker, now: float) -> bool:
+    def _is_misplaced(self, pod: Worker, memory: Memory, now: float) -> bool:
         waiting = pod.endpoint is None and pod.ending is None
-        return waiting and (is_turned_down(pod, now) or not self._cache.is_ready(pod.node))
+        setback = memory.setbacks.get(pod.node)
+        # A node that has died looks ready for most of a minute, and may have been given this pod meanwhile.
+        is_down = not self._cache.is_ready(pod.node) or (setback is not None and setback.reason == AGENT_SILENT)
+        return waiting and (is_down or is_turned_down(pod, now))

@@ -28,7 +28,8 @@ def with_resumption(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
         return seen, ()
     seen = replace(seen, memory=seen.memory.model_copy(update={"lost_after": None}))
     has_stepped = progress.learning_rate is not None
-    resumed = min(progress.step, seen.status.last_checkpoint or 0) if has_stepped else progress.step
+    loaded = max(member.report.last_checkpoint or 0 for member in seen.seated if member.report)
+    resumed = min(progress.step, loaded) if has_stepped else progress.step
     return _rolled_back(seen, reached, resumed) if resumed < reached else (seen, ())
 
 

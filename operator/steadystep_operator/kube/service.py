@@ -55,6 +55,7 @@ class _Service:
         self._cache = Cache()
         self._term: Term | None = None
         self._ready = False
+        self._list_due = asyncio.Event()
         self._metrics = Metrics(
             statuses=lambda: self._term.reconciler.statuses() if self._term else (),
             queue_depth=lambda: len(self._term.queue) if self._term else 0,
@@ -65,7 +66,7 @@ class _Service:
         try:
             async with self._endpoints():
                 await self._connect()
-                start_watches(self._cache, self._options.namespaces)
+                start_watches(self._cache, self._options.namespaces, on_gap=self._list_due.set)
                 self._ready = True
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._relist())
@@ -112,7 +113,10 @@ class _Service:
 
     async def _relist(self) -> None:
         while True:
-            await asyncio.sleep(RELIST_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._list_due.wait(), RELIST_SECONDS)
+                await asyncio.sleep(_LIST_RETRY_SECONDS)  # watches tend to start together, and one list does for all
+            self._list_due.clear()
             await self._list()
             if self._term:
                 self._term.revisit_all()

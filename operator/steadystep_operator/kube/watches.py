@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -42,36 +43,44 @@ async def _list(store: Store[Any], gateway: Gateway, plural: str, namespaces: tu
     store.prune(listed, min(versions))
 
 
-def start_watches(cache: Cache, namespaces: tuple[str, ...]) -> None:
-    """For the rest of the process's life.
+def start_watches(cache: Cache, namespaces: tuple[str, ...], on_gap: Callable[[], None]) -> None:
+    """For the rest of the process's life. `on_gap` is called when a watch starts afresh, blind to earlier deletions.
 
-    On a thread and a loop of their own, since kopf takes over the signals and, when it stops, cancels every task.
+    They get a thread and a loop of their own, since kopf takes over the signals and, when it stops, cancels every task.
     """
-    arguments = (asyncio.get_running_loop(), cache, namespaces)
-    threading.Thread(target=_keep_watching, args=arguments, name="watches", daemon=True).start()
+    loop = asyncio.get_running_loop()
 
+    def record(store: Store[Any], event: kopf.RawEvent) -> None:
+        if event["type"] == "DELETED":
+            store.remove(event["object"]["metadata"]["uid"])
+        else:
+            store.put(dict(event["object"]))
+        if event["type"] is None:
+            on_gap()
 
-def _keep_watching(cache_loop: asyncio.AbstractEventLoop, cache: Cache, namespaces: tuple[str, ...]) -> None:
-    while not cache_loop.is_closed():
-        try:
-            asyncio.run(_watch(cache_loop, cache, namespaces))
-        except Exception as error:
-            log.warning("The watches failed, and will start again: %r", error)
-        time.sleep(_RETRY_SECONDS)
-
-
-async def _watch(cache_loop: asyncio.AbstractEventLoop, cache: Cache, namespaces: tuple[str, ...]) -> None:
     async def hand_over(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
         # Must return None: kopf patches anything else into the object's status.
         with contextlib.suppress(RuntimeError):  # the process is ending
-            cache_loop.call_soon_threadsafe(_record, param, event)
+            loop.call_soon_threadsafe(record, param, event)
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
     kopf.on.event(GROUP, VERSION, PLURAL, id="jobs", param=cache.jobs, registry=registry)(hand_over)
     kopf.on.event("", "v1", "pods", id="pods", param=cache.pods, registry=registry)(hand_over)
     kopf.on.event("", "v1", "nodes", id="nodes", param=cache.nodes, registry=registry)(hand_over)
+    threading.Thread(target=_keep_watching, args=(registry, namespaces), name="watches", daemon=True).start()
 
+
+def _keep_watching(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...]) -> None:
+    while True:
+        try:
+            asyncio.run(_watch(registry, namespaces))
+        except Exception as error:
+            log.warning("The watches failed, and will start again: %r", error)
+        time.sleep(_RETRY_SECONDS)
+
+
+async def _watch(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...]) -> None:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need to list CRDs and namespaces
     settings.posting.enabled = False
@@ -83,13 +92,6 @@ async def _watch(cache_loop: asyncio.AbstractEventLoop, cache: Cache, namespaces
     await kopf.operator(
         registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
     )
-
-
-def _record(store: Store[Any], event: kopf.RawEvent) -> None:
-    if event["type"] == "DELETED":
-        store.remove(event["object"]["metadata"]["uid"])
-    else:
-        store.put(dict(event["object"]))
 
 
 async def _login(**_: Any) -> kopf.ConnectionInfo:
