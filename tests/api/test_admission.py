@@ -23,6 +23,7 @@ WRONG = [
     ({"batch": {}}, "spec.batch.globalSize", "equired"),
     ({"replicas": -1}, "spec.replicas", "should be greater than or equal to 0"),
     ({"replicas": 2, "minReplicas": 3}, "spec.minReplicas", "minReplicas must not be above replicas"),
+    ({"ttlSecondsAfterFinished": -1}, "spec.ttlSecondsAfterFinished", "greater than or equal to 0"),
     ({"duration": {}}, "spec.duration", "set exactly one of epochs and steps"),
     ({"duration": {"epochs": 1, "steps": 1}}, "spec.duration", "set exactly one of epochs and steps"),
     ({"reproducibility": "Bitwise", "batch": {"globalSize": 8}}, "spec.batch.maxMicroSize", "required under Bitwise"),
@@ -46,6 +47,7 @@ WRONG = [
 RIGHT = [
     {},
     {"replicas": 0, "minReplicas": 4},
+    {"suspend": True, "ttlSecondsAfterFinished": 0},
     {"data": {"seed": 2**63 - 1, "samples": 10**12}, "duration": {"epochs": 10**6}, "learningRate": COSINE},
     {"learningRate": {**COSINE, "warmupSteps": 33}, **EPOCHS},
     {"learningRate": {**COSINE, "warmupSteps": 10**6}, "duration": {"epochs": 1}},

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from support.apiserver import ROOT, api_server, program, running
+from support.fault_proxy import FaultProxy
 from support.operator_rig import Operator, Scene
 
 
@@ -17,23 +18,65 @@ def control_plane(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def operator(control_plane):
-    """With the chart's service account, so that every test also checks the chart's RBAC."""
+def operator_token(control_plane):
+    """Of the chart's service account, so that every test also checks the chart's RBAC."""
     command = [program("helm"), "template", "steadystep", ROOT / "charts/steadystep", "--namespace=default"]
     command.append("--set=operator.image=unused,trainer.image=unused")
     chart = subprocess.run(command, env={"HOME": str(control_plane.folder)}, check=True, stdout=subprocess.PIPE)
     control_plane.kubectl("apply", "-f-", stdin=chart.stdout.decode())  # no controller runs its Deployment
-    token = control_plane.kubectl("create", "token", "steadystep", "--duration=24h").stdout.strip()
-    process = Operator(control_plane.kubeconfig("operator", token), control_plane.folder / "operator.log")
-    with contextlib.ExitStack() as stack:
-        stack.callback(process.kill)
-        process.start()
-        yield process
+    rules = {
+        "expire": ("delete", "trainingjobs.steadystep.dev"),
+        "lead": ("get,create,update", "leases.coordination.k8s.io"),
+        "close-ports": ("create", "networkpolicies.networking.k8s.io"),
+    }
+    for name, (verbs, resource) in rules.items():
+        control_plane.kubectl("create", "clusterrole", name, f"--verb={verbs}", f"--resource={resource}")
+        binding = (f"--clusterrole={name}", "--serviceaccount=default:steadystep")
+        control_plane.kubectl("create", "clusterrolebinding", name, *binding)
+    return control_plane.kubectl("create", "token", "steadystep", "--duration=24h").stdout.strip()
+
+
+@pytest.fixture(scope="session")
+def operator(control_plane, operator_token):
+    process = Operator(control_plane.kubeconfig("operator", operator_token), control_plane.folder / "operator.log")
+    yield process
+    process.kill()
 
 
 @pytest.fixture
 def scene(control_plane, operator):
+    if not operator.running:
+        operator.start()
     logged = operator.log.stat().st_size
     with contextlib.closing(Scene(control_plane, operator)) as scene:
         yield scene
     assert " ERROR " not in operator.log.read_bytes()[logged:].decode()
+
+
+@pytest.fixture
+def bare_scene(control_plane, operator):
+    """With no operator running."""
+    operator.kill()
+    with contextlib.closing(Scene(control_plane, operator)) as scene:
+        yield scene
+
+
+@pytest.fixture
+def proxy(control_plane):
+    with contextlib.closing(FaultProxy(control_plane)) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def start_operator(bare_scene, operator_token, tmp_path):
+    """Starts operators of the test's own, in `bare_scene`."""
+
+    def start(*flags, via=None):
+        kubeconfig = bare_scene.server.kubeconfig("operator", operator_token, via and via.port)
+        bare_scene.operator = process = Operator(kubeconfig, tmp_path / "operators.log")
+        stack.callback(process.kill)
+        process.start(*flags)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        yield start

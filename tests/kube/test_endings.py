@@ -1,15 +1,18 @@
 """How pods and jobs end, on a running operator."""
 
+import time
+
+import pytest
+
 from steadystep.contract.messages import Exit, Report
-from support.apiserver import eventually
+from steadystep_operator.kube.conditions import timestamp
+from support.apiserver import eventually, program, running
 from support.documents import template
-from support.operator_rig import condition, name_of
+from support.operator_rig import ON_CLAIM, condition, name_of, uids, variables_of
+from support.scripted_agent import progress
 
+EVICTION = {"apiVersion": "policy/v1", "kind": "Eviction"}
 DONE = Report(phase="finished", generation=1, holds_state=True, is_main=True, exit=Exit(code=0))
-
-
-def replacement(scene, pod):
-    return eventually(lambda: [new for new in scene.pods(1) if name_of(new) != name_of(pod)], "another pod")[0]
 
 
 def test_success_keeps_the_ended_pods_and_removes_one_that_never_joined(scene):
@@ -47,7 +50,7 @@ def test_a_script_that_raises_is_retried_and_then_fails_the_job(scene):
     scene.end(first, 1, message=raised)
     assert "ZeroDivisionError" in scene.status(reason="BackOff", failures=1)["message"]
 
-    second = replacement(scene, first)
+    second = scene.replacement(first)
     scene.end(second, 1, message=raised)
     status = scene.status(phase="Failed", failures=2)
     assert condition(status, "Failed") == ("True", "BackoffLimitExceeded")
@@ -76,8 +79,9 @@ def test_a_job_without_a_claim_never_starts_over_in_silence(scene):
     scene.status(step=9)
     (lost,) = scene.pods(1)
     scene.vanish(lost)
-    scene.start(replacement(scene, lost))
+    scene.start(scene.replacement(lost))
     assert "after step 9" in scene.event("RestartedFromZero")["message"]
+    assert condition(scene.status(step=0), "ProgressLost") == ("True", "RestartedFromZero")
 
 
 def test_an_image_without_steadystep_fails_the_job_and_says_so(scene):
@@ -96,3 +100,167 @@ def test_a_spec_that_only_the_operator_can_fault_fails_that_job_alone(scene):
     scene.apply()
     assert "spec.learningRate.decaySteps" in scene.status("odd", phase="Failed", reason="InvalidSpec")["message"]
     scene.train(1)
+
+
+def test_a_job_that_ended_while_the_operator_was_away_succeeds_and_stays_so(scene):
+    scene.add_node("a", gpus=1)
+    scene.add_claim()
+    scene.apply(checkpoint=ON_CLAIM, backoffLimit=0)
+    scene.train(1)
+    (gone,) = scene.pods(1)
+    scene.operator.kill()
+    scene.end(gone, 0, message=DONE.model_dump_json())
+    scene.vanish(gone)
+    scene.operator.start()
+
+    # Nothing is left to show that it ended, so a new pod must find the marker in the same folder.
+    finder = scene.replacement(gone)
+    assert variables_of(finder)["STEADYSTEP_OUTPUT_DIR"] == variables_of(gone)["STEADYSTEP_OUTPUT_DIR"]
+    (agent,) = scene.train(1)
+    agent.say(phase="finished", progress=progress(100), exit=Exit(code=0))
+    final = scene.status(phase="Succeeded", step=100, failures=0)
+
+    scene.vanish(finder)
+    scene.edit(replicas=3, suspend=True)
+    assert scene.status(phase="Succeeded")["conditions"] == final["conditions"]
+    assert scene.pods(0) == []
+
+
+def test_pods_that_are_scaled_away_and_exit_137_cost_nothing(scene):
+    scene.add_node("a", gpus=4)
+    scene.apply(replicas=4, backoffLimit=0)
+    scene.train(4)
+    pods = scene.pods(4)
+    scene.scale(2)
+    scene.status(replicas=2)
+    for pod in pods[2:]:
+        scene.end(pod, 137)
+    scene.agents[name_of(pods[0])].say(progress=progress(8))
+    scene.status(phase="Running", step=8, replicas=2, failures=0, reason=None)
+    assert uids(scene.pods(2)) == uids(pods[:2])
+
+
+def test_workers_that_are_all_evicted_and_exit_0_resume_and_say_from_where(scene):
+    scene.add_node("a", gpus=4)
+    scene.add_claim()
+    scene.apply(replicas=2, backoffLimit=0, checkpoint=ON_CLAIM)
+    scene.train(2)[0].say(progress=progress(30), last_checkpoint=20)
+    scene.status(step=30)
+    evicted = scene.pods(2)
+    for pod in evicted:
+        scene.server.request(
+            "POST", f"{scene.core}/pods/{name_of(pod)}/eviction", {**EVICTION, "metadata": {"name": name_of(pod)}}
+        )
+    for pod in evicted:
+        scene.end(pod, 0)
+
+    scene.replacement(evicted[1], count=2)
+    scene.train(2)[0].say(progress=progress(22), last_checkpoint=20)
+    status = scene.status(phase="Running", step=22, failures=0)
+    assert condition(status, "ProgressLost") == ("True", "ResumedFromCheckpoint")
+    assert "after step 30: resuming from the checkpoint of step 20" in scene.event("ResumedFromCheckpoint")["message"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "status"),
+    [
+        ("Error", {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]}),
+        ("Error", {"reason": "Evicted"}),
+        ("Unknown", {}),
+    ],
+)
+def test_preemption_node_pressure_and_a_reboot_cost_nothing(scene, reason, status):
+    scene.add_node("a", gpus=1)
+    scene.apply(backoffLimit=0)
+    (pod,) = scene.pods(1)
+    scene.set_containers(
+        pod, {"trainer": {"terminated": {"exitCode": 255, "reason": reason}}}, phase="Failed", **status
+    )
+    scene.replacement(pod)
+    assert scene.status(phase="Pending")["failures"] == 0
+
+
+def test_running_out_of_memory_spends_a_retry_even_if_the_agent_reports_a_kill_first(scene):
+    scene.add_node("a", gpus=2)
+    scene.apply(backoffLimit=1)
+    (first,) = scene.pods(1)
+    scene.end(first, 137, reason="OOMKilled")
+    assert "memory limit" in scene.status(reason="OOMKilled", failures=1)["message"]
+
+    second = scene.replacement(first)
+    scene.train(1)[0].say(exit=Exit(code=-9))
+    scene.replacement(second)
+    scene.end(second, 137, reason="OOMKilled")
+    assert condition(scene.status(phase="Failed", failures=2), "Failed") == ("True", "OOMKilled")
+
+
+def test_the_first_traceback_is_shown_and_not_what_it_did_to_the_peers(scene):
+    scene.add_node("a", gpus=2)
+    scene.apply(replicas=2, backoffLimit=0)
+    scene.train(2)
+    peer, culprit = scene.pods(2)
+    scene.operator.kill()
+    now = time.time()
+    for pod, error, moment in ((peer, "Connection reset by peer", now + 2), (culprit, "KeyError: 'label'", now + 1)):
+        scene.end(
+            pod, 1, message=Report(exit=Exit(code=1, message=error)).model_dump_json(), finishedAt=timestamp(moment)
+        )
+    scene.operator.start()
+    assert scene.status(phase="Failed", failures=1)["message"] == "KeyError: 'label'"
+
+
+def test_the_pods_of_dead_nodes_are_not_waited_for_and_their_replacements_go_elsewhere(scene):
+    for node in "abcde":
+        scene.add_node(node, gpus=2)
+    scene.apply(replicas=3, gpusPerReplica=2, backoffLimit=0)
+    survivor, *_ = scene.train(3)
+    _, running, terminating = scene.pods(3)
+    dead = {scene.node_of(running), scene.node_of(terminating)}
+    for pod in (running, terminating):
+        scene.agents.pop(name_of(pod)).close()
+        room = {"allocatable": {"nvidia.com/gpu": "8"}}  # so that only their silence speaks against these nodes
+        scene.server.request("PATCH", f"/api/v1/nodes/{scene.node_of(pod)}/status", {"status": room})
+    scene.server.request("DELETE", f"{scene.core}/pods/{name_of(terminating)}")
+
+    def replaced():
+        return not dead & {scene.node_of(pod) for pod in scene.pods(3)}
+
+    eventually(replaced, "replacements on other nodes")
+    assert scene.train(3)[0] is survivor
+    assert scene.status()["failures"] == 0
+    for pod in (running, terminating):
+        assert "deletionTimestamp" in scene.server.request("GET", f"{scene.core}/pods/{name_of(pod)}")["metadata"]
+
+
+def test_a_finished_job_is_deleted_after_its_ttl_and_its_claim_stays(scene):
+    scene.add_node("a", gpus=2)
+    scene.add_claim()
+    scene.apply("unfinished", ttlSecondsAfterFinished=0)
+    scene.apply(ttlSecondsAfterFinished=3600, checkpoint=ON_CLAIM)
+    scene.train(1)[0].say(phase="finished", exit=Exit(code=0))
+    scene.status(phase="Succeeded")
+    scene.edit(ttlSecondsAfterFinished=2)
+    eventually(lambda: not scene.server.serves(f"{scene.jobs}/lm"), "the job to be deleted")
+    assert scene.server.serves(f"{scene.jobs}/unfinished")
+    claim = scene.server.request("GET", f"{scene.core}/persistentvolumeclaims/runs")
+    assert not claim["metadata"].keys() & {"ownerReferences", "deletionTimestamp"}
+
+
+def test_nothing_holds_up_the_deletion_of_a_job_or_of_its_namespace(scene):
+    scene.add_node("a", gpus=2)
+    for name in ("lm", "other"):
+        scene.apply(name)
+        scene.train(1, name)
+    pods = [*scene.pods(1), *scene.pods(1, "other")]
+    controllers = [program("kube-controller-manager"), f"--kubeconfig={scene.server.kubeconfig()}"]
+    controllers += ["--controllers=garbagecollector,namespace", "--leader-elect=false", "--secure-port=0"]
+    with running(controllers, scene.server.folder / "controllers.log"):
+        scene.server.request("DELETE", f"{scene.jobs}/lm?propagationPolicy=Foreground")
+        scene.pods(0)
+        scene.vanish(pods[0])  # as its kubelet would
+        eventually(lambda: not scene.server.serves(f"{scene.jobs}/lm"), "the job to go")
+
+        scene.operator.kill()
+        scene.vanish(pods[1])
+        scene.server.request("DELETE", scene.core)
+        eventually(lambda: not scene.server.serves(scene.core), "the namespace to go without an operator")

@@ -41,6 +41,12 @@ def test_our_variables_come_first_and_cannot_be_replaced():
     assert JobSettings.model_validate_json(variables[env.SETTINGS]).job_id == "1234"
 
 
+def test_workers_are_told_whether_their_output_folder_is_shared():
+    for checkpoint, shared in (({}, False), ({"claimName": "runs"}, True)):
+        settings = variables_of(pod_of(checkpoint=checkpoint))[env.SETTINGS]
+        assert JobSettings.model_validate_json(settings).shared_output is shared
+
+
 def test_the_rest_of_the_template_is_kept():
     volumes = [
         {"name": "shm", "hostPath": {"path": "/dev/shm"}},

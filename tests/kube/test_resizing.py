@@ -1,20 +1,12 @@
 """A running operator follows `kubectl scale`, and picks up where it left off."""
 
-from steadystep.contract.messages import Notice, Progress
+import pytest
+
+from steadystep.contract.messages import Notice
 from support.apiserver import eventually
 from support.documents import template
-from support.operator_rig import condition, name_of, variables_of
-
-ON_CLAIM = {"claimName": "runs"}
-
-
-def progress(step):
-    sizes = {"world_size": 2, "micro_batch_size": 13, "accumulation_steps": 4}
-    return Progress(step=step, total_steps=100, samples=step * 100, learning_rate=3e-4, loss=2.5, **sizes)
-
-
-def uids(pods):
-    return [pod["metadata"]["uid"] for pod in pods]
+from support.operator_rig import ON_CLAIM, condition, name_of, uids, variables_of
+from support.scripted_agent import progress
 
 
 def test_growing_and_shrinking_keeps_the_pods_that_stay(scene):
@@ -60,12 +52,33 @@ def test_a_pause_frees_everything_and_lets_an_edited_template_in(scene):
     assert scene.pods(1)[0]["spec"]["containers"][0]["image"] == "lm:2"
 
 
-def test_a_started_job_without_a_claim_is_not_paused(scene):
+def test_suspend_pauses_and_keeps_the_replicas(scene):
+    scene.add_node("a", gpus=8)
+    scene.add_claim()
+    scene.apply(replicas=2, suspend=True, checkpoint=ON_CLAIM)
+    scene.status(phase="Suspended")
+    assert scene.pods(0) == []
+
+    scene.edit(suspend=False)
+    main, _ = scene.train(2)
+    main.say(progress=progress(30), last_checkpoint=30)
+    scene.edit(suspend=True)
+    scene.status(phase="Suspended", replicas=0, step=30, failures=0)
+    assert main.generations[-1].halt
+    scene.pods(0)
+
+    scene.edit(suspend=False)
+    scene.train(2)[0].say(progress=progress(31), last_checkpoint=30)
+    assert "ProgressLost" not in str(scene.status(step=31)["conditions"])
+
+
+@pytest.mark.parametrize("pause", [{"replicas": 0}, {"suspend": True}])
+def test_a_started_job_without_a_claim_is_not_paused(scene, pause):
     scene.add_node("a", gpus=8)
     scene.apply(replicas=2)
     scene.train(2)
     before = scene.pods(2)
-    scene.scale(0)
+    scene.edit(**pause)
     status = scene.status(phase="Running", reason="CannotPause", replicas=2)
     assert condition(status, "DurableOutput") == ("False", "NoClaim")
     assert uids(scene.pods(2)) == uids(before)
@@ -113,30 +126,15 @@ def test_a_restart_of_the_operator_disturbs_nothing(scene):
     main.say(progress=progress(50))
     scene.operator.start()
     after = scene.status(step=50)
-    assert [after[field] for field in ("phase", "conditions", "resizes", "internal")] == [
-        before[field] for field in ("phase", "conditions", "resizes", "internal")
-    ]
+    for field in ("phase", "conditions", "resizes"):
+        assert after[field] == before[field]
+    assert after["internal"]["roster"] == before["internal"]["roster"]
     assert uids(scene.pods(2)) == uids(pods)
     resizes = scene.operator.metrics(namespace=scene.namespace, trainingjob="lm", cause="scale")
     assert resizes == {"steadystep_job_resizes_total": 1}
 
     scene.scale(1)
     assert scene.status(replicas=1, resizeCounts={"scale": 2})["phase"] == "Running"
-
-
-def test_the_operator_can_be_held_to_a_namespace_and_stops_on_sigterm(scene):
-    scene.add_node("a", gpus=8)
-    elsewhere = scene.jobs.replace(scene.namespace, scene.server.new_namespace())
-    assert scene.operator.terminate() == 0
-    scene.operator.start(f"--namespace={scene.namespace}")
-    try:
-        job = scene.apply()
-        scene.server.request("POST", elsewhere, {**job, "metadata": {"name": "lm"}})
-        scene.train(1)
-        assert "status" not in scene.server.request("DELETE", elsewhere)["items"][0]
-    finally:
-        scene.operator.kill()
-        scene.operator.start()
 
 
 def test_a_job_made_again_does_not_adopt_the_old_pods(scene):

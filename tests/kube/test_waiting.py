@@ -123,6 +123,21 @@ def test_a_missing_claim_and_an_unbound_one_are_reported(scene):
     assert "the claim runs is not bound" in scene.status(reason="ClaimNotBound")["message"]
 
 
+def test_a_paused_job_keeps_its_folder_and_what_is_above_and_below_it(scene):
+    scene.add_node("a", gpus=8)
+    scene.add_claim()
+    scene.apply(checkpoint={"claimName": "runs", "path": "team/lm"})
+    scene.train(1)
+    scene.edit(suspend=True)
+    scene.status(phase="Suspended")
+    scene.end(scene.server.request("GET", f"{scene.core}/pods")["items"][0], 0)
+    for name, path in (("same", "team/lm"), ("below", "team/lm/checkpoints"), ("above", "team"), ("root", ".")):
+        scene.apply(name, checkpoint={"claimName": "runs", "path": path})
+        assert "in use by the job lm" in scene.status(name, reason="OutputInUse")["message"]
+    scene.apply("beside", checkpoint={"claimName": "runs", "path": "team/lm2"})
+    scene.train(1, "beside")
+
+
 def test_one_job_at_a_time_writes_to_a_path(scene):
     scene.add_node("a", gpus=8)
     scene.add_claim()

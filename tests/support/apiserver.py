@@ -75,8 +75,10 @@ class ApiServer:
     def certificate(self) -> Path:
         return self.folder / "apiserver.crt"
 
-    def kubeconfig(self, user: str = "admin", token: str | None = None) -> Path:
+    def kubeconfig(self, user: str = "admin", token: str | None = None, proxy_port: int | None = None) -> Path:
         cluster = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority": str(self.certificate)}
+        if proxy_port:
+            cluster = {"server": f"http://127.0.0.1:{proxy_port}"}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -85,7 +87,7 @@ class ApiServer:
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": user}}],
             "current-context": "test",
         }
-        path = self.folder / f"{user}.kubeconfig"
+        path = self.folder / f"{user}-{proxy_port or self.port}.kubeconfig"
         if not path.exists():
             path.write_text(json.dumps(config))
         return path

@@ -19,6 +19,7 @@ from support.scripted_agent import ScriptedAgent
 
 Json = dict[str, Any]
 TRAINER_IMAGE = "registry.example/steadystep-trainer:1"
+ON_CLAIM = {"claimName": "runs"}
 
 
 class Operator:
@@ -26,6 +27,15 @@ class Operator:
         self.log = log
         self._kubeconfig = kubeconfig
         self._port = free_port()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
+    def leading(self) -> bool:
+        return self.metrics()["steadystep_operator_leader"] == 1
 
     def start(self, *flags: str) -> None:
         command = [sys.executable, "-m", "steadystep_operator.cli.main", "operator", f"--metrics-port={self._port}"]
@@ -40,8 +50,12 @@ class Operator:
         assert self._process.poll() is None, self.log.read_text()
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
 
     def terminate(self) -> int:
         self._process.terminate()
@@ -139,9 +153,18 @@ class Scene:
         path = f"{self.core}/pods/{name_of(pod)}"
         return eventually(lambda: self.server.request("GET", path)["spec"].get("nodeName"), "the pod to be bound")
 
-    def event(self, reason: str) -> Json:
+    def replacement(self, pod: Json, count: int = 1) -> Json:
+        """Waits until the job has this many pods, and this one is not among them. Returns the newest."""
+        return eventually(lambda: name_of(pod) not in map(name_of, pods := self.pods(count)) and pods, "another pod")[
+            -1
+        ]
+
+    def events(self, reason: str) -> list[Json]:
         path = f"{self.core}/events?fieldSelector=reason={reason},involvedObject.kind=TrainingJob"
-        return eventually(lambda: self.server.request("GET", path)["items"], f"an event {reason}")[0]
+        return self.server.request("GET", path)["items"]
+
+    def event(self, reason: str) -> Json:
+        return eventually(lambda: self.events(reason), f"an event {reason}")[0]
 
     def set_containers(self, pod: Json, states: dict[str, Json], **status: Any) -> None:
         common = {"image": "any", "imageID": "", "ready": False, "restartCount": 0}
@@ -180,6 +203,10 @@ class Scene:
 
 def name_of(pod: Json) -> str:
     return pod["metadata"]["name"]
+
+
+def uids(pods: list[Json]) -> list[str]:
+    return [pod["metadata"]["uid"] for pod in pods]
 
 
 def variables_of(pod: Json) -> dict[str, str]:

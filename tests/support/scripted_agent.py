@@ -5,7 +5,12 @@ import socket
 import threading
 
 from steadystep.contract.env import AGENT_PORT
-from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Report, Resize, decode, encode
+from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Progress, Report, Resize, decode, encode
+
+
+def progress(step: int) -> Progress:
+    sizes = {"world_size": 2, "micro_batch_size": 13, "accumulation_steps": 4}
+    return Progress(step=step, total_steps=100, samples=step * 100, learning_rate=3e-4, loss=2.5, **sizes)
 
 
 class ScriptedAgent:
@@ -22,11 +27,19 @@ class ScriptedAgent:
         for thread in self._threads:
             thread.start()
 
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None and self._connection.fileno() >= 0
+
     def say(self, **changes: object) -> None:
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             self.report = self.report.model_copy(update=changes)
+            self.send(encode(self.report))
+
+    def send(self, data: bytes) -> None:
+        with self._lock, contextlib.suppress(OSError):
             if self._connection:
-                self._connection.sendall(encode(self.report))
+                self._connection.sendall(data)
 
     def close(self) -> None:
         self._closed.set()
