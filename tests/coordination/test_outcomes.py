@@ -64,6 +64,7 @@ def test_a_kill_is_free_while_the_job_advances():
 
     assert once.after(KILLED, started=101, ended=200, step=6).count == 0
     assert once.after(KILLED, started=101, ended=200, step=5).count == 1
+    assert once.after(RAISED, started=0, ended=101, step=5).message == "first"
 
 
 def test_a_refusal_ends_the_job_whatever_the_limit():

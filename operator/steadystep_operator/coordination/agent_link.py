@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 _REDIAL_SECONDS = 0.2
 _DIAL_TIMEOUT_SECONDS = 2.0
+# A pod that floods its connection slows only itself.
+_SECONDS_A_REPORT = 0.005
+_SECONDS_A_BYTE = 1e-6
 _FIRST_ANSWER_SECONDS = 60.0  # for a new agent to start listening
 
 
@@ -86,6 +89,7 @@ class AgentLink:
                 while (line := await asyncio.wait_for(reader.readline(), SILENCE_SECONDS / 2)).endswith(b"\n"):
                     if self._receive(line).exit:
                         return  # hanging up tells the agent that its last report has arrived
+                    await asyncio.sleep(_SECONDS_A_REPORT + len(line) * _SECONDS_A_BYTE)
             finally:
                 self._writer = None
 

@@ -30,13 +30,15 @@ class Failures(JsonModel):
         if ending.code == 0 or self.permanent:
             return self
         # A fault in the script ends all replicas at about the same time, and is one failure.
-        same_incident = ended <= self.time or (started < self.time and ended - self.time < _INCIDENT_SECONDS)
-        if same_incident and not ending.permanent:
-            return self
         killed = ending.code in _KILLED and not ending.permanent
+        same_incident = ended <= self.time or (started < self.time and ended - self.time < _INCIDENT_SECONDS)
+        # Peers survive a kill, so a script that fails after a free one has a fault of its own.
+        follows_free_kill = self.retry_at <= self.time and not killed
+        if same_incident and not ending.permanent and not follows_free_kill:
+            return self
         if killed and (self.step_at_last_kill is None or step > self.step_at_last_kill):
             # A kill comes from outside. Only one that keeps the job from advancing is held against it.
-            return self.model_copy(update={"time": ended, "step_at_last_kill": step})
+            return self.model_copy(update={"time": ended, "retry_at": ended, "step_at_last_kill": step})
         return Failures(
             count=self.count + 1,
             message=ending.message or f"exited with code {ending.code}",
