@@ -18,6 +18,10 @@ _NEARLY_EQUAL = 1.05
 
 
 class Balancer:
+    _costs: list[float]  # by rank, the seconds for one sample
+    _steps: int
+    _seconds: float
+
     def __init__(self, world_size: int) -> None:
         self.speeds: Speeds = None
         self._world_size = world_size
@@ -49,5 +53,5 @@ class Balancer:
             self.speeds = measured
 
     def _start_window(self) -> None:
-        self._costs = [math.inf] * self._world_size  # seconds for one sample
+        self._costs = [math.inf] * self._world_size
         self._steps, self._seconds = 0, 0.0

@@ -37,7 +37,7 @@ class Stepper:
         self._buffers = Buffers(recipe.model)
         self._trainable: list[nn.Parameter] = []
         self._reduction = self._new_reduction()
-        self._aimed_at: tuple[int | None, ...] | None = None
+        self._aimed_at: tuple[object, ...] | None = None
         self.job_limit = self._experiment.max_micro_batch_size
         self._device_limit = None if self._experiment.bitwise else recipe.options.job.device_micro_batch_size
         self._memory_limit: int | None = None  # found by running out of it
