@@ -10,7 +10,7 @@ TOOLS := .tools/installed
 # A job's command is `python`, which must be the one that has Steadystep.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint tools e2e cluster cluster-shell cluster-down
+.PHONY: demo test chaos lint tools e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(VENV)
@@ -22,6 +22,10 @@ test: $(VENV)
 	@$(MAKE) --no-print-directory tools \
 		|| echo "Going on. Tests whose programs are not on PATH will be skipped, and listed at the end."
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+chaos: SEED ?= 1
+chaos: $(VENV)
+	$(BIN)/pytest -n 2 tests/chaos --chaos-seed=$(SEED) --chaos-jobs=20 --chaos-resizes=200 -rP $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check

@@ -95,7 +95,7 @@ class Mischief:
             fault()
 
 
-def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd, record_property):
+def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd):
     draw = random.Random(seed)
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
     paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate]}
@@ -109,9 +109,9 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, 
             return await job.run(), mischief.done
 
     result, faults = asyncio.run(play())
-    record_property("faults", faults)
 
     run = Finished(lab.output, 0, "".join(capfd.readouterr()))
+    print("Faults:", *faults)
     assert (result.phase, len(faults)) == ("Succeeded", FAULTS), run.text
     assert "Traceback" not in run.text, run.text
     for column in ("step", "lr", "loss", "dataDigest"):
@@ -121,7 +121,7 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, 
 
 
 @pytest.mark.timeout(1800)
-def test_memory_and_descriptors_stay_flat_over_resizes(lab, request, record_property):
+def test_memory_and_descriptors_stay_flat_over_resizes(lab, request):
     resizes = request.config.option.chaos_resizes
     resize = ",".join(f"{step}:{2 + step % 2}" for step in range(1, resizes + 1))
     early, late = resizes // 4 * 2, resizes + 1
@@ -142,7 +142,7 @@ def test_memory_and_descriptors_stay_flat_over_resizes(lab, request, record_prop
     finish(process, lab.output)
     main = {note["step"]: (note["descriptors"], note["memory"]) for note in lab.notes("steps") if note["is_main"]}
     used["main worker"] = (main[early + 1], main[late])
-    record_property("descriptors and bytes, half way and at the end", used)
+    print("Descriptors and bytes, half way and at the end:", used)
 
     for (descriptors_before, memory_before), (descriptors, memory) in used.values():
         assert descriptors <= descriptors_before + 4, used
