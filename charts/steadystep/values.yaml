@@ -3,6 +3,8 @@ operator:
   image: ""
   imagePullPolicy: IfNotPresent
   imagePullSecrets: []
+  # One acts, by holding a Lease. A second takes over sooner if the first one's node dies.
+  replicas: 1
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -20,6 +22,13 @@ namespaces: []
 
 # The extended resource that `gpusPerReplica` asks for.
 gpuResource: nvidia.com/gpu
+
+# Node labels that say what is near what, widest first, four at most. The host always follows.
+topologyKeys: [topology.kubernetes.io/zone]
+
+networkPolicy:
+  # Closes each job's pods to all but each other and the operator.
+  enabled: false
 
 # Lets those with the built-in admin, edit or view role use TrainingJobs.
 aggregateRoles: true

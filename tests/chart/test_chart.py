@@ -22,16 +22,16 @@ def permissions(roles):
 def granted(objects, kind, namespace=None):
     bindings = [binding for binding in objects.get(kind, []) if binding["metadata"].get("namespace") == namespace]
     names = {binding["roleRef"]["name"] for binding in bindings}
-    return permissions(role for role in objects["ClusterRole"] if role["metadata"]["name"] in names)
+    return permissions(role for role in objects["ClusterRole"] + objects["Role"] if role["metadata"]["name"] in names)
 
 
 def allow(**verbs):
     return {(resource.replace("_", "/"), verb) for resource, words in verbs.items() for verb in words.split()}
 
 
-EVERYWHERE = allow(nodes="list watch", pods="list watch")
+EVERYWHERE = allow(nodes="list watch", pods="list watch", resourcequotas="list watch", priorityclasses="list watch")
 WHERE_JOBS_RUN = allow(
-    trainingjobs="get list watch",
+    trainingjobs="get list watch delete",
     trainingjobs_status="patch update",
     trainingjobs_finalizers="update",
     pods="get create delete",
@@ -60,6 +60,15 @@ def test_the_crd_is_the_generated_one_and_survives_an_uninstall(render):
 
 def test_the_operator_may_do_just_what_it_needs(render):
     assert granted(render(), "ClusterRoleBinding") == EVERYWHERE | WHERE_JOBS_RUN
+    assert granted(render(), "RoleBinding", "ops") == allow(leases="get create update")
+
+
+def test_network_policies_are_optional_and_name_the_operators_pods(render):
+    objects = render(networkPolicy={"enabled": True})
+    assert granted(objects, "ClusterRoleBinding") - EVERYWHERE - WHERE_JOBS_RUN == allow(networkpolicies="create")
+    pod = objects["Deployment"][0]["spec"]["template"]
+    assert pod["metadata"]["labels"]["app.kubernetes.io/instance"] == "steadystep"
+    assert "--network-policy-peer=ops/app.kubernetes.io/instance=steadystep" in pod["spec"]["containers"][0]["args"]
 
 
 def test_with_namespaces_it_may_write_only_there(render):
@@ -82,10 +91,10 @@ def test_viewers_may_only_read_and_editors_may_scale_but_not_write_status(render
     assert not aggregated(render(aggregateRoles=False), "edit")
 
 
-def test_there_is_never_a_second_operator_and_it_has_no_privileges(render):
+def test_the_operator_acts_under_a_lease_and_has_no_privileges(render):
     (deployment,) = render()["Deployment"]
-    assert (deployment["spec"]["replicas"], deployment["spec"]["strategy"]) == (1, {"type": "Recreate"})
     pod = deployment["spec"]["template"]["spec"]
+    assert "--lease=ops/steadystep" in pod["containers"][0]["args"]
     assert pod["securityContext"] == {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     assert pod["containers"][0]["securityContext"] == {
         "allowPrivilegeEscalation": False,

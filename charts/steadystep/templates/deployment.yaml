@@ -5,10 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "steadystep.labels" . | nindent 4 }}
 spec:
-  # Two operators would both act on every job. Jobs train on while there is none.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels: {{- include "steadystep.selector" . | nindent 6 }}
   template:
@@ -16,6 +13,14 @@ spec:
       labels: {{- include "steadystep.labels" . | nindent 8 }}
     spec:
       serviceAccountName: {{ include "steadystep.name" . }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "steadystep.selector" . | nindent 20 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile:
@@ -34,6 +39,10 @@ spec:
             - --trainer-image={{ required "set trainer.image to an image of the Dockerfile's `trainer` target" .Values.trainer.image }}
             - --trainer-image-pull-policy={{ .Values.trainer.imagePullPolicy }}
             - --gpu-resource={{ .Values.gpuResource }}
+            - --lease={{ .Release.Namespace }}/{{ include "steadystep.name" . }}
+            {{- if .Values.networkPolicy.enabled }}
+            - --network-policy-peer={{ .Release.Namespace }}/app.kubernetes.io/instance={{ .Release.Name }}
+            {{- end }}
             - --metrics-host=0.0.0.0
             - --metrics-port=8080
             {{- range .Values.namespaces }}

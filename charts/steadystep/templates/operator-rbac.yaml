@@ -14,7 +14,10 @@ metadata:
   labels: {{- include "steadystep.labels" . | nindent 4 }}
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes, pods, resourcequotas]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -25,7 +28,7 @@ metadata:
 rules:
   - apiGroups: [steadystep.dev]
     resources: [trainingjobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, delete]
   - apiGroups: [steadystep.dev]
     resources: [trainingjobs/status]
     verbs: [patch, update]
@@ -42,6 +45,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  {{- if .Values.networkPolicy.enabled }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
+  {{- end }}
 {{- range $role, $namespaces := dict "count-gpus" list "run-jobs" .Values.namespaces }}
 {{- range $namespace := $namespaces | default (list "") }}
 ---
