@@ -4,6 +4,7 @@ When it ends, the kernel ends every process of the cluster and frees its network
 """
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def boot(state: Path) -> None:
             *("nsenter", f"--net=/run/netns/{node.name}", "unshare", "--uts", *IN_OWN_PROCESS_TREE),
             *(sys.executable, "-m", "e2e.harness.node", state, str(node.number)),
         )
-    os.wait()
+    while os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL:
+        pass  # a test has cut a node's power
     sys.exit("a part of the cluster has exited")
 
 

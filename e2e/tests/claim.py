@@ -13,6 +13,7 @@ CLAIM = "runs"
 @dataclass(frozen=True)
 class Claim:
     namespace: Namespace
+    image: str
 
     @classmethod
     def create(cls, namespace, image, storage_class):
@@ -20,9 +21,17 @@ class Claim:
         if storage_class:
             claim["spec"]["storageClassName"] = storage_class
         namespace.create(claim)
+        created = cls(namespace, image)
+        created.start_reader()
+        return created
+
+    def start_reader(self):
+        """In place of any earlier one."""
+        namespace = self.namespace
+        namespace.kubectl("delete", "pod/reader", "--ignore-not-found", "--force")
         container = {
             "name": "reader",
-            "image": image,
+            "image": self.image,
             "command": ["sleep", "infinity"],
             "workingDir": "/runs",
             "volumeMounts": [{"name": "runs", "mountPath": "/runs"}],
@@ -35,7 +44,6 @@ class Claim:
         }
         namespace.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec})
         namespace.kubectl("wait", "--for=condition=Ready", "pod/reader", "--timeout=5m")
-        return cls(namespace)
 
     def run(self, *command):
         """Runs a command in the claim's top folder, and raises unless it exits 0."""

@@ -6,8 +6,9 @@ import pytest
 from e2e.harness.access import Access
 from e2e.harness.release import OPERATOR_NAMESPACE, RELEASE
 from e2e.tests.claim import Claim
-from e2e.tests.jobs import Namespace
+from e2e.tests.jobs import IN_POD, Namespace
 from e2e.tests.prometheus import scraping_prometheus
+from e2e.tests.script import Script
 
 
 def pytest_addoption(parser):
@@ -46,6 +47,25 @@ def claim(namespace, trainer_image, pytestconfig):
 def prometheus(access, tmp_path_factory):
     with scraping_prometheus(access, tmp_path_factory.mktemp("prometheus")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def script(namespace, claim, trainer_image):
+    namespace.kubectl("create", "configmap", "script", *(f"--from-file={path}" for path in IN_POD.glob("*.py")))
+    return Script(namespace, claim, trainer_image)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(script):
+    job = script.start("undisturbed", replicas=1, env={"HURRY": "/"})
+    job.wait_until_succeeded()
+    return job
+
+
+@pytest.fixture
+def jobs_removed_afterwards(namespace):
+    yield
+    namespace.kubectl("delete", "trainingjobs", "--all", "--cascade=foreground", "--timeout=3m")
 
 
 @pytest.hookimpl(wrapper=True)
