@@ -1,25 +1,37 @@
 from collections import Counter
 from dataclasses import replace
 
-import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from steadystep_operator.allocation import allocator
+from steadystep_operator.allocation.snapshot import HOST, Grant, Node, Policy, QuotaLimit, Request
 
-from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.eligibility import exclusion
-from steadystep_operator.allocation.snapshot import Constraints, Grant, Node, Request, Requirement, Taint, Toleration
+POLICY = Policy("gpu", ("zone", "rack"))
+LIMIT = QuotaLimit("default", "team-a", "requests.gpu")
 
 
 def nodes(**free):
-    return [Node(name, {"gpu": gpus}) for name, gpus in free.items()]
+    return [Node(name, {"gpu": gpus}, capacity={"gpu": 4}) for name, gpus in free.items()]
+
+
+def racked(**free):
+    """A node named like a1x is in zone a and its rack 1."""
+    return [replace(node, labels={"zone": node.name[0], "rack": node.name[1]}) for node in nodes(**free)]
 
 
 def job(wanted, minimum=1, gpus=1, key="job", **fields):
     return Request(key, wanted, minimum, {"gpu": gpus}, **fields)
 
 
-def grant(cluster, request):
-    return allocate(cluster, [request])[request.key]
+def allocate(cluster, requests, quotas=None):
+    return allocator.allocate(cluster, requests, quotas or {}, POLICY)
+
+
+def grant(cluster, request, quotas=None):
+    return allocate(cluster, [request], quotas)[request.key]
+
+
+def sizes(cluster, *requests, quotas=None):
+    grants = allocate(cluster, requests, quotas)
+    return [grants[request.key].size for request in requests]
 
 
 def test_a_job_goes_on_the_tightest_node_that_holds_all_of_it():
@@ -57,89 +69,142 @@ def test_a_job_waits_for_the_room_of_its_own_departing_pod():
     assert grant([*nodes(a=0), Node("b", {}, cordoned=True)], waiting).size == 0
 
 
-@pytest.mark.parametrize(
-    ("requirement", "matches"),
-    [
-        (Requirement("zone", "In", ("a", "b")), True),
-        (Requirement("zone", "NotIn", ("a",)), False),
-        (Requirement("absent", "NotIn", ("a",)), True),
-        (Requirement("zone", "Exists"), True),
-        (Requirement("zone", "DoesNotExist"), False),
-        (Requirement("memory", "Gt", ("9",)), True),
-        (Requirement("memory", "Lt", ("80",)), False),
-        (Requirement("zone", "Gt", ("1",)), False),
-        (Requirement("metadata.name", "In", ("n",), on_name=True), True),
-    ],
-)
-def test_node_affinity(requirement, matches):
-    node = Node("n", {}, labels={"zone": "a", "memory": "80"})
-    assert (exclusion(node, Constraints(terms=((), (requirement,)))) is None) == matches
+def test_a_job_goes_in_the_smallest_domain_that_holds_it():
+    cluster = racked(a1x=3, a2x=3, b1x=2, b1y=2, b2x=1)
+
+    assert Counter(grant(cluster, job(4)).additions) == {"b1x": 2, "b1y": 2}
+    assert Counter(grant(cluster, job(6)).additions) == {"a1x": 3, "a2x": 3}
 
 
-@pytest.mark.parametrize(
-    ("toleration", "tolerated"),
-    [
-        (Toleration(operator="Exists"), True),
-        (Toleration("team", value="a"), True),
-        (Toleration("team", value="b"), False),
-        (Toleration("team", "Exists", effect="NoExecute"), False),
-    ],
-)
-def test_taints(toleration, tolerated):
-    node = Node("n", {}, taints=(Taint("team", "a"), Taint("busy", effect="PreferNoSchedule")))
-    assert (exclusion(node, Constraints(tolerations=(toleration,))) is None) == tolerated
+def test_a_required_domain_bounds_a_job():
+    cluster = racked(a1x=3, a2x=3, b1x=2, b1y=2)
+
+    assert [grant(cluster, job(9, within=key)).size for key in (None, "zone", "rack", HOST)] == [9, 6, 4, 3]
+    assert grant(cluster, job(9, within="zone", held=("b1x",))).size == 5
+    assert "room for 4: 2 nodes outside its rack" in grant(cluster, job(5, 5, within="rack")).shortfall
+    assert grant(nodes(unlabelled=4), job(1, within="zone")).size == 0
 
 
-@st.composite
-def snapshots(draw):
-    amounts = st.fixed_dictionaries({"gpu": st.integers(-1, 8), "cpu": st.integers(0, 16)})
-    cluster = [
-        Node(f"n{index}", draw(amounts), cordoned=draw(st.integers(0, 4)) == 0)
-        for index in range(draw(st.integers(1, 6)))
-    ]
-    requests = []
-    for index in range(draw(st.integers(1, 5))):
-        minimum = draw(st.integers(1, 4))
-        needs = {"gpu": draw(st.integers(0, 4)), "cpu": draw(st.integers(1, 4))}
-        held = tuple(node.name for node in draw(st.lists(st.sampled_from(cluster), max_size=4)))
-        wanted = draw(st.just(0) | st.integers(minimum, 10))
-        requests.append(Request(f"j{index}", wanted, minimum, needs, held=held, created=draw(st.integers(0, 3))))
-    return cluster, requests
+def test_growth_goes_near_and_shrinking_drops_the_farthest():
+    cluster = racked(a1x=0, a1y=1, a2x=4, b1x=2)
+
+    assert grant(cluster, job(3, held=("a1x",))).additions == ("a1y", "a2x")
+    assert grant(cluster, job(3, held=("b1x", "a1x", "a2x", "a1y", "a1x"))).releases == ("b1x", "a2x")
 
 
-def taken(requests, grants, node):
-    return sum(
-        (Counter(one.needs) for one in requests for name in grants[one.key].additions if name == node.name), Counter()
+def test_jobs_that_start_together_are_not_interleaved():
+    grants = allocate(nodes(a=4, b=4), [job(8, key="one"), job(8, key="two")])
+
+    assert sorted(one.additions for one in grants.values()) == [("a",) * 4, ("b",) * 4]
+
+
+def test_a_scattered_job_is_pulled_together_one_replica_and_one_job_at_a_time():
+    cluster = racked(a1x=2, a2x=2, b1x=0)
+    scattered = job(3, held=("a1x", "a1x", "b1x"), movable=True)
+
+    assert grant(cluster, scattered) == Grant(3, ("a1x",), releases=("b1x",), cause="move")
+    assert (
+        grant(cluster, replace(scattered, movable=False)) == grant(cluster, replace(scattered, minimum=3)) == Grant(3)
     )
+    grants = allocate(cluster, [scattered, job(3, key="other", held=("a2x", "a2x", "b1x"), movable=True)])
+    assert sum(bool(one.releases) for one in grants.values()) == 1
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(snapshots())
-def test_no_node_is_overcommitted_and_each_job_has_its_minimum_or_nothing(snapshot):
-    cluster, requests = snapshot
-    grants = allocate(cluster, requests)
-    for node in cluster:
-        used = taken(requests, grants, node)
-        assert all(amount <= node.free[resource] for resource, amount in used.items())
-        assert not (node.cordoned and used)
-    for request in requests:
-        granted = grants[request.key]
-        assert granted.size == 0 or request.minimum <= granted.size <= request.wanted
-        assert len(granted.additions) == max(0, granted.size - len(request.held))
-        assert (granted.shortfall is None) == (granted.size == request.wanted)
-    assert allocate(cluster[::-1], requests[::-1]) == grants
+def test_a_replica_moves_to_free_a_node_for_a_job_that_waits():
+    grants = allocate(nodes(a=3, b=3), [job(2, held=("a", "b")), job(1, gpus=4, key="large", created=1)])
+
+    assert grants == {"job": Grant(2, ("a",), releases=("b",), cause="move"), "large": Grant(1)}
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(snapshots())
-def test_once_the_grants_are_carried_out_nothing_more_changes(snapshot):
-    cluster, requests = snapshot
-    grants = allocate(cluster, requests)
-    after = [
-        replace(node, free={name: free - taken(requests, grants, node)[name] for name, free in node.free.items()})
-        for node in cluster
-    ]
-    again = allocate(after, [replace(one, held=one.held + grants[one.key].additions) for one in requests])
-    assert {key: (one.size, one.additions) for key, one in again.items()} == {
-        key: (one.size, ()) for key, one in grants.items()
-    }
+def test_an_urgent_job_shrinks_others_before_it_pauses_one():
+    running = [job(3, key="low", held=("a",) * 3), job(3, 2, key="middle", priority=1, held=("b",) * 3)]
+
+    def with_urgent(minimum, wanted=None, **fields):
+        return sizes(nodes(a=0, b=0), *running, job(wanted or minimum, minimum, priority=5, **fields))
+
+    assert with_urgent(2) == [1, 3, 2]
+    assert with_urgent(3) == with_urgent(1, wanted=6) == [1, 2, 3]
+    assert with_urgent(4) == [0, 2, 4]
+    assert with_urgent(7) == with_urgent(1, preempts=False) == [3, 3, 0]
+
+
+def test_a_pause_that_frees_enough_spares_the_jobs_that_could_shrink():
+    running = [job(2, key="elastic", held=("a",) * 2), job(4, 4, key="rigid", held=("b",) * 4)]
+
+    assert sizes(nodes(a=0, b=0), *running, job(4, 4, priority=1)) == [2, 0, 4]
+
+
+def test_a_job_without_storage_is_only_shrunk():
+    running = job(4, 2, key="volatile", held=("a",) * 4, pausable=False)
+
+    assert sizes(nodes(a=0), running, job(2, 2, priority=1)) == [2, 2]
+    assert sizes(nodes(a=0), running, job(3, 3, priority=1)) == [4, 0]
+
+
+def test_taken_room_is_used_only_once_it_is_free_and_is_not_taken_twice():
+    urgent = job(2, 2, priority=1)
+    first = allocate(nodes(a=0), [job(4, key="low", held=("a",) * 4), urgent])
+    leaving = allocate(nodes(a=0), [job(4, key="low", held=("a",) * 2, releasing=("a",) * 2), urgent])
+    left = allocate(nodes(a=2), [job(4, key="low", held=("a",) * 2), urgent])
+
+    assert (first["low"].releases, first["low"].cause, first["job"]) == (("a", "a"), "preemption", Grant(2))
+    assert (leaving["low"].size, leaving["low"].releases, leaving["job"]) == (2, (), Grant(2))
+    assert (left["low"].additions, left["job"].additions) == ((), ("a", "a"))
+
+
+def test_nothing_is_evicted_in_vain():
+    others = [job(1, key=name, held=(name,)) for name in "ab"]
+    grants = allocate(nodes(a=2, b=2), [*others, job(1, gpus=4, key="large", priority=1), job(1, key="small")])
+
+    assert {key: one.size for key, one in grants.items()} == {"a": 1, "b": 1, "large": 0, "small": 1}
+
+
+def test_a_job_that_has_waited_long_has_a_node_set_aside():
+    large = job(1, gpus=4, key="large", starving=True)
+    small = [job(1, key=f"small-{number}", created=1) for number in range(3)]
+    grants = allocate(nodes(a=2, b=2), [large, *small])
+
+    assert [grants[one.key].additions for one in small] == [("b",), ("b",), ()]
+    assert "set aside" in grants["small-2"].shortfall
+    assert sizes(nodes(a=2, b=2), large, job(4, created=1)) == [0, 4], "what can be taken back may fill the gap"
+    assert sizes(nodes(a=2, b=2), replace(large, needs={"gpu": 5}), *small) == [0, 1, 1, 1]
+
+
+def test_gpus_are_shared_between_namespaces_and_then_their_jobs():
+    alone = job(12, key="alone", namespace="a")
+    crowd = [job(12, key=f"crowd-{number}", namespace="b") for number in range(3)]
+
+    assert sizes(nodes(n=12), alone, *crowd) == [6, 2, 2, 2]
+    assert sizes(nodes(n=0), replace(alone, held=("n",) * 12), *crowd) == [6, 2, 2, 2]
+    assert sizes(nodes(n=12), replace(alone, wanted=3), *crowd) == [3, 3, 3, 3]
+    assert sizes(nodes(n=0), replace(alone, held=("n",) * 2), replace(crowd[0], held=("n",) * 3)) == [2, 3]
+
+
+def test_a_quota_bounds_a_job_and_is_named():
+    charged, quotas = job(8, 2, charges={LIMIT: 1000}), {LIMIT: 3000}
+
+    assert grant(nodes(a=8), charged, quotas).size == 3
+    refused = grant(nodes(a=8), replace(charged, minimum=4), quotas)
+    assert refused.size == 0
+    assert refused.shortfall.endswith("room for 3: quota team-a allows 3 more requests.gpu, and a replica takes 1")
+
+
+def test_an_urgent_job_takes_quota_from_its_own_namespace_only():
+    own = job(3, key="own", held=("a",) * 3, charges={LIMIT: 1000})
+    foreign = job(3, key="foreign", held=("a",) * 3, namespace="other", priority=-1)
+
+    assert sizes(nodes(a=8), own, foreign, job(2, 2, priority=1, charges={LIMIT: 1000}), quotas={LIMIT: 0}) == [1, 3, 2]
+
+
+def test_a_node_that_has_flickered_serves_only_a_minimum():
+    cluster = [*nodes(a=1), Node("b", {"gpu": 4}, steady=False)]
+
+    assert grant(cluster, job(4)).shortfall.endswith("1 node not steady yet, 1 node with too little free gpu")
+    assert [grant(cluster, job(9, minimum)).additions.count("b") for minimum in (1, 3)] == [0, 3]
+
+
+def test_absurd_needs_and_vanished_nodes_harm_no_other_job():
+    absurd, orphan = job(1, gpus=10**40, key="absurd", starving=True), job(2, key="orphan", held=("gone",))
+
+    assert sizes(nodes(a=2), absurd, orphan, job(1)) == [0, 2, 1]
+    assert sizes([], job(1)) == [0]

@@ -549,6 +549,8 @@ spec:
                       - scale
                       - drain
                       - failure
+                      - preemption
+                      - move
                       - reconfigure
                     afterStep:
                       description: The last step at the old size.

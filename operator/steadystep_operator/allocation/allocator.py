@@ -1,126 +1,176 @@
-"""Shares the nodes out: each job's minimum or nothing, then what is left, to the oldest first."""
+"""Shares the nodes out. For each priority in turn: every job's minimum or nothing, then what is left, fairly."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
+from types import MappingProxyType
 
-from steadystep_operator.allocation.eligibility import exclusion
-from steadystep_operator.allocation.snapshot import Grant, Node, Request, Resources
+import numpy as np
 
+from steadystep_operator.allocation.explaining import shortfall
+from steadystep_operator.allocation.fairness import fair_sizes, poorest_first
+from steadystep_operator.allocation.ledger import Job, Ledger, charge
+from steadystep_operator.allocation.reclaiming import Reclaimer
+from steadystep_operator.allocation.reserving import Reservations
+from steadystep_operator.allocation.snapshot import Grant, Node, Policy, QuotaLimit, Request
+from steadystep_operator.allocation.topology import Mask
 
-@dataclass
-class _Share:
-    """A grant in the making."""
-
-    request: Request
-    additions: list[str] = field(default_factory=list)
-    admitted: bool = True
-    shortfall: str | None = None
-
-    @property
-    def size(self) -> int:
-        return len(self.request.held) + len(self.additions)
+_DEFAULT_POLICY = Policy()
+_MOST_ROUNDS = 8
+_MOST_DOMAINS_TRIED = 16
 
 
-def allocate(nodes: Sequence[Node], requests: Iterable[Request]) -> dict[str, Grant]:
-    """Nothing is taken from one job for another, and no replica is moved."""
-    cluster = _Cluster(nodes)
-    # A job that has lost replicas is mended before a new one starts.
-    shares = [_Share(request) for request in sorted(requests, key=lambda r: (not r.held, r.created, r.key))]
-    for share in shares:
-        _admit(share, cluster)
-    for share in sorted(shares, key=lambda share: (share.request.created, share.request.key)):
-        if share.admitted:
-            _grow(share, cluster)
-    return {share.request.key: _grant(share) for share in shares}
+def allocate(
+    nodes: Sequence[Node],
+    requests: Iterable[Request],
+    quotas: Mapping[QuotaLimit, int] = MappingProxyType({}),
+    policy: Policy = _DEFAULT_POLICY,
+) -> dict[str, Grant]:
+    """`quotas` has what is left of each limit, in thousandths."""
+    ledger = Ledger(nodes, sorted(requests, key=lambda one: (-one.priority, one.created, one.key)), quotas, policy)
+    for job in ledger.jobs:
+        _drop_unwanted(ledger, job)
+    reclaimer = Reclaimer(ledger)
+    for _ in range(_MOST_ROUNDS):
+        # One job's change may open a way for another that has had its turn.
+        mark, reservations = len(ledger.journal), Reservations(ledger)
+        for _, group in groupby(ledger.jobs, key=lambda job: job.request.priority):
+            _Level(ledger, reclaimer, reservations, [job for job in group if job.request.wanted]).share_out()
+        if len(ledger.journal) == mark:
+            break
+    _pull_one_together(ledger)
+    return {job.request.key: _grant(ledger, job, reservations) for job in ledger.jobs}
 
 
-def _admit(share: _Share, cluster: "_Cluster") -> None:
-    request = share.request
-    missing = request.minimum - share.size
-    if request.wanted < request.minimum:
-        share.admitted = False
-    elif missing > 0:
-        # Chosen as for the full size, so that the rest can go beside the minimum.
-        found = cluster.choose(share)
-        # Room that its own departing pods will free is worth waiting for, where giving up would stop a group.
-        returning = sum(cluster.is_eligible(name, request) for name in request.releasing) if request.held else 0
-        if len(found) + returning >= missing:
-            cluster.take(share, found[:missing])
-        else:
-            share.admitted = False
-            share.shortfall = (
-                f"needs at least {_count(request.minimum, 'replica')}, "
-                f"and there is room for {share.size + len(found)}: {cluster.explain(request, found)}"
-            )
+def _drop_unwanted(ledger: Ledger, job: Job) -> None:
+    request = job.request
+    keep = request.wanted if request.wanted >= request.minimum else 0 if request.pausable else job.size
+    while job.size > keep:
+        node = ledger.topology.farthest_first(job.placed)[0]
+        ledger.take(job, [node] * min(job.size - keep, job.placed.count(node)))
 
 
-def _grow(share: _Share, cluster: "_Cluster") -> None:
-    request = share.request
-    if share.size < request.wanted:
-        cluster.take(share, cluster.choose(share))
-    if share.size < request.wanted:
-        share.shortfall = f"wants {_count(request.wanted, 'replica')}, has {share.size}: {cluster.explain(request, [])}"
+class _Level:
+    """The jobs of one priority, oldest first."""
+
+    def __init__(self, ledger: Ledger, reclaimer: Reclaimer, reservations: Reservations, jobs: Sequence[Job]) -> None:
+        self._ledger, self._reclaimer, self._reservations = ledger, reclaimer, reservations
+        self._jobs = [job for job in jobs if job.request.wanted >= job.request.minimum]
+        self._fair = fair_sizes(self._jobs, int(np.clip(ledger.free[0], 0, 2**40).sum()))
+        self._in_vain: dict[object, int] = {}  # by kind of job: the journal's length when it last found nothing
+
+    def share_out(self) -> None:
+        ledger = self._ledger
+        # A job that has lost replicas is mended before a new one starts.
+        for job in sorted((job for job in self._jobs if not job.is_admitted), key=lambda job: not job.placed):
+            if not self._admit(job):
+                if job.request.pausable:
+                    ledger.take(job, job.placed)
+                if job.request.starving:
+                    self._reservations.reserve(job, _kind(job))
+        growing = [job for job in self._jobs if job.is_admitted and job.size < job.request.wanted]
+        for job in growing:
+            self._grow_freely(job, self._fair[job])
+        poorest_first(growing, lambda tenant: int(ledger.tenant_gpus[tenant]), lambda job: job.size, self._grow_by_one)
+
+    def _admit(self, job: Job) -> bool:
+        ledger, kind = self._ledger, ("minimum", _kind(job), job.request.minimum, tuple(job.placed))
+        if self._in_vain.get(kind) == len(ledger.journal):
+            return False
+        size = max(self._fair[job], job.request.minimum)
+        allowed = ledger.allowed(job) & ~self._reservations.closed_to(job)
+        fits = min(ledger.room(job, allowed).sum(), ledger.quota_room(job)) >= job.request.minimum - job.size
+        for domain in self._domains(job, allowed, size) if fits else ():
+            for nodes, count in ((domain & ledger.steady, size), (domain, job.request.minimum)):
+                chosen = ledger.choose(job, count - job.size, nodes)
+                if job.size + len(chosen) >= job.request.minimum:
+                    ledger.give(job, chosen)
+                    return True
+        domains = self._domains(job, allowed, job.request.minimum) if self._reclaimer.has_donors(job) else ()
+        if any(self._reclaimer.admit(job, domain) for domain in domains):
+            return True
+        self._in_vain[kind] = len(ledger.journal)
+        return False
+
+    def _domains(self, job: Job, allowed: Mask, size: int) -> Iterator[Mask]:
+        """Where the job might go as a whole."""
+        if not job.request.within or job.placed:
+            yield allowed
+            return
+        domains = self._ledger.topology.domains(job.request.within, self._ledger.room(job, allowed), size)
+        yield from islice((both for domain in domains if (both := domain & allowed).any()), _MOST_DOMAINS_TRIED)
+
+    def _grow_freely(self, job: Job, size: int) -> bool:
+        ledger = self._ledger
+        chosen = ledger.choose(job, size - job.size, ledger.allowed(job) & ledger.steady) if size > job.size else []
+        ledger.give(job, chosen)
+        return bool(chosen)
+
+    def _grow_by_one(self, job: Job) -> bool:
+        if job.size >= job.request.wanted:
+            return False
+        # Jobs come poorest first, so what one could not get, a later one of its kind cannot either.
+        ledger, kind = self._ledger, ("growth", _kind(job), job.placed[0] if job.request.within else None)
+        if self._in_vain.get(kind) == len(ledger.journal):
+            return False
+        if self._grow_freely(job, job.size + 1) or self._reclaimer.grow(job, ledger.allowed(job) & ledger.steady):
+            return True
+        self._in_vain[kind] = len(ledger.journal)
+        return False
 
 
-def _grant(share: _Share) -> Grant:
-    request = share.request
-    if not share.admitted:
-        return Grant(0 if request.pausable else len(request.held), shortfall=share.shortfall)
-    size = max(request.minimum, min(share.size, request.wanted))
-    return Grant(size, tuple(share.additions), share.shortfall)
+def _kind(job: Job) -> object:
+    """Equal for jobs that can use, and take, the same room."""
+    request = job.request
+    rights = (request.priority, request.preempts, request.pausable, request.namespace, tuple(request.charges.items()))
+    return tuple(job.needs), request.constraints, request.within, rights
 
 
-class _Cluster:
-    """What is still free, as one allocation goes on."""
-
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes = {node.name: node for node in sorted(nodes, key=lambda node: node.name)}
-        self._free = {node.name: Counter(node.free) for node in nodes}
-
-    def is_eligible(self, name: str, request: Request) -> bool:
-        return name in self._nodes and exclusion(self._nodes[name], request.constraints) is None
-
-    def choose(self, share: _Share) -> list[str]:
-        """Nodes for as many of the missing replicas as fit: the job's own nodes, then as few others as can be."""
-        request = share.request
-        room = {
-            name: count
-            for name in self._nodes
-            if (count := _room(self._free[name], request.needs, request.wanted)) and self.is_eligible(name, request)
-        }
-        own = [name for name, _ in Counter([*request.held, *share.additions]).most_common() if name in room]
-        chosen: list[str] = []
-        while room and (missing := request.wanted - share.size - len(chosen)) > 0:
-            name = own.pop(0) if own else _best_fit(room, missing)
-            chosen += [name] * min(missing, room.pop(name))
-        return chosen
-
-    def take(self, share: _Share, names: Sequence[str]) -> None:
-        for name in names:
-            self._free[name].subtract(share.request.needs)
-        share.additions += names
-
-    def explain(self, request: Request, supposed: Sequence[str]) -> str:
-        """Why no node takes another replica, once the `supposed` ones are placed."""
-        reasons: Counter[str] = Counter()
-        placed = Counter(supposed)
-        for name, node in self._nodes.items():
-            free, replicas = self._free[name], placed[name] + 1
-            lacking = [resource for resource, need in request.needs.items() if free[resource] < need * replicas]
-            reasons[exclusion(node, request.constraints) or f"with too little free {' and '.join(lacking)}"] += 1
-        counted = [f"{_count(count, 'node')} {reason}" for reason, count in sorted(reasons.items())]
-        return ", ".join(counted) or "the cluster has no nodes"
+def _pull_one_together(ledger: Ledger) -> None:
+    """Move one job's farthest replica nearer to the rest. It goes first, so the job must be able to spare it."""
+    for job in ledger.jobs:
+        request = job.request
+        is_undisturbed = job.size == len(request.held) and not job.taken_by and not request.releasing
+        if not (request.movable and is_undisturbed and job.size > request.minimum and len(set(job.placed)) > 1):
+            continue
+        allowed = ledger.allowed(job) & ledger.steady
+        if not ledger.room(job, allowed).any():
+            continue
+        mark, far = len(ledger.journal), ledger.topology.farthest_first(job.placed)[0]
+        ledger.take(job, [far], by=job)
+        near, closeness = ledger.choose(job, 1, allowed), ledger.topology.closeness(job.placed)
+        if near and closeness[near[0]] > closeness[far]:
+            ledger.give(job, near)
+            return
+        ledger.undo(mark)
 
 
-def _room(free: Counter[str], needs: Resources, wanted: int) -> int:
-    return max(0, min((free[resource] // need for resource, need in needs.items() if need), default=wanted))
+def _grant(ledger: Ledger, job: Job, reservations: Reservations) -> Grant:
+    request = job.request
+    placed = [ledger.nodes[node].name for node in job.placed]
+    releases = _without(request.held, placed)
+    planned = [ledger.number_of[name] for name in _without(placed, request.held)]
+    taken = bool(releases) and job.taken_by is not None
+    return Grant(
+        size=job.size,
+        additions=_startable(ledger, job, planned) if planned else (),
+        shortfall=shortfall(ledger, job, None if job.is_admitted else reservations.closed_to(job)),
+        releases=releases,
+        cause=None if not taken else "move" if job.size >= len(request.held) else "preemption",
+    )
 
 
-def _best_fit(room: dict[str, int], missing: int) -> str:
-    """The tightest node that takes them all, which leaves large gaps for large jobs; failing that, the roomiest."""
-    return min(room, key=lambda name: (room[name] < missing, abs(room[name] - missing)))
+def _without(names: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:
+    return () if tuple(names) == tuple(others[: len(names)]) else tuple((Counter(names) - Counter(others)).elements())
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _startable(ledger: Ledger, job: Job, planned: Sequence[int]) -> tuple[str, ...]:
+    """Those of the planned replicas whose room is free already. A new job starts with its minimum, or waits."""
+    nodes: list[int] = []
+    for node, count in Counter(planned).items():
+        nodes += [node] * min([count, *(int(ledger.free_now[row, node]) // need for row, need in job.needs)])
+    nodes = nodes[: ledger.quota_room(job, ledger.quotas_now)]
+    if not job.request.held and len(nodes) < job.request.minimum:
+        return ()
+    charge(job, nodes, 1, ledger.free_now, ledger.quotas_now)
+    return tuple(ledger.nodes[node].name for node in nodes)

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 Resources = Mapping[str, int]  # by resource name, in thousandths
+
+MAX_TOPOLOGY_KEYS = 4  # above the host
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,16 @@ class Node:
     taints: tuple[Taint, ...] = ()
     ready: bool = True
     cordoned: bool = False
+    capacity: Resources = field(default_factory=dict)  # what would be free without any pod
+    steady: bool = True  # False for one that has lately flickered: it is used only to reach a minimum
+
+
+class QuotaLimit(NamedTuple):
+    """One line of a ResourceQuota."""
+
+    namespace: str
+    quota: str
+    resource: str
 
 
 @dataclass(frozen=True)
@@ -60,14 +73,32 @@ class Request:
     minimum: int
     needs: Resources  # of one replica
     constraints: Constraints = Constraints()
-    held: tuple[str, ...] = ()  # the node of each replica that it has
+    held: tuple[str, ...] = ()  # the node of each replica that it has, oldest first
     releasing: tuple[str, ...] = ()  # the node of each of its pods that is on its way out
     pausable: bool = True  # False: its state would go with its pods, so it keeps them even below the minimum
     created: float = 0
+    namespace: str = "default"
+    priority: int = 0
+    preempts: bool = True  # whether it may take from less urgent jobs
+    within: str | None = None  # a topology key, or HOST: all replicas must have the same value
+    charges: Mapping[QuotaLimit, int] = field(default_factory=dict)  # of one replica, in thousandths
+    starving: bool = False  # it has waited long for its minimum, so nodes are set aside for it
+    movable: bool = False  # it has been left alone for long enough to be moved
+
+
+HOST = "kubernetes.io/hostname"
+
+
+@dataclass(frozen=True)
+class Policy:
+    gpu_resource: str = "nvidia.com/gpu"  # what fairness is measured in
+    topology_keys: tuple[str, ...] = ("topology.kubernetes.io/zone",)  # widest first; the host always follows
 
 
 @dataclass(frozen=True)
 class Grant:
     size: int
-    additions: tuple[str, ...] = ()  # the node for each replica to start
+    additions: tuple[str, ...] = ()  # the node for each replica to start now; the rest of `size` awaits leavers' room
     shortfall: str | None = None  # why the size is less than wanted
+    releases: tuple[str, ...] = ()  # the node of each held replica to give up; on one node, the newest go
+    cause: Literal["preemption", "move"] | None = None  # of the releases, unless the job itself wants fewer

@@ -5,7 +5,7 @@ from typing import Literal
 
 _MODULES = {
     "trainer": ("torch", "numpy"),
-    "operator": ("kopf", "kubernetes", "prometheus_client", "aiohttp"),
+    "operator": ("kopf", "kubernetes", "prometheus_client", "aiohttp", "numpy"),
 }
 
 

@@ -131,7 +131,7 @@ def _cause(roster: Roster, members: Members, target: Target, *, repair: bool) ->
         return "drain"
     if repair:
         return "failure"
-    replacing = target.size == roster.size and roster.cause in ("drain", "failure")
+    replacing = target.size == roster.size and roster.cause in ("drain", "failure", "move")
     return roster.cause if replacing else "scale"
 
 

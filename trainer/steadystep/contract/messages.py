@@ -23,8 +23,9 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 
 # Why a generation was issued. scale: the wanted size changed. drain: a member was told to stop.
-# failure: a member was lost, or replaced after a loss. reconfigure: same members, another micro-batch limit.
-Cause = Literal["start", "scale", "drain", "failure", "reconfigure"]
+# failure: a member was lost, or replaced after a loss. preemption: another job was given its room.
+# move: a replica goes to another node. reconfigure: same members, another micro-batch limit.
+Cause = Literal["start", "scale", "drain", "failure", "preemption", "move", "reconfigure"]
 
 Phase = Literal[
     "starting",  # the script has not reached `train`

@@ -1,0 +1,58 @@
+"""Says, in numbers, why a job has less than it wants."""
+
+from collections import Counter
+
+import numpy as np
+
+from steadystep_operator.allocation.ledger import Job, Ledger
+from steadystep_operator.allocation.topology import Counts, Mask
+
+
+def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
+    """`closed` are the nodes that others have reserved."""
+    request = job.request
+    if job.size >= request.wanted:
+        return None
+    allowed = ledger.allowed(job)
+    if request.within and not job.placed:
+        domains = ledger.topology.domains(request.within, ledger.room(job, allowed), request.minimum)
+        allowed = allowed & next(domains, False)
+    room = ledger.room(job, allowed)
+    missing = (request.wanted if job.is_admitted else request.minimum) - job.size
+    if ledger.quota_room(job) < missing and ledger.quota_room(job) <= room.sum():
+        why = _quota(ledger, job)
+    elif closed is not None and room[~closed].sum() < missing <= room.sum():
+        why = "the free room is set aside for a larger job that has waited longer"
+    else:
+        why = _nodes(ledger, job, allowed, room)
+    if job.is_admitted:
+        return f"wants {_count(request.wanted, 'replica')}, has {job.size}: {why}"
+    possible = job.size + min(int(room.sum()), ledger.quota_room(job))
+    return f"needs at least {_count(request.minimum, 'replica')}, and there is room for {possible}: {why}"
+
+
+def _quota(ledger: Ledger, job: Job) -> str:
+    charges = {limit: need for limit, need in job.request.charges.items() if need and limit in ledger.quotas}
+    limit = min(charges, key=lambda limit: (ledger.quotas[limit] // charges[limit], limit))
+    left, need = max(0, ledger.quotas[limit]) / 1000, charges[limit] / 1000
+    return f"quota {limit.quota} allows {left:.15g} more {limit.resource}, and a replica takes {need:.15g}"
+
+
+def _nodes(ledger: Ledger, job: Job, allowed: Mask, room: Counts) -> str:
+    eligible, excluded = ledger.exclusions(job)
+    reasons = Counter(excluded)
+    reasons[f"outside its {job.request.within}"] = int(np.count_nonzero(eligible & ~allowed))
+    if job.is_admitted:
+        reasons["not steady yet"] = int(np.count_nonzero(room))
+        allowed = allowed & (room == 0)
+    # Each node is counted once, under the first resource that it would run out of.
+    for row, need in job.needs:
+        short = allowed & (ledger.free[row] - need * room < need)
+        reasons[f"with too little free {ledger.resources[row]}"] = int(np.count_nonzero(short))
+        allowed = allowed & ~short
+    counted = [f"{_count(count, 'node')} {reason}" for reason, count in sorted(reasons.items()) if count]
+    return ", ".join(counted) or "the cluster has no nodes"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,51 @@
+"""Fairness among jobs of one priority: first between namespaces, then between each one's jobs, in GPUs."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from steadystep_operator.allocation.ledger import Job
+
+
+def poorest_first(
+    jobs: Iterable[Job], tenant_gpus: Callable[[int], int], size: Callable[[Job], int], serve: Callable[[Job], bool]
+) -> None:
+    """Serve the poorest job of the poorest namespace, again and again. A job drops out when `serve` returns False."""
+    queues: dict[int, list[tuple[int, int, Job]]] = defaultdict(list)
+    for job in jobs:
+        heapq.heappush(queues[job.tenant], (size(job) * job.gpus, job.number, job))
+    tenants = sorted((tenant_gpus(tenant), queue[0][1], tenant) for tenant, queue in queues.items())
+    while tenants:
+        tenant = heapq.heappop(tenants)[2]
+        queue = queues[tenant]
+        job = heapq.heappop(queue)[2]
+        if serve(job):
+            heapq.heappush(queue, (size(job) * job.gpus, job.number, job))
+        if queue:
+            heapq.heappush(tenants, (tenant_gpus(tenant), queue[0][1], tenant))
+
+
+def fair_sizes(jobs: Sequence[Job], free_gpus: int) -> dict[Job, int]:
+    """What each job would have if any free GPU were as good as any other.
+
+    Only a guide, which lets a job's replicas be placed in one go and so side by side.
+    """
+    sizes, used = {job: job.size for job in jobs}, defaultdict[int, int](int)
+    for job in jobs:
+        if 0 < (missing := job.request.minimum - job.size) * job.gpus <= free_gpus:
+            sizes[job] += missing
+            free_gpus -= missing * job.gpus
+        used[job.tenant] += sizes[job] * job.gpus
+
+    def add_one(job: Job) -> bool:
+        nonlocal free_gpus
+        if sizes[job] >= job.request.wanted or job.gpus > free_gpus:
+            return False
+        sizes[job] += 1
+        used[job.tenant] += job.gpus
+        free_gpus -= job.gpus
+        return True
+
+    growing = [job for job in jobs if job.gpus and job.request.minimum <= sizes[job] < job.request.wanted]
+    poorest_first(growing if free_gpus > 0 else (), used.__getitem__, sizes.__getitem__, add_one)
+    return sizes | {job: job.request.wanted for job in jobs if not job.gpus}

@@ -1,0 +1,191 @@
+"""Who holds what as one allocation goes on, counting the room of departing pods as free."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from steadystep_operator.allocation.eligibility import exclusion
+from steadystep_operator.allocation.snapshot import Constraints, Node, Policy, QuotaLimit, Request, Resources
+from steadystep_operator.allocation.topology import Counts, Mask, Topology
+
+_MOST = 2**60  # amounts are cut to this, so that sums of them fit in 64 bits
+_MOST_REPLICAS = 2**11
+
+
+@dataclass(eq=False)
+class Job:
+    """A grant in the making."""
+
+    request: Request
+    number: int
+    needs: list[tuple[int, int]]  # a resource's row, and the amount
+    gpus: int  # of one replica
+    tenant: int  # the same for jobs of one namespace and priority
+    placed: list[int] = field(default_factory=list)
+    taken_by: "Job | None" = None
+
+    @property
+    def size(self) -> int:
+        return len(self.placed)
+
+    @property
+    def is_admitted(self) -> bool:
+        return self.size >= self.request.minimum
+
+
+class Ledger:
+    def __init__(
+        self, nodes: Sequence[Node], requests: Sequence[Request], quotas: Mapping[QuotaLimit, int], policy: Policy
+    ) -> None:
+        gone = {name for one in requests for name in (*one.held, *one.releasing)} - {node.name for node in nodes}
+        named = {node.name: node for node in nodes} | {name: Node(name, {}, ready=False) for name in gone}
+        self.nodes = [named[name] for name in sorted(named)]
+        self.number_of = {node.name: number for number, node in enumerate(self.nodes)}
+        self.topology = Topology(self.nodes, policy.topology_keys)
+        self.steady = np.array([node.steady for node in self.nodes], dtype=bool)
+        self.resources = [
+            policy.gpu_resource,
+            *sorted({r for one in requests for r in one.needs} - {policy.gpu_resource}),
+        ]
+        self.free_now = self._table([node.free for node in self.nodes])
+        self.free = self.free_now.copy()
+        self.quotas_now, self.quotas = dict(quotas), dict(quotas)
+        self._exclusions: dict[Constraints, tuple[Mask, Counter[str]]] = {}
+
+        row_of, tenants = {name: row for row, name in enumerate(self.resources)}, dict[tuple[int, str], int]()
+        self.jobs = [
+            Job(
+                request,
+                number,
+                needs=sorted((row_of[name], min(need, _MOST)) for name, need in request.needs.items() if need > 0),
+                gpus=min(request.needs.get(policy.gpu_resource, 0), 2**32),
+                tenant=tenants.setdefault((request.priority, request.namespace), len(tenants)),
+            )
+            for number, request in enumerate(requests)
+        ]
+        # By job and by tenant, for questions about all of them at once.
+        self.sizes = np.zeros(len(self.jobs), dtype=np.int64)
+        self.tenant_gpus = np.zeros(len(tenants), dtype=np.int64)
+        self.journal: list[tuple[Job, list[int], Job | None, Sequence[int], int]] = []
+        for job in self.jobs:
+            job.placed = [self.number_of[name] for name in job.request.held]
+            self._count(job, job.size)
+            self._charge(job, [self.number_of[name] for name in job.request.releasing], -1)
+
+    @cached_property
+    def without_jobs(self) -> tuple[Counts, dict[QuotaLimit, int]]:
+        """The room and the quotas that would be free if no job held any."""
+        free, quotas = self.free.copy(), dict(self.quotas)
+        for job in self.jobs:
+            charge(job, job.placed, -1, free, quotas)
+        return free, quotas
+
+    @cached_property
+    def without_pods(self) -> Counts:
+        return np.maximum(self.without_jobs[0], self._table([node.capacity for node in self.nodes]))
+
+    def _table(self, amounts: Sequence[Resources]) -> Counts:
+        """A row for each resource, a column for each node."""
+        rows = [[max(-_MOST, min(one.get(name, 0), _MOST)) for one in amounts] for name in self.resources]
+        return np.array(rows, dtype=np.int64).reshape(len(self.resources), len(amounts))
+
+    def exclusions(self, job: Job) -> tuple[Mask, Counter[str]]:
+        """The nodes that the job's pods may go on at all, and a count of the others by reason."""
+        return self._excluding(job.request.constraints)
+
+    def allowed(self, job: Job) -> Mask:
+        """Where its next replica may go. A job with a required domain stays in the one that it is in."""
+        mask = self.exclusions(job)[0]
+        if job.request.within and job.placed:
+            return mask & self.topology.domain_of(job.request.within, job.placed[0])
+        return mask
+
+    def room(self, job: Job, allowed: Mask, free: Counts | None = None) -> Counts:
+        """How many of its replicas each node takes."""
+        free = self.free if free is None else free
+        room = np.zeros(len(allowed), dtype=np.int64)
+        # Most nodes are usually full, and comparing is much quicker than dividing.
+        for row, need in job.needs:
+            if not np.count_nonzero(allowed := allowed & (free[row] >= need)):
+                return room
+        open_nodes = allowed.nonzero()[0]
+        counts = np.full(len(open_nodes), _MOST_REPLICAS)
+        for row, need in job.needs:
+            counts = np.minimum(counts, free[row][open_nodes] // need)
+        room[open_nodes] = counts
+        return room
+
+    def quota_room(self, job: Job, quotas: Mapping[QuotaLimit, int] | None = None) -> int:
+        quotas = self.quotas if quotas is None else quotas
+        charges = job.request.charges.items()
+        return max(0, min((quotas[k] // need for k, need in charges if need and k in quotas), default=_MOST_REPLICAS))
+
+    def choose(self, job: Job, count: int, allowed: Mask) -> list[int]:
+        """Free places for up to `count` more replicas."""
+        count = min(count, self.quota_room(job))
+        if count <= 0 or not np.count_nonzero(room := self.room(job, allowed)):
+            return []
+        # Hosts with the fewest free GPUs are filled first, whatever limits the job itself.
+        spare = np.minimum(self.free[0], 2**40) * (2 * _MOST_REPLICAS) + room
+        return self.topology.choose(job.placed, count, room, spare)
+
+    def give(self, job: Job, nodes: Sequence[int]) -> None:
+        if nodes:
+            self._change(job, [*job.placed, *nodes], job.taken_by, nodes, 1)
+
+    def take(self, job: Job, nodes: Sequence[int], by: Job | None = None) -> None:
+        if nodes:
+            newest_first = job.placed[::-1]
+            for node in nodes:
+                newest_first.remove(node)
+            self._change(job, newest_first[::-1], by or job.taken_by, nodes, -1)
+
+    def undo(self, mark: int) -> None:
+        """Go back to when the journal had this length."""
+        while len(self.journal) > mark:
+            job, placed, taken_by, nodes, sign = self.journal.pop()
+            job.placed, job.taken_by = placed, taken_by
+            self._charge(job, nodes, -sign)
+            self._count(job, -sign * len(nodes))
+
+    def _change(self, job: Job, placed: list[int], taken_by: Job | None, nodes: Sequence[int], sign: int) -> None:
+        self.journal.append((job, job.placed, job.taken_by, nodes, sign))
+        job.placed, job.taken_by = placed, taken_by
+        self._charge(job, nodes, sign)
+        self._count(job, sign * len(nodes))
+
+    def _charge(self, job: Job, nodes: Sequence[int], sign: int) -> None:
+        charge(job, nodes, sign, self.free, self.quotas)
+
+    def _count(self, job: Job, replicas: int) -> None:
+        self.sizes[job.number] += replicas
+        self.tenant_gpus[job.tenant] += replicas * job.gpus
+
+    def _excluding(self, constraints: Constraints) -> tuple[Mask, Counter[str]]:
+        if known := self._exclusions.get(constraints):
+            return known
+        if constraints.avoided:  # differs from job to job, so only those nodes are looked at again
+            mask, reasons = self._excluding(replace(constraints, avoided=frozenset()))
+            numbers = [self.number_of[name] for name in constraints.avoided & self.number_of.keys()]
+        else:
+            mask, reasons, numbers = np.ones(len(self.nodes), dtype=bool), Counter(), list(range(len(self.nodes)))
+        mask, reasons = mask.copy(), reasons.copy()
+        for number in numbers:
+            if mask[number] and (reason := exclusion(self.nodes[number], constraints)):
+                mask[number] = False
+                reasons[reason] += 1
+        self._exclusions[constraints] = mask, reasons
+        return mask, reasons
+
+
+def charge(job: Job, nodes: Sequence[int], sign: int, free: Counts, quotas: dict[QuotaLimit, int]) -> None:
+    for node in set(nodes):
+        count = nodes.count(node)
+        for row, need in job.needs:
+            free[row, node] -= sign * min(count * need, _MOST)
+    for limit, need in job.request.charges.items() if nodes else ():
+        if limit in quotas:
+            quotas[limit] -= sign * len(nodes) * need
