@@ -208,3 +208,26 @@ def test_absurd_needs_and_vanished_nodes_harm_no_other_job():
 
     assert sizes(nodes(a=2), absurd, orphan, job(1)) == [0, 2, 1]
     assert sizes([], job(1)) == [0]
+
+
+def test_a_job_with_sizes_gets_one_of_them_and_hears_why():
+    def granted(free, wanted, minimum=1, **fields):
+        return grant(nodes(a=free), job(wanted, minimum, sizes=frozenset({1, 2, 4, 8}), **fields))
+
+    assert granted(7, 8).additions == ("a",) * 4
+    assert granted(7, 8).shortfall.startswith(
+        "wants 8 replicas, has 4: the next size that it can run at is 8, and there is room for 7"
+    )
+    assert granted(9, 6).shortfall == "wants 6 replicas, has 4: it can run at no size from 5 to 6"
+    assert granted(9, 7, 5) == Grant(0, shortfall="wants 7 replicas, has 0: it can run at no size from 5 to 7")
+    assert granted(3, 8, 3).shortfall.startswith("needs at least 4 replicas, and there is room for 3")
+    assert [granted(free, 4, held=("a",) * 3).size for free in (0, 1)] == [2, 4]
+
+
+def test_a_job_with_sizes_gives_and_takes_whole_steps():
+    stepped = job(8, key="stepped", sizes=frozenset({2, 4, 8}))
+
+    assert sizes(nodes(a=0), replace(stepped, held=("a",) * 8), job(1, priority=1)) == [4, 1]
+    assert sizes(nodes(a=0), replace(stepped, held=("a",) * 4), job(8, held=("a",))) == [2, 3]
+    assert sizes(nodes(a=0), replace(stepped, held=("a",) * 2), job(8, held=("a",) * 6)) == [4, 4]
+    assert sizes(nodes(a=0), replace(stepped, held=("a",) * 4, priority=1), job(4, held=("a",) * 4)) == [4, 4]

@@ -67,9 +67,15 @@ def snapshots(draw, movable=False):
             charges={limit: needs["gpu"]} if namespace == "a" else {},
             starving=draw(rarely),
             movable=movable,
+            sizes=draw(st.none() | st.frozensets(st.integers(1, 8), max_size=4)),
         )
         requests.append(request)
     return Snapshot(nodes, requests, {limit: draw(st.integers(0, 12))})
+
+
+def can_run(request):
+    sizes = range(request.minimum, min(len(request.held), request.wanted) + 1)
+    return any(request.sizes is None or size in request.sizes for size in sizes)
 
 
 def is_at_rest(grants):
@@ -96,6 +102,7 @@ def test_a_job_has_its_minimum_or_nothing_in_its_domain_and_hears_why(snapshot):
     for request in snapshot.after(grants).requests:
         granted = grants[request.key]
         assert granted.size == 0 or request.minimum <= granted.size <= request.wanted
+        assert request.sizes is None or granted.size in {0, *request.sizes}
         assert len(request.held) <= granted.size
         assert (granted.shortfall is None) == (granted.size == request.wanted)
         assert (
@@ -108,11 +115,11 @@ def test_a_job_has_its_minimum_or_nothing_in_its_domain_and_hears_why(snapshot):
 @given(snapshots())
 def test_only_a_more_urgent_job_pauses_one(snapshot):
     grants = snapshot.grants()
-    admitted = [one.priority for one in snapshot.requests if len(one.held) < one.minimum <= grants[one.key].size]
+    admitted = [one.priority for one in snapshot.requests if not can_run(one) and grants[one.key].size]
     displaced = [one.priority for one in snapshot.requests if grants[one.key].cause and grants[one.key].size]
 
     for request in snapshot.requests:
-        if min(len(request.held), request.wanted) >= request.minimum and not grants[request.key].size:
+        if can_run(request) and not grants[request.key].size:
             assert max(admitted + displaced) > request.priority
 
 

@@ -45,9 +45,7 @@ def allocate(
 def _drop_unwanted(ledger: Ledger, job: Job) -> None:
     request = job.request
     keep = request.wanted if request.wanted >= request.minimum else 0 if request.pausable else job.size
-    while job.size > keep:
-        node = ledger.topology.farthest_first(job.placed)[0]
-        ledger.take(job, [node] * min(job.size - keep, job.placed.count(node)))
+    ledger.shrink(job, keep)
 
 
 class _Level:
@@ -71,7 +69,10 @@ class _Level:
         growing = [job for job in self._jobs if job.is_admitted and job.size < job.request.wanted]
         for job in growing:
             self._grow_freely(job, self._fair[job])
-        poorest_first(growing, lambda tenant: int(ledger.tenant_gpus[tenant]), lambda job: job.size, self._grow_by_one)
+        poorest_first(growing, lambda tenant: int(ledger.tenant_gpus[tenant]), lambda job: job.size, self._grow_a_step)
+        for job in growing:
+            if job.is_admitted:  # one that lost a replica, and found no other, may be between two of its sizes
+                ledger.shrink(job, job.at_most(job.size))
 
     def _admit(self, job: Job) -> bool:
         ledger, kind = self._ledger, ("minimum", _kind(job), job.request.minimum, tuple(job.placed))
@@ -82,8 +83,8 @@ class _Level:
         fits = min(ledger.room(job, allowed).sum(), ledger.quota_room(job)) >= job.request.minimum - job.size
         for domain in self._domains(job, allowed, size) if fits else ():
             for nodes, count in ((domain & ledger.steady, size), (domain, job.request.minimum)):
-                chosen = ledger.choose(job, count - job.size, nodes)
-                if job.size + len(chosen) >= job.request.minimum:
+                chosen = ledger.choose_whole(job, count, nodes)
+                if chosen:
                     ledger.give(job, chosen)
                     return True
         domains = self._domains(job, allowed, job.request.minimum) if self._reclaimer.has_donors(job) else ()
@@ -102,18 +103,19 @@ class _Level:
 
     def _grow_freely(self, job: Job, size: int) -> bool:
         ledger = self._ledger
-        chosen = ledger.choose(job, size - job.size, ledger.allowed(job) & ledger.steady) if size > job.size else []
+        chosen = ledger.choose_whole(job, size, ledger.allowed(job) & ledger.steady) if size > job.size else []
         ledger.give(job, chosen)
         return bool(chosen)
 
-    def _grow_by_one(self, job: Job) -> bool:
+    def _grow_a_step(self, job: Job) -> bool:
         if job.size >= job.request.wanted:
             return False
         # Jobs come poorest first, so what one could not get, a later one of its kind cannot either.
-        ledger, kind = self._ledger, ("growth", _kind(job), job.placed[0] if job.request.within else None)
+        ledger, size = self._ledger, job.at_least(job.size + 1)
+        kind = ("growth", _kind(job), size - job.size, job.placed[0] if job.request.within else None)
         if self._in_vain.get(kind) == len(ledger.journal):
             return False
-        if self._grow_freely(job, job.size + 1) or self._reclaimer.grow(job, ledger.allowed(job) & ledger.steady):
+        if self._grow_freely(job, size) or self._reclaimer.grow(job, size, ledger.allowed(job) & ledger.steady):
             return True
         self._in_vain[kind] = len(ledger.journal)
         return False
@@ -131,7 +133,7 @@ def _pull_one_together(ledger: Ledger) -> None:
     for job in ledger.jobs:
         request = job.request
         is_undisturbed = job.size == len(request.held) and not job.taken_by and not request.releasing
-        if not (request.movable and is_undisturbed and job.size > request.minimum and len(set(job.placed)) > 1):
+        if not (request.movable and is_undisturbed and job.size - 1 in job.sizes and len(set(job.placed)) > 1):
             continue
         allowed = ledger.allowed(job) & ledger.steady
         if not ledger.room(job, allowed).any():
@@ -172,5 +174,8 @@ def _startable(ledger: Ledger, job: Job, planned: Sequence[int]) -> tuple[str, .
     nodes = nodes[: ledger.quota_room(job, ledger.quotas_now)]
     if not job.request.held and len(nodes) < job.request.minimum:
         return ()
+    if job.request.sizes is not None:
+        kept = job.size - len(planned)
+        nodes = nodes[: max(0, job.at_most(kept + len(nodes)) - kept)]
     charge(job, nodes, 1, ledger.free_now, ledger.quotas_now)
     return tuple(ledger.nodes[node].name for node in nodes)

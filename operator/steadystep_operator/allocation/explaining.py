@@ -10,9 +10,13 @@ from steadystep_operator.allocation.topology import Counts, Mask
 
 def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
     """`closed` are the nodes that others have reserved."""
-    request = job.request
-    if job.size >= request.wanted:
+    request, wish = job.request, f"wants {_count(job.asked.wanted, 'replica')}, has {job.size}"
+    if job.size >= job.asked.wanted:
         return None
+    if request.sizes is not None and not job.sizes:
+        return f"{wish}: it can run at no size from {request.minimum} to {job.asked.wanted}"
+    if job.size >= request.wanted:
+        return f"{wish}: it can run at no size from {job.size + 1} to {job.asked.wanted}"
     allowed = ledger.allowed(job)
     if request.within and not job.placed:
         domains = ledger.topology.domains(request.within, ledger.room(job, allowed), request.minimum)
@@ -25,9 +29,11 @@ def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
         why = "the free room is set aside for a larger job that has waited longer"
     else:
         why = _nodes(ledger, job, allowed, room)
-    if job.is_admitted:
-        return f"wants {_count(request.wanted, 'replica')}, has {job.size}: {why}"
     possible = job.size + min(int(room.sum()), ledger.quota_room(job))
+    if job.is_admitted and job.size < possible < (step := job.at_least(job.size + 1)):
+        return f"{wish}: the next size that it can run at is {step}, and there is room for {possible}: {why}"
+    if job.is_admitted:
+        return f"{wish}: {why}"
     return f"needs at least {_count(request.minimum, 'replica')}, and there is room for {possible}: {why}"
 
 
@@ -43,8 +49,8 @@ def _nodes(ledger: Ledger, job: Job, allowed: Mask, room: Counts) -> str:
     reasons = Counter(excluded)
     reasons[f"outside its {job.request.within}"] = int(np.count_nonzero(eligible & ~allowed))
     if job.is_admitted:
-        reasons["not steady yet"] = int(np.count_nonzero(room))
-        allowed = allowed & (room == 0)
+        reasons["not steady yet"] = int(np.count_nonzero(room * ~ledger.steady))
+        allowed = allowed & ((room == 0) | ledger.steady)
     # Each node is counted once, under the first resource that it would run out of.
     for row, need in job.needs:
         short = allowed & (ledger.free[row] - need * room < need)

@@ -37,15 +37,16 @@ def fair_sizes(jobs: Sequence[Job], free_gpus: int) -> dict[Job, int]:
             free_gpus -= missing * job.gpus
         used[job.tenant] += sizes[job] * job.gpus
 
-    def add_one(job: Job) -> bool:
+    def add_a_step(job: Job) -> bool:
         nonlocal free_gpus
-        if sizes[job] >= job.request.wanted or job.gpus > free_gpus:
+        step = job.at_least(sizes[job] + 1) - sizes[job]
+        if sizes[job] >= job.request.wanted or step * job.gpus > free_gpus:
             return False
-        sizes[job] += 1
-        used[job.tenant] += job.gpus
-        free_gpus -= job.gpus
+        sizes[job] += step
+        used[job.tenant] += step * job.gpus
+        free_gpus -= step * job.gpus
         return True
 
     growing = [job for job in jobs if job.gpus and job.request.minimum <= sizes[job] < job.request.wanted]
-    poorest_first(growing if free_gpus > 0 else (), used.__getitem__, sizes.__getitem__, add_one)
+    poorest_first(growing if free_gpus > 0 else (), used.__getitem__, sizes.__getitem__, add_a_step)
     return sizes | {job: job.request.wanted for job in jobs if not job.gpus}

@@ -1,5 +1,6 @@
 """Who holds what as one allocation goes on, counting the room of departing pods as free."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,9 @@ _MOST_REPLICAS = 2**11
 class Job:
     """A grant in the making."""
 
-    request: Request
+    request: Request  # with its minimum and its wish moved inwards, to sizes that it can run at
+    asked: Request  # as it came
+    sizes: Sequence[int]  # that it can run at, rising
     number: int
     needs: list[tuple[int, int]]  # a resource's row, and the amount
     gpus: int  # of one replica
@@ -34,6 +37,22 @@ class Job:
     @property
     def is_admitted(self) -> bool:
         return self.size >= self.request.minimum
+
+    def at_most(self, size: int) -> int:
+        """The largest size up to this one that it can run at, or 0."""
+        return self.sizes[index - 1] if (index := bisect_right(self.sizes, size)) else 0
+
+    def at_least(self, size: int) -> int:
+        """The smallest size from this one on that it can run at. Past the largest, the size itself."""
+        return self.sizes[index] if (index := bisect_left(self.sizes, size)) < len(self.sizes) else size
+
+
+def _narrowed(request: Request) -> tuple[Request, Request, Sequence[int]]:
+    if request.sizes is None:
+        return request, request, range(request.minimum, request.wanted + 1)
+    sizes = sorted(size for size in request.sizes if request.minimum <= size <= request.wanted)
+    narrowed = replace(request, minimum=sizes[0], wanted=sizes[-1]) if sizes else replace(request, wanted=0)
+    return narrowed, request, sizes
 
 
 class Ledger:
@@ -58,7 +77,7 @@ class Ledger:
         row_of, tenants = {name: row for row, name in enumerate(self.resources)}, dict[tuple[int, str], int]()
         self.jobs = [
             Job(
-                request,
+                *_narrowed(request),
                 number,
                 needs=sorted((row_of[name], min(need, _MOST)) for name, need in request.needs.items() if need > 0),
                 gpus=min(request.needs.get(policy.gpu_resource, 0), 2**32),
@@ -131,6 +150,18 @@ class Ledger:
         # Hosts with the fewest free GPUs are filled first, whatever limits the job itself.
         spare = np.minimum(self.free[0], 2**40) * (2 * _MOST_REPLICAS) + room
         return self.topology.choose(job.placed, count, room, spare)
+
+    def choose_whole(self, job: Job, size: int, allowed: Mask) -> list[int]:
+        """Free places that bring the job to the largest size, up to this one, that it can run at."""
+        chosen = self.choose(job, size - job.size, allowed)
+        count = job.at_most(job.size + len(chosen)) - job.size
+        return chosen if count == len(chosen) else self.choose(job, count, allowed)
+
+    def shrink(self, job: Job, size: int, by: Job | None = None) -> None:
+        """Down to this size, the farthest replicas first."""
+        while job.size > size:
+            node = self.topology.farthest_first(job.placed)[0]
+            self.take(job, [node] * min(job.size - size, job.placed.count(node)), by)
 
     def give(self, job: Job, nodes: Sequence[int]) -> None:
         if nodes:

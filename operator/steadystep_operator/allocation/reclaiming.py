@@ -37,8 +37,9 @@ class Reclaimer:
             self._last_answer = state, bool(((self._ledger.sizes > floor) & (self._priorities <= state[0])).any())
         return self._last_answer[1]
 
-    def grow(self, job: Job, allowed: Mask) -> bool:
-        return self.has_donors(job) and self._add_one(job, allowed, Claim.GROWTH)
+    def grow(self, job: Job, size: int, allowed: Mask) -> bool:
+        """Bring the job to this size, or change nothing."""
+        return self.has_donors(job) and self._reach(job, size, allowed, Claim.GROWTH)
 
     def admit(self, job: Job, allowed: Mask) -> bool:
         """Bring the job to its minimum, or change nothing."""
@@ -60,12 +61,15 @@ class Reclaimer:
         )
 
     def _reach_minimum(self, job: Job, allowed: Mask, claim: Claim, pausing: Sequence[Job] = ()) -> bool:
+        return self._reach(job, job.request.minimum, allowed, claim, pausing)
+
+    def _reach(self, job: Job, size: int, allowed: Mask, claim: Claim, pausing: Sequence[Job] = ()) -> bool:
         ledger, mark = self._ledger, len(self._ledger.journal)
         for other in pausing:
             ledger.take(other, other.placed, by=job)
-        while not job.is_admitted:
-            ledger.give(job, ledger.choose(job, job.request.minimum - job.size, allowed))
-            if not job.is_admitted and not self._add_one(job, allowed, claim):
+        while job.size < size:
+            ledger.give(job, ledger.choose(job, size - job.size, allowed))
+            if job.size < size and not self._add_one(job, allowed, claim):
                 ledger.undo(mark)
                 return False
         return True
@@ -118,6 +122,8 @@ class Reclaimer:
             fewer.remove(donor)
             needed = fewer if is_enough(fewer) else needed
         for donor in needed:
+            if is_enough(()):  # a donor that steps down by several replicas frees more than it offered
+                break
             if node in donor.placed and not self._take(donor, node, job, claim):
                 ledger.undo(mark)
                 return False
@@ -137,7 +143,9 @@ class Reclaimer:
     def _take(self, donor: Job, node: int, job: Job, claim: Claim) -> bool:
         if not self._most_to_give(donor, job, claim):
             return False
-        self._ledger.take(donor, [node] if donor.size > donor.request.minimum else donor.placed, by=job)
+        size = donor.at_most(donor.size - 1)
+        self._ledger.take(donor, [node] * min(donor.size - size, donor.placed.count(node)), by=job)
+        self._ledger.shrink(donor, size, by=job)
         return True
 
     def _most_to_give(self, donor: Job, job: Job, claim: Claim) -> int:
@@ -151,7 +159,7 @@ class Reclaimer:
             lead = donor.size * donor.gpus - job.size * job.gpus
         else:
             lead = int(self._ledger.tenant_gpus[donor.tenant] - self._ledger.tenant_gpus[job.tenant])
-        return max(0, min(surplus, (lead - job.gpus) // donor.gpus))
+        return max(0, donor.size - donor.at_least(donor.size - min(surplus, (lead - job.gpus) // donor.gpus)))
 
     def _donors(self, job: Job, claim: Claim) -> list[Job]:
         """Those that can shrink before those that must pause; then the least urgent, the richest, the newest."""

@@ -84,6 +84,7 @@ class Request:
     charges: Mapping[QuotaLimit, int] = field(default_factory=dict)  # of one replica, in thousandths
     starving: bool = False  # it has waited long for its minimum, so nodes are set aside for it
     movable: bool = False  # it has been left alone for long enough to be moved
+    sizes: frozenset[int] | None = None  # the only numbers of replicas that it can run with; None is any
 
 
 HOST = "kubernetes.io/hostname"
