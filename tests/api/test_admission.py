@@ -14,6 +14,12 @@ from support.documents import job_document, template
 COSINE = {"schedule": "Cosine", "peak": 3e-4}
 STABLE = {"schedule": "WarmupStableDecay", "peak": 3e-4}
 EPOCHS = {"duration": {"epochs": 3}, "data": {"samples": 1001}}
+BY_PRODUCT = "spec.batch.maxMicroSizeByProduct"
+
+
+def by_product(limits, size=64):
+    return {"batch": {"globalSize": size, "maxMicroSizeByProduct": limits}}
+
 
 WRONG = [
     ({"batch": {"globalSize": 0}}, "spec.batch.globalSize", "should be greater than or equal to 1"),
@@ -21,6 +27,13 @@ WRONG = [
     ({"batch": {"globalSize": 2**24 + 1}}, "spec.batch.globalSize", "should be less than or equal to"),
     ({"batch": {"globalSize": 2**24, "maxMicroSize": 1}}, "spec.batch.maxMicroSize", "more than 1048576"),
     ({"batch": {}}, "spec.batch.globalSize", "equired"),
+    (by_product({"A100": 0}), BY_PRODUCT, "should be greater than or equal to 1"),
+    (by_product({"NVIDIA A100": 8}), BY_PRODUCT, "must be the value of a label"),
+    (by_product({"A100\n": 8}), BY_PRODUCT, "must be the value of a label"),
+    (by_product({"A100": 1}, size=2**24), BY_PRODUCT, "over 1048576"),
+    (by_product({f"gpu-{number}": 8 for number in range(33)}), BY_PRODUCT, "at most 32 items"),
+    ({"placement": {"within": "the same rack"}}, "spec.placement.within", "should match"),
+    ({"placement": {"within": ""}}, "spec.placement.within", "should match"),
     ({"replicas": -1}, "spec.replicas", "should be greater than or equal to 0"),
     ({"replicas": 2, "minReplicas": 3}, "spec.minReplicas", "minReplicas must not be above replicas"),
     ({"ttlSecondsAfterFinished": -1}, "spec.ttlSecondsAfterFinished", "greater than or equal to 0"),
@@ -47,6 +60,8 @@ WRONG = [
 RIGHT = [
     {},
     {"replicas": 0, "minReplicas": 4},
+    by_product({"NVIDIA-A100-SXM4-80GB": 2**24, "Tesla-T4": 1}),
+    {"batch": {"globalSize": 8, "balance": False}, "placement": {"within": "a.example/rack", "wakeAutoscaler": True}},
     {"suspend": True, "ttlSecondsAfterFinished": 0},
     {"data": {"seed": 2**63 - 1, "samples": 10**12}, "duration": {"epochs": 10**6}, "learningRate": COSINE},
     {"learningRate": {**COSINE, "warmupSteps": 33}, **EPOCHS},

@@ -31,6 +31,7 @@ def allow(**verbs):
 
 EVERYWHERE = allow(nodes="list watch", pods="list watch", resourcequotas="list watch", priorityclasses="list watch")
 WHERE_JOBS_RUN = allow(
+    pods_status="update",
     trainingjobs="get list watch delete",
     trainingjobs_status="patch update",
     trainingjobs_finalizers="update",
@@ -94,7 +95,7 @@ def test_viewers_may_only_read_and_editors_may_scale_but_not_write_status(render
 def test_the_operator_acts_under_a_lease_and_has_no_privileges(render):
     (deployment,) = render()["Deployment"]
     pod = deployment["spec"]["template"]["spec"]
-    assert "--lease=ops/steadystep" in pod["containers"][0]["args"]
+    assert {"--lease=ops/steadystep", "--topology-key=topology.kubernetes.io/zone"} < set(pod["containers"][0]["args"])
     assert pod["securityContext"] == {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     assert pod["containers"][0]["securityContext"] == {
         "allowPrivilegeEscalation": False,

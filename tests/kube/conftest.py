@@ -21,18 +21,9 @@ def control_plane(tmp_path_factory):
 def operator_token(control_plane):
     """Of the chart's service account, so that every test also checks the chart's RBAC."""
     command = [program("helm"), "template", "steadystep", ROOT / "charts/steadystep", "--namespace=default"]
-    command.append("--set=operator.image=unused,trainer.image=unused")
+    command.append("--set=operator.image=unused,trainer.image=unused,networkPolicy.enabled=true")
     chart = subprocess.run(command, env={"HOME": str(control_plane.folder)}, check=True, stdout=subprocess.PIPE)
     control_plane.kubectl("apply", "-f-", stdin=chart.stdout.decode())  # no controller runs its Deployment
-    rules = {
-        "expire": ("delete", "trainingjobs.steadystep.dev"),
-        "lead": ("get,create,update", "leases.coordination.k8s.io"),
-        "close-ports": ("create", "networkpolicies.networking.k8s.io"),
-    }
-    for name, (verbs, resource) in rules.items():
-        control_plane.kubectl("create", "clusterrole", name, f"--verb={verbs}", f"--resource={resource}")
-        binding = (f"--clusterrole={name}", "--serviceaccount=default:steadystep")
-        control_plane.kubectl("create", "clusterrolebinding", name, *binding)
     return control_plane.kubectl("create", "token", "steadystep", "--duration=24h").stdout.strip()
 
 

@@ -6,6 +6,8 @@ from support.apiserver import eventually
 from support.fault_proxy import Fault
 from support.operator_rig import name_of, uids
 
+WATCHES = 5  # jobs, pods, nodes, quotas and priority classes
+
 
 def is_pod_creation(call):
     return call.method == "POST" and call.path.partition("?")[0].endswith("/pods")
@@ -44,11 +46,11 @@ def test_watches_that_expire_or_fail_start_again(bare_scene, start_operator, pro
     operator = start_operator(via=proxy)
     scene.add_node("a", gpus=8)
     for code in (410, 500):
-        eventually(lambda: proxy.open_watches == 3, "a watch each of jobs, pods and nodes")
+        eventually(lambda: proxy.open_watches == WATCHES, "every watch")
         proxy.end_watches(code)
         scene.apply(f"after-{code}")
         scene.train(1, f"after-{code}")
-    assert proxy.open_watches == 3
+    assert proxy.open_watches == WATCHES
     assert operator.terminate() == 0
 
 
@@ -56,7 +58,7 @@ def test_a_new_job_is_picked_up_while_the_watches_stay_open_and_silent(bare_scen
     scene = bare_scene
     scene.add_node("a", gpus=8)
     start_operator(via=proxy)
-    eventually(lambda: proxy.open_watches == 3, "a watch each of jobs, pods and nodes")
+    eventually(lambda: proxy.open_watches == WATCHES, "every watch")
     eventually(lambda: sum(map(is_list_of_jobs, proxy.calls)) >= 2, "the list that follows the watches' start")
     proxy.silent_watches = True
     scene.apply()

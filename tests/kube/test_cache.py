@@ -1,8 +1,6 @@
 import asyncio
 
-from steadystep_operator.allocation.snapshot import Request
-from steadystep_operator.kube.cache import Cache, Store
-from steadystep_operator.kube.placement import Placement
+from steadystep_operator.kube.cache import Store
 from steadystep_operator.kube.workqueue import WorkQueue
 
 
@@ -32,23 +30,6 @@ def test_an_unreadable_object_is_passed_over(caplog):
     store.put(body("odd", 1))
     assert not store
     assert "Cannot read /odd" in caplog.text
-
-
-def test_room_for_a_pod_that_is_being_created_goes_to_no_one_else():
-    cache, woken = Cache(), []
-    placement = Placement(cache, woken.append)
-    status = {"allocatable": {"gpu": "1"}, "conditions": [{"type": "Ready", "status": "True"}]}
-    cache.nodes.put(body("a", 1, status=status))
-    placement.submit(Request("younger", 1, 1, {"gpu": 1000}, created=2))
-    assert placement.grant("younger").additions == ("a",)
-    placement.expect("younger", {"pod": "a"})
-    placement.submit(Request("older", 1, 1, {"gpu": 1000}, created=1))
-    assert placement.grant("older").size == 0
-
-    woken.clear()
-    placement.withdraw("younger")
-    assert woken == ["older"]
-    assert placement.grant("older").additions == ("a",)
 
 
 def test_a_key_waits_once_and_is_not_handed_out_while_it_is_worked_on():

@@ -9,20 +9,25 @@ from support.command_line import steadystep
 from support.fault_proxy import Fault
 from support.operator_rig import uids
 
-
-def flag(scene):
-    return f"--lease={scene.namespace}/operator"
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 
 
 def lease(scene):
-    return scene.server.request("GET", f"/apis/coordination.k8s.io/v1/namespaces/{scene.namespace}/leases/operator")
+    return scene.server.request("GET", f"{LEASES}/steadystep")
 
 
-def test_a_standby_does_nothing_until_the_leader_hands_over(bare_scene, start_operator, proxy):
+@pytest.fixture
+def flag(control_plane):
+    """The chart's own Lease, which no earlier test holds."""
+    control_plane.request("DELETE", LEASES)
+    return "--lease=default/steadystep"
+
+
+def test_a_standby_does_nothing_until_the_leader_hands_over(bare_scene, start_operator, proxy, flag):
     scene = bare_scene
-    leader = start_operator(flag(scene))
+    leader = start_operator(flag)
     eventually(lambda: leader.leading, "a leader")
-    standby = start_operator(flag(scene), via=proxy)
+    standby = start_operator(flag, via=proxy)
     scene.add_node("a", gpus=8)
     scene.apply(replicas=2)
     scene.train(2)
@@ -44,13 +49,15 @@ def test_a_standby_does_nothing_until_the_leader_hands_over(bare_scene, start_op
     assert uids(scene.pods(3)[:2]) == uids(pods)
 
 
-def test_a_leader_that_is_cut_off_lets_go_before_another_acts_and_can_lead_again(bare_scene, start_operator, proxy):
+def test_a_leader_that_is_cut_off_lets_go_before_another_acts_and_can_lead_again(
+    bare_scene, start_operator, proxy, flag
+):
     scene = bare_scene
-    first = start_operator(flag(scene), via=proxy)
+    first = start_operator(flag, via=proxy)
     scene.add_node("a", gpus=8)
     scene.apply()
     (agent,) = scene.train(1)
-    second = start_operator(flag(scene))
+    second = start_operator(flag)
     holder = lease(scene)["spec"]["holderIdentity"]
 
     proxy.fault = lambda _: Fault()
@@ -89,9 +96,20 @@ def test_a_roster_that_rests_on_an_old_status_is_never_announced(bare_scene, sta
     assert roster["number"] + 1 not in [generation.number for generation in main.generations]
 
 
-@pytest.mark.parametrize("wrong", ["--lease=operator", "--lease=a/../b", "--network-policy-peer=app=steadystep"])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        "--lease=operator",
+        "--lease=a/../b",
+        "--network-policy-peer=app=steadystep",
+        "--topology-key=zone,rack",
+        "--topology-key=zone --topology-key=zone",
+        "--topology-key=kubernetes.io/hostname --topology-key=rack",
+        " ".join(f"--topology-key={key}" for key in "abcde"),
+    ],
+)
 def test_a_flag_of_the_wrong_form_is_named(wrong, monkeypatch, tmp_path):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
-    outcome = steadystep("operator", wrong)
+    outcome = steadystep("operator", *wrong.split())
     assert outcome.code == 2
     assert f"{wrong.partition('=')[0]}:" in outcome.err

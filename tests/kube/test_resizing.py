@@ -13,9 +13,10 @@ def test_growing_and_shrinking_keeps_the_pods_that_stay(scene):
     scene.add_node("a", gpus=2)
     scene.add_node("b", gpus=2)
     scene.apply(replicas=2)
-    main, _ = scene.train(2)
+    for agent in scene.train(2):
+        agent.say(progress=progress(7))
     first = scene.pods(2)
-    main.say(progress=progress(7))
+    scene.status(step=7)
 
     scene.scale(4)
     scene.status(phase="Resizing", replicas=2)
@@ -94,6 +95,7 @@ def test_progress_reaches_status_and_metrics_and_leaves_with_the_job(scene):
     assert scene.event("BatchNorm")["message"] == "statistics differ"
     labels = {"namespace": scene.namespace, "trainingjob": "lm"}
     figures = {name.removeprefix("steadystep_job_"): value for name, value in scene.operator.metrics(**labels).items()}
+    assert figures.pop("waiting_seconds_total") >= 0
     assert figures == {
         "replicas": 2,
         "desired_replicas": 2,

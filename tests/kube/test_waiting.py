@@ -58,9 +58,35 @@ def test_a_pod_that_the_scheduler_turns_down_goes_elsewhere(scene):
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
     scene.apply(replicas=2, template=template({"affinity": affinity}))
     assert "anti-affinity" in scene.status(reason="Unschedulable")["message"]
+    scene.turn_down_long_ago(next(pod for pod in scene.pods(2) if "nodeName" not in pod["spec"]))
     scene.status(reason=None)
     eventually(lambda: all("nodeName" in pod["spec"] for pod in scene.pods(2)), "both pods to be bound")
     assert {scene.node_of(pod) for pod in scene.pods(2)} == {"a", "b"}
+
+
+def test_a_gang_that_the_scheduler_takes_only_in_part_gives_its_gpus_back(scene):
+    scene.add_node("a", gpus=2)
+    scene.apply(replicas=2, minReplicas=2, template=template(ports=[{"containerPort": 80, "hostPort": 80}]))
+    scene.status(reason="Unschedulable")
+    bound, refused = sorted(scene.pods(2), key=lambda pod: "nodeName" not in pod["spec"])
+    scene.apply("next", replicas=2, minReplicas=2)
+    scene.turn_down_long_ago(refused)
+    scene.pods(0)
+    scene.vanish(bound)
+    scene.train(2, "next")
+    assert "free ports" in scene.status(phase="Pending", reason="Unschedulable", failures=0)["message"]
+
+
+def test_a_pod_that_the_kubelet_rejects_goes_elsewhere_at_no_cost(scene):
+    scene.add_node("a", gpus=1)
+    scene.add_node("b", gpus=1)
+    scene.apply(backoffLimit=0)
+    (rejected,) = scene.pods(1)
+    first = scene.node_of(rejected)
+    scene.set_containers(rejected, {}, phase="Failed", reason="UnexpectedAdmissionError")
+    assert {first, scene.node_of(scene.replacement(rejected))} == {"a", "b"}
+    scene.train(1)
+    assert scene.status()["failures"] == 0
 
 
 def test_the_bundled_trainer_passes_the_restricted_level_and_a_refused_pod_is_reported(scene):
@@ -71,17 +97,6 @@ def test_the_bundled_trainer_passes_the_restricted_level_and_a_refused_pod_is_re
     assert scene.pods(1, "bundled")[0]["spec"]["containers"][0]["image"] == TRAINER_IMAGE
     scene.apply(template=template())
     assert "violates PodSecurity" in scene.status(phase="Pending", reason="PodRefused")["message"]
-
-
-def test_a_job_that_a_quota_keeps_below_its_minimum_holds_nothing(scene):
-    scene.add_node("a", gpus=8)
-    quota = {"metadata": {"name": "team"}, "spec": {"hard": {"pods": "3"}}}
-    scene.server.request("POST", f"{scene.core}/resourcequotas", quota)
-    used = {"status": {"hard": {"pods": "3"}, "used": {"pods": "0"}}}
-    scene.server.request("PATCH", f"{scene.core}/resourcequotas/team/status", used)
-    scene.apply(replicas=4, minReplicas=4)
-    assert "exceeded quota: team" in scene.status(reason="PodRefused")["message"]
-    assert scene.pods(0) == []
 
 
 @pytest.mark.parametrize(

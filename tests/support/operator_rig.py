@@ -20,6 +20,7 @@ from support.scripted_agent import ScriptedAgent
 Json = dict[str, Any]
 TRAINER_IMAGE = "registry.example/steadystep-trainer:1"
 ON_CLAIM = {"claimName": "runs"}
+_PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 
 class Operator:
@@ -91,6 +92,8 @@ class Scene:
         # Or it could make a pod that outlives this test, on a node of the next.
         eventually(lambda: self.namespace not in (self.operator.get("/metrics") or ""), "the operator to let go")
         self.server.request("DELETE", "/api/v1/nodes")
+        self.server.request("DELETE", f"{self.core}/resourcequotas")
+        self.remove_priority_classes()
         self.server.request("DELETE", f"{self.core}/pods?gracePeriodSeconds=0")
         for agent in self.agents.values():
             agent.close()
@@ -192,6 +195,31 @@ class Scene:
             agent.close()
         state = {"terminated": {"exitCode": code, **details}}
         self.set_containers(pod, {"trainer": state}, phase="Failed" if code else "Succeeded")
+
+    def turn_down_long_ago(self, pod: Json) -> None:
+        """Backdates the scheduler's refusal, which the operator would otherwise sit out."""
+        path = f"{self.core}/pods/{name_of(pod)}/status"
+        (refusal,) = eventually(lambda: self.server.request("GET", path)["status"].get("conditions"), "a refusal")
+        conditions = [{**refusal, "lastTransitionTime": "2020-01-01T00:00:00Z"}]
+        self.server.request("PATCH", path, {"status": {"conditions": conditions}})
+
+    def add_priority_class(self, name: str, value: int, **fields: Any) -> None:
+        metadata = {"name": name, "labels": {"made-by": "test"}}
+        self.server.request("POST", _PRIORITY_CLASSES, {"metadata": metadata, "value": value, **fields})
+
+    def remove_priority_classes(self) -> None:
+        self.server.request("DELETE", f"{_PRIORITY_CLASSES}?labelSelector=made-by=test")
+
+    def clear_leavers(self, count: int) -> None:
+        """Waits until this many pods are being deleted, and removes them as their kubelets would."""
+
+        def leavers() -> list[Json] | None:
+            pods = self.server.request("GET", f"{self.core}/pods")["items"]
+            found = [pod for pod in pods if "deletionTimestamp" in pod["metadata"]]
+            return found if len(found) == count else None
+
+        for pod in eventually(leavers, lambda: f"{count} pods to be deleted\n{self._log_tail()}"):
+            self.vanish(pod)
 
     def vanish(self, pod: Json) -> None:
         with contextlib.suppress(Refused):

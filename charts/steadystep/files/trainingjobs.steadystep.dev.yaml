@@ -123,6 +123,21 @@ spec:
                     maximum: 16777216
                     minimum: 1
                     format: int64
+                  maxMicroSizeByProduct:
+                    description: A limit in place of maxMicroSize, by the value of a node's nvidia.com/gpu.product label.
+                      Under Bitwise, a product with a smaller limit is not used. An edit takes effect after a pause.
+                    type: object
+                    maxProperties: 32
+                    additionalProperties:
+                      type: integer
+                      maximum: 16777216
+                      minimum: 1
+                      format: int64
+                  balance:
+                    description: Deal each step's samples by the workers' measured speeds, not evenly. An edit takes effect
+                      after a pause.
+                    type: boolean
+                    default: true
                   dropLast:
                     description: Leave out the short step at the end of an epoch. Immutable.
                     type: boolean
@@ -269,6 +284,21 @@ spec:
                     minimum: 1
                     format: int64
                 default: {}
+              placement:
+                description: Where on a cluster the pods may go.
+                type: object
+                properties:
+                  within:
+                    description: One of the operator's topology keys, or kubernetes.io/hostname. All pods go on nodes that
+                      have one value of this label. An edit takes effect after a pause.
+                    type: string
+                    maxLength: 317
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                  wakeAutoscaler:
+                    description: Keep a Pending pod for each missing replica, so that a node autoscaler adds nodes.
+                    type: boolean
+                    default: false
+                default: {}
               template:
                 description: The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.
                 type: object
@@ -356,6 +386,13 @@ spec:
             - rule: '!has(self.batch.maxMicroSize) || self.batch.globalSize <= self.batch.maxMicroSize * 1048576'
               message: maxMicroSize would cut a step into more than 1048576 micro-batches
               fieldPath: .batch.maxMicroSize
+            - rule: '!has(self.batch.maxMicroSizeByProduct) || self.batch.maxMicroSizeByProduct.all(product, product.matches(r''^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$''))'
+              message: each product must be the value of a label, such as NVIDIA-A100-SXM4-80GB
+              fieldPath: .batch.maxMicroSizeByProduct
+            - rule: '!has(self.batch.maxMicroSizeByProduct) || self.batch.maxMicroSizeByProduct.all(product, self.batch.globalSize
+                <= self.batch.maxMicroSizeByProduct[product] * 1048576)'
+              message: a product's limit would cut a step into over 1048576 micro-batches
+              fieldPath: .batch.maxMicroSizeByProduct
             - rule: '!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize'
               message: dropLast would drop every sample, as data.samples is below globalSize
               fieldPath: .batch.dropLast

@@ -39,6 +39,9 @@ spec:
             - --trainer-image={{ required "set trainer.image to an image of the Dockerfile's `trainer` target" .Values.trainer.image }}
             - --trainer-image-pull-policy={{ .Values.trainer.imagePullPolicy }}
             - --gpu-resource={{ .Values.gpuResource }}
+            {{- range .Values.topologyKeys }}
+            - --topology-key={{ . }}
+            {{- end }}
             - --lease={{ .Release.Namespace }}/{{ include "steadystep.name" . }}
             {{- if .Values.networkPolicy.enabled }}
             - --network-policy-peer={{ .Release.Namespace }}/app.kubernetes.io/instance={{ .Release.Name }}

@@ -39,6 +39,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, create, delete]
+  # To mark the pods that wake a node autoscaler as unschedulable.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [update]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]

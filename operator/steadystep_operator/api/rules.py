@@ -36,6 +36,8 @@ class Immutable:
 
 _MAX_MICRO_BATCHES = 2**20  # a plan lists each one, and the operator makes plans for everyone
 _ESCAPING_PATH = r"^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]"
+_LABEL_VALUE = r"^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
+_PRODUCTS = "self.batch.maxMicroSizeByProduct"
 
 _LENGTH_UNKNOWN = "!has(self.duration.steps) && !(has(self.duration.epochs) && has(self.data.samples))"
 _TOTAL_STEPS = (
@@ -75,6 +77,22 @@ RULES = (
         f"maxMicroSize would cut a step into more than {_MAX_MICRO_BATCHES} micro-batches",
         f"!has(self.batch.maxMicroSize) || self.batch.globalSize <= self.batch.maxMicroSize * {_MAX_MICRO_BATCHES}",
         lambda spec: not (size := spec.batch.max_micro_size) or spec.batch.global_size <= size * _MAX_MICRO_BATCHES,
+    ),
+    Rule(
+        "batch.maxMicroSizeByProduct",
+        "each product must be the value of a label, such as NVIDIA-A100-SXM4-80GB",
+        f"!has({_PRODUCTS}) || {_PRODUCTS}.all(product, product.matches(r'{_LABEL_VALUE}'))",
+        lambda spec: all(re.fullmatch(_LABEL_VALUE, product) for product in spec.batch.max_micro_size_by_product or {}),
+    ),
+    Rule(
+        "batch.maxMicroSizeByProduct",
+        f"a product's limit would cut a step into over {_MAX_MICRO_BATCHES} micro-batches",
+        f"!has({_PRODUCTS}) || "
+        f"{_PRODUCTS}.all(product, self.batch.globalSize <= {_PRODUCTS}[product] * {_MAX_MICRO_BATCHES})",
+        lambda spec: all(
+            spec.batch.global_size <= size * _MAX_MICRO_BATCHES
+            for size in (spec.batch.max_micro_size_by_product or {}).values()
+        ),
     ),
     Rule(
         "batch.dropLast",

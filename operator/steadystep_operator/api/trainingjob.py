@@ -1,7 +1,7 @@
 """The TrainingJob resource. The descriptions are what `kubectl explain` shows."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -19,9 +19,12 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "TrainingJob"
 PLURAL = "trainingjobs"
 JOB_LABEL = f"{GROUP}/job"
+PRODUCT_LABEL = "nvidia.com/gpu.product"
 
 MAX_NAME_LENGTH = 63  # a job's name is the value of a label
 _DNS_SUBDOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+_LABEL_KEY = rf"^({_DNS_SUBDOMAIN[1:-1]}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?$"
+_MAX_PRODUCTS = 32
 
 
 class Batch(ClosedModel):
@@ -36,6 +39,17 @@ class Batch(ClosedModel):
         le=settings.MAX_GLOBAL_BATCH_SIZE,
         description="The most samples that one device takes in one pass; by default its whole share of a step. "
         "Required and immutable under Bitwise.",
+    )
+    max_micro_size_by_product: dict[str, Annotated[int, Field(ge=1, le=settings.MAX_GLOBAL_BATCH_SIZE)]] | None = Field(
+        default=None,
+        max_length=_MAX_PRODUCTS,
+        description=f"A limit in place of maxMicroSize, by the value of a node's {PRODUCT_LABEL} label. "
+        "Under Bitwise, a product with a smaller limit is not used. An edit takes effect after a pause.",
+    )
+    balance: bool = Field(
+        default=True,
+        description="Deal each step's samples by the workers' measured speeds, not evenly. "
+        "An edit takes effect after a pause.",
     )
     drop_last: bool = Field(default=False, description="Leave out the short step at the end of an epoch. Immutable.")
 
@@ -99,6 +113,19 @@ class Checkpoint(ClosedModel):
     keep: int = Field(default=CheckpointPolicy().keep, ge=1, le=10**6, description="How many checkpoints to keep.")
 
 
+class Placement(ClosedModel):
+    within: str | None = Field(
+        default=None,
+        max_length=317,
+        pattern=_LABEL_KEY,
+        description="One of the operator's topology keys, or kubernetes.io/hostname. All pods go on nodes that have "
+        "one value of this label. An edit takes effect after a pause.",
+    )
+    wake_autoscaler: bool = Field(
+        default=False, description="Keep a Pending pod for each missing replica, so that a node autoscaler adds nodes."
+    )
+
+
 class TrainingJobSpec(ClosedModel):
     replicas: int = Field(
         default=1,
@@ -141,6 +168,7 @@ class TrainingJobSpec(ClosedModel):
         "The output on its claim stays. By default the job is kept.",
     )
     checkpoint: Checkpoint = Field(default=Checkpoint(), description="Where the output goes, and how often.")
+    placement: Placement = Field(default=Placement(), description="Where on a cluster the pods may go.")
     template: PodTemplate | None = Field(
         default=None,
         description="The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.",

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from steadystep_operator.allocation.snapshot import HOST, MAX_TOPOLOGY_KEYS
 from steadystep_operator.cli.errors import UsageError, require_extra
 from steadystep_operator.kube.options import LeaseName, OperatorPods, Options, StartupError
 
@@ -30,6 +31,14 @@ def operator(
         list[str] | None, typer.Option(help="Run only this namespace's jobs. Repeatable. By default, all.")
     ] = None,
     gpu_resource: Annotated[str, typer.Option(help="The resource that counts GPUs.")] = _DEFAULTS.gpu_resource,
+    topology_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LABEL",
+            help="A node label that says what is near what. Repeatable, widest first; the host always follows. "
+            f"By default, {_DEFAULTS.topology_keys[0]}.",
+        ),
+    ] = None,
     lease: Annotated[
         str | None,
         typer.Option(metavar="NAMESPACE/NAME", help="Act only while holding this Lease, so that replicas take turns."),
@@ -57,6 +66,7 @@ def operator(
         trainer_image=trainer_image,
         trainer_image_pull_policy=trainer_image_pull_policy,
         gpu_resource=gpu_resource,
+        topology_keys=_topology_keys(topology_key) if topology_key else _DEFAULTS.topology_keys,
         namespaces=tuple(dict.fromkeys(namespace or ())),
         lease=None if lease is None else _lease_name(lease),
         network_policy_peer=None if network_policy_peer is None else _operator_pods(network_policy_peer),
@@ -67,6 +77,18 @@ def operator(
         serve(options)
     except StartupError as error:
         raise UsageError(str(error)) from None
+
+
+def _topology_keys(given: list[str]) -> tuple[str, ...]:
+    keys = given[:-1] if given[-1] == HOST else given
+    for key in keys:
+        if not re.fullmatch(rf"(?:{_DNS_SUBDOMAIN}/)?{_LABEL_WORD}", key):
+            raise UsageError(f"--topology-key: {key!r} is not the key of a label; repeat the option for several")
+    if HOST in keys or len(set(keys)) < len(keys):
+        raise UsageError(f"--topology-key: give each key once, widest first; only the last may be {HOST}")
+    if len(keys) > MAX_TOPOLOGY_KEYS:
+        raise UsageError(f"--topology-key: at most {MAX_TOPOLOGY_KEYS} keys above the host, not {len(keys)}")
+    return tuple(keys)
 
 
 def _lease_name(text: str) -> LeaseName:

@@ -2,15 +2,18 @@
 
 from pathlib import PurePosixPath
 
+from pydantic import Field
+
 from steadystep.contract import env
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import CheckpointPolicy
 from steadystep_operator.api.template import PodTemplate, command_problem
-from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.api.trainingjob import PRODUCT_LABEL, TrainingJob
 from steadystep_operator.kube.options import Options
 from steadystep_operator.kube.pods import AGENT_PROGRAM
 from steadystep_operator.kube.problem import Problem
-from steadystep_operator.kube.resources import Json, pod_constraints, pod_needs
+from steadystep_operator.kube.quotas import pod_footprint
+from steadystep_operator.kube.resources import Json, narrow_affinity, pod_constraints
 
 OUTPUT_MOUNT = "/steadystep/output"
 GRACE_SECONDS = 120  # to finish a step and write a checkpoint
@@ -24,6 +27,9 @@ class Blueprint(JsonModel):
     spec: Json
     trainer: int  # the container's index
     checkpoint: CheckpointPolicy
+    balance: bool = True
+    product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
+    within: str | None = None
 
 
 def output_path(job: TrainingJob) -> str:
@@ -44,7 +50,7 @@ def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
         return Problem("NoImage", "the trainer container has no image, and the operator has no --trainer-image")
     try:
         blueprint = _draw(job, options)
-        pod_needs(blueprint.spec)
+        pod_footprint(blueprint.spec)
         pod_constraints(blueprint.spec)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # The CRD keeps most of a template unchecked, so any value can have any shape.
@@ -74,11 +80,21 @@ def _draw(job: TrainingJob, options: Options) -> Blueprint:
     _ask_for_gpus(spec, trainer, job.spec.gpus_per_replica, options.gpu_resource)
     _mount_shared_memory(spec, trainer)
     _mount_output(spec, trainer, job.spec.checkpoint.claim_name)
+    batch = job.spec.batch
+    limits = batch.max_micro_size_by_product or {}
+    if job.spec.reproducibility == "Bitwise":
+        # Every device must take the same passes.
+        if small := sorted(product for product, limit in limits.items() if limit < (batch.max_micro_size or 0)):
+            narrow_affinity(spec, "matchExpressions", {"key": PRODUCT_LABEL, "operator": "NotIn", "values": small})
+        limits = {}
     return Blueprint(
         metadata=template.metadata.model_dump(include={"labels", "annotations", "finalizers"}),
         spec=spec,
         trainer=index,
         checkpoint=job.spec.checkpoint_policy(),
+        balance=batch.balance,
+        product_limits=limits,
+        within=job.spec.placement.within,
     )
 
 

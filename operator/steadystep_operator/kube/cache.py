@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Generic, TypeVar
 
-from steadystep_operator.allocation.snapshot import Node
 from steadystep_operator.kube.jobs import StoredJob, read_job
-from steadystep_operator.kube.pods import Pod, Worker, read_pod
-from steadystep_operator.kube.resources import Json, read_node
+from steadystep_operator.kube.nodes import StoredNode, read_node
+from steadystep_operator.kube.pods import Placeholder, Pod, Worker, read_pod
+from steadystep_operator.kube.priorities import PriorityClass, read_priority_class
+from steadystep_operator.kube.quotas import Quota, read_quota
+from steadystep_operator.kube.resources import Json
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,9 @@ class Store(Mapping[str, View], Generic[View]):
 
     def __len__(self) -> int:
         return len(self._views)
+
+    def values(self) -> ValuesView[View]:
+        return self._views.values()
 
     def put(self, body: Json) -> None:
         metadata = body["metadata"]
@@ -73,35 +77,53 @@ class Cache:
     def __init__(self) -> None:
         self.jobs: Store[StoredJob] = Store(read_job)
         self.pods: Store[Pod] = Store(read_pod)
-        self.nodes: Store[Node] = Store(read_node)
-        self._workers: dict[str, dict[str, Worker]] = {}
-        self._ready_nodes: Counter[str] = Counter()
-        self.pods.listeners.append(self._index_worker)
+        self.nodes: Store[StoredNode] = Store(read_node)
+        self.quotas: Store[Quota] = Store(read_quota)
+        self.priority_classes: Store[PriorityClass] = Store(read_priority_class)
+        self.terminating: dict[str, Pod] = {}  # by UID
+        self._owned: dict[str, dict[str, Pod]] = {}  # by the UIDs of the job and the pod
+        self._named: dict[str, dict[str, StoredNode]] = {}  # by name and UID
+        self.pods.listeners.append(self._index_pod)
         self.nodes.listeners.append(self._index_node)
 
     def workers(self, job_uid: str) -> list[Worker]:
-        """Oldest first. A pod of another namespace is never a job's, whatever owner it names."""
+        """Oldest first."""
+        return sorted((pod.worker for pod in self._pods_of(job_uid) if pod.worker), key=lambda worker: worker.serial)
+
+    def placeholders(self, job_uid: str) -> list[Placeholder]:
+        return [pod.placeholder for pod in self._pods_of(job_uid) if pod.placeholder]
+
+    def node(self, name: str) -> StoredNode | None:
+        # A node that has registered again is here twice, until its old self is pruned.
+        return next(reversed(self._named[name].values())) if name in self._named else None
+
+    def named_nodes(self) -> Iterator[StoredNode]:
+        """One for each name."""
+        return filter(None, map(self.node, self._named))
+
+    def _pods_of(self, job_uid: str) -> list[Pod]:
+        """A pod of another namespace is never a job's, whatever owner it names."""
         stored = self.jobs.get(job_uid)
-        claimed = self._workers.get(job_uid, {}).values()
-        own = [worker for worker in claimed if stored and self.pods[worker.uid].namespace == stored.ref.namespace]
-        return sorted(own, key=lambda worker: worker.serial)
+        return [
+            pod for pod in self._owned.get(job_uid, {}).values() if stored and pod.namespace == stored.ref.namespace
+        ]
 
-    def is_ready(self, node: str) -> bool:
-        return node in self._ready_nodes
+    def _index_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old:
+            self.terminating.pop(old.uid, None)
+        if old and old.job_uid:
+            del self._owned[old.job_uid][old.uid]
+            if not self._owned[old.job_uid]:
+                del self._owned[old.job_uid]
+        if new and new.deadline:
+            self.terminating[new.uid] = new
+        if new and new.job_uid:
+            self._owned.setdefault(new.job_uid, {})[new.uid] = new
 
-    def _index_worker(self, old: Pod | None, new: Pod | None) -> None:
-        if old and old.worker:
-            del self._workers[old.worker.job_uid][old.worker.uid]
-            if not self._workers[old.worker.job_uid]:
-                del self._workers[old.worker.job_uid]
-        if new and new.worker:
-            self._workers.setdefault(new.worker.job_uid, {})[new.worker.uid] = new.worker
-
-    def _index_node(self, old: Node | None, new: Node | None) -> None:
-        # Counted: a node that has registered again is here twice, until its old self is pruned.
-        if old and old.ready:
-            self._ready_nodes[old.name] -= 1
-            if not self._ready_nodes[old.name]:
-                del self._ready_nodes[old.name]
-        if new and new.ready:
-            self._ready_nodes[new.name] += 1
+    def _index_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
+        if new:
+            self._named.setdefault(new.empty.name, {})[new.uid] = new
+        elif old:
+            del self._named[old.empty.name][old.uid]
+            if not self._named[old.empty.name]:
+                del self._named[old.empty.name]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
-from steadystep_operator.coordination.roster import Roster, Target
+from steadystep_operator.coordination.roster import Roster
+from steadystep_operator.kube.demand import STARVING_SECONDS, with_releases, with_waiting
 from steadystep_operator.kube.jobs import Memory
 from steadystep_operator.kube.manifest import Launch
 from steadystep_operator.kube.observation import UNSCHEDULABLE_SECONDS, Observation
@@ -40,15 +41,16 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     if seen.memory.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
         return _conclude(seen, notices, succeeded=False)
 
-    spec, memory = seen.job.spec, seen.memory
-    target = Target(grant.size, spec.min_replicas, spec.batch.max_micro_size)
+    seen, target = with_releases(seen, grant)
+    seen = with_waiting(seen, grant)
+    memory = seen.memory
     roster = next_roster(memory.roster, seen.members, target) or memory.roster
     next_serial = max([memory.next_serial, *(pod.serial + 1 for pod in seen.pods.values())])
     seen = replace(seen, memory=memory.model_copy(update={"next_serial": next_serial}))
     seen, resumptions = with_resumption(seen)
     seen, restarts = with_roster(seen, roster)
     seen = with_pace(seen)
-    removals = _removals(seen, grant)
+    removals = _removals(seen, target.size)
     return Decision(
         status=live_status(seen, grant),
         notices=notices,
@@ -72,8 +74,8 @@ def _conclude(seen: Observation, notices: tuple[Event, ...], *, succeeded: bool)
     return Decision(status, notices, removals=leftovers(seen.pods.values(), seen.memory))
 
 
-def _removals(seen: Observation, grant: Grant) -> tuple[Worker, ...]:
-    released = removable(seen.memory.roster, seen.members, keep=grant.size)
+def _removals(seen: Observation, keep: int) -> tuple[Worker, ...]:
+    released = removable(seen.memory.roster, seen.members, keep)
     if training_finished(seen.members):
         # Their reports are the evidence of success, and their logs the job's last.
         released -= {name for name, member in seen.members.items() if member.in_phase("finished")}
@@ -97,6 +99,8 @@ def _next_deadline(seen: Observation) -> float | None:
     moments = [seen.memory.failures.retry_at, *(setback.until for setback in seen.memory.setbacks.values())]
     for pod in seen.pods.values():
         moments += [pod.deadline or 0, (pod.unschedulable_since or 0) + UNSCHEDULABLE_SECONDS]
+    if seen.memory.waiting_since:
+        moments.append(seen.memory.waiting_since + STARVING_SECONDS)
     if seen.memory.pace:
         moments.append(stall_deadline(seen.memory.pace))
     if seen.obstacle or any(pod.problem and pod.problem.reason == "ClaimNotBound" for pod in seen.pods.values()):

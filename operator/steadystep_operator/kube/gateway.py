@@ -28,6 +28,7 @@ _ROOTS = {
     PLURAL: f"/apis/{API_VERSION}",
     "leases": "/apis/coordination.k8s.io/v1",
     "networkpolicies": "/apis/networking.k8s.io/v1",
+    "priorityclasses": "/apis/scheduling.k8s.io/v1",
 }
 
 
@@ -106,6 +107,12 @@ class Gateway:
         if grace_seconds is not None:
             options["gracePeriodSeconds"] = grace_seconds
         return await self._delete("pods", namespace, name, options)
+
+    async def write_pod_condition(self, pod: Json, condition: Json) -> Json:
+        """In place of any others. Fails with a conflict unless the pod is as given."""
+        metadata = pod["metadata"]
+        path = f"{collection_path('pods', metadata['namespace'])}/{metadata['name']}/status"
+        return await self._request("PUT", path, {**pod, "status": {**pod["status"], "conditions": [condition]}})
 
     async def write_status(self, stored: StoredJob, status: JobStatus) -> Json:
         """Fails with a conflict if the job has changed since it was read, so no decision rests on an old one."""

@@ -46,6 +46,10 @@ class Memory(JsonModel):
     pace: Pace | None = None
     lost_after: int | None = None  # the step that the job had reached, while a new group is loading a checkpoint
     setbacks: dict[str, Setback] = Field(default_factory=dict)  # by node
+    waiting_since: float | None = None  # for room for its minimum
+    waited_seconds: float = 0  # before that
+    preempted_from: int | None = None  # the size that was taken from it, until it has that again
+    regrouped_at: float = 0  # when the roster was issued
     last_resize: int = 0  # the generation of the newest one in status
     notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
 

@@ -11,7 +11,7 @@ from steadystep_operator.api.trainingjob import API_VERSION, JOB_LABEL, KIND, Tr
 from steadystep_operator.kube.blueprint import OUTPUT_MOUNT, Blueprint, output_key, output_path
 from steadystep_operator.kube.options import OperatorPods
 from steadystep_operator.kube.pods import OUTPUT, REVISION, SERIAL
-from steadystep_operator.kube.resources import Json, affinity_terms
+from steadystep_operator.kube.resources import Json, narrow_affinity
 
 _NAME_PREFIX_LENGTH = 44  # with the rest, a name stays within a host name's 63 characters
 
@@ -24,11 +24,12 @@ class Launch:
     node: str
     replicas: int  # the size that it is started for
     node_rank: int
+    product: str | None = None  # of the node's GPUs
 
 
 def pod_name(job: TrainingJob, serial: int) -> str:
     """Not random: a creation that is repeated, because its answer was lost, cannot make a second pod."""
-    return f"{_unique_name(job)}-{serial}"
+    return f"{unique_name(job)}-{serial}"
 
 
 def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: Launch, token: str) -> Json:
@@ -38,7 +39,9 @@ def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: 
     ours = _variables(job, blueprint, launch, token)
     names = {variable["name"] for variable in ours}
     trainer["env"] = ours + [variable for variable in trainer["env"] if variable["name"] not in names]
-    _pin(spec, launch.node)
+    # By affinity, not nodeName, so that kube-scheduler still has its say.
+    narrow_affinity(spec, "matchFields", {"key": "metadata.name", "operator": "In", "values": [launch.node]})
+    spec.pop("nodeName", None)
 
     annotations = {
         "kubectl.kubernetes.io/default-container": trainer["name"],
@@ -54,7 +57,7 @@ def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: 
         "namespace": job.metadata.namespace,
         "labels": {**blueprint.metadata["labels"], JOB_LABEL: job.metadata.name},
         "annotations": annotations,
-        "ownerReferences": [{**_owner(job), "blockOwnerDeletion": True}],
+        "ownerReferences": [{**owner_reference(job), "blockOwnerDeletion": True}],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
@@ -70,10 +73,10 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": {
-            "name": _unique_name(job),
+            "name": unique_name(job),
             "namespace": job.metadata.namespace,
             "labels": labels,
-            "ownerReferences": [_owner(job)],
+            "ownerReferences": [owner_reference(job)],
         },
         "spec": {
             "podSelector": {"matchLabels": labels},
@@ -86,26 +89,30 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
     }
 
 
-def _unique_name(job: TrainingJob) -> str:
+def unique_name(job: TrainingJob) -> str:
     prefix = job.metadata.name[:_NAME_PREFIX_LENGTH].replace(".", "-").rstrip("-")
     return f"{prefix}-{hashlib.sha256(job.metadata.uid.encode()).hexdigest()[:8]}"
 
 
-def _owner(job: TrainingJob) -> Json:
+def owner_reference(job: TrainingJob) -> Json:
     metadata = job.metadata
     return {"apiVersion": API_VERSION, "kind": KIND, "name": metadata.name, "uid": metadata.uid, "controller": True}
 
 
 def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: str) -> list[Json]:
     experiment = job.spec.experiment()
+    limit = blueprint.product_limits.get(launch.product or "")
+    on_device = experiment.model_copy(update={"max_micro_batch_size": limit}) if limit else experiment
     settings = JobSettings(
         job_id=job.metadata.uid,
         experiment=experiment,
         checkpoint=blueprint.checkpoint,
         shared_output=job.spec.checkpoint.claim_name is not None,
+        balance=blueprint.balance,
+        device_micro_batch_size=limit,
     )
     values = {
-        **env.plan_env(experiment, launch.replicas, job.spec.workers_per_replica, launch.node_rank),
+        **env.plan_env(on_device, launch.replicas, job.spec.workers_per_replica, launch.node_rank),
         env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
         env.SETTINGS: settings.model_dump_json(),
         env.TOKEN: token,
@@ -117,13 +124,3 @@ def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: st
         *({"name": name, "value": env.escape(value)} for name, value in values.items()),
         {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
     ]
-
-
-def _pin(spec: Json, node: str) -> None:
-    """By affinity, not nodeName, so that kube-scheduler still has its say. Terms are alternatives: all get the pin."""
-    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
-    terms = [{**term, "matchFields": [*(term.get("matchFields") or ()), pin]} for term in affinity_terms(spec) or [{}]]
-    affinity = spec.get("affinity") or {}
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-    spec["affinity"] = {**affinity, "nodeAffinity": {**(affinity.get("nodeAffinity") or {}), **required}}
-    spec.pop("nodeName", None)

@@ -1,5 +1,6 @@
 """Prometheus metrics. Those of jobs are read off their statuses at each scrape, so a deleted job's simply end."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
@@ -10,12 +11,13 @@ from prometheus_client.registry import Collector
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
 from steadystep_operator.kube.jobs import StoredJob
+from steadystep_operator.kube.placement import GpuTotals
 
 Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
 _Figure = tuple[str, str, Callable[[TrainingJobSpec, JobStatus], float | None]]
 
 _LABELS = ["namespace", "trainingjob"]
-_USUAL_CAUSES = ("scale", "drain", "failure")
+_USUAL_CAUSES = ("scale", "drain", "failure", "preemption", "move")
 _GAUGES: tuple[_Figure, ...] = (
     ("replicas", "Pods in the group that trains.", lambda _, status: status.replicas or 0),
     ("desired_replicas", "Pods wanted.", lambda spec, _: spec.wanted_replicas),
@@ -67,10 +69,45 @@ class JobCollector(Collector):
         yield from (resizes, phases)
 
 
+class SharingCollector(Collector):
+    def __init__(self, statuses: Statuses, gpus: Callable[[], GpuTotals | None]) -> None:
+        self._statuses = statuses
+        self._gpus = gpus
+
+    def collect(self) -> Iterator[Metric]:
+        gpus, now = self._gpus(), time.time()
+        if gpus is None:
+            return
+        waited = CounterMetricFamily(
+            "steadystep_job_waiting_seconds", "Time spent without room for minReplicas.", labels=_LABELS
+        )
+        waits = []
+        for labels, stored in {(one.ref.namespace, one.ref.name): one for one, _ in self._statuses()}.items():
+            since = None if stored.finished else stored.memory.waiting_since
+            waits += [max(0, now - since)] if since else []
+            waited.add_metric(labels, stored.memory.waited_seconds + (waits[-1] if since else 0))
+        yield waited
+        for name, meaning, value in (
+            ("gpus_free", "GPUs that no pod holds, on nodes that are ready and not cordoned.", gpus.free),
+            ("gpus_held", "GPUs in the pods of unfinished jobs.", gpus.held),
+            ("gpus_wanted", "GPUs that those jobs would hold if there were room.", gpus.wanted),
+            ("jobs_waiting", "Jobs without room for minReplicas.", len(waits)),
+            ("longest_wait_seconds", "How long the first of them has been waiting.", max(waits, default=0)),
+        ):
+            yield GaugeMetricFamily(f"steadystep_cluster_{name}", meaning, value=value)
+
+
 class Metrics:
-    def __init__(self, statuses: Statuses, queue_depth: Callable[[], int], is_leading: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        statuses: Statuses,
+        gpus: Callable[[], GpuTotals | None],
+        queue_depth: Callable[[], int],
+        is_leading: Callable[[], bool],
+    ) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(JobCollector(statuses))
+        registry.register(SharingCollector(statuses, gpus))
         ProcessCollector(registry=registry)
         Gauge("steadystep_operator_queue_depth", "Jobs that await a pass.", registry=registry).set_function(queue_depth)
         Gauge("steadystep_operator_leader", "1 if this replica acts on jobs.", registry=registry).set_function(

@@ -4,17 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from steadystep.contract.messages import Exit
-from steadystep_operator.allocation.snapshot import Request
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Replica
-from steadystep_operator.coordination.membership import training_finished
 from steadystep_operator.coordination.roster import Member
 from steadystep_operator.kube.blueprint import Blueprint
 from steadystep_operator.kube.jobs import Memory, Setback
 from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.priorities import PriorityClass
 from steadystep_operator.kube.problem import Problem
-from steadystep_operator.kube.resources import pod_constraints, pod_needs
 
 AGENT_SILENT = "AgentSilent"
 UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
@@ -29,6 +27,7 @@ class Observation:
     memory: Memory
     pods: Mapping[str, Worker]  # oldest first, as are the members
     members: Mapping[str, Member]
+    priority: PriorityClass
     obstacle: Problem | None  # why no pod may be made
     now: float
 
@@ -71,13 +70,14 @@ def is_turned_down(pod: Worker, now: float) -> bool:
     return pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS
 
 
-def as_replica(pod: Worker, memory: Memory, *, misplaced: bool) -> Replica:
+def as_replica(pod: Worker, memory: Memory, domain: tuple[str, ...], *, misplaced: bool) -> Replica:
     return Replica(
         name=pod.name,
         endpoint=pod.endpoint,
         wanted=not pod.terminating and not misplaced and pod.revision == memory.revision,
         ended=pod.ending is not None,
         last_report=pod.ending.report if pod.ending else None,
+        domain=domain,
     )
 
 
@@ -89,27 +89,6 @@ def with_setbacks(seen: Observation) -> Observation:
             message = f"pod {name} on node {pod.node}: {problem.message}"
             setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=seen.now + SETBACK_SECONDS)
     return replace(seen, memory=seen.memory.model_copy(update={"setbacks": setbacks}))
-
-
-def request_for(seen: Observation) -> Request:
-    held = {pod.name: pod.node for pod in seen.held}
-    spec = seen.memory.blueprint.spec if seen.memory.blueprint else {"containers": []}
-    may_grow = seen.obstacle is None and not training_finished(seen.members)
-    return Request(
-        key=seen.job.metadata.uid,
-        wanted=seen.wanted if may_grow else min(seen.wanted, len(held)),
-        minimum=seen.job.spec.min_replicas,
-        needs=pod_needs(spec),
-        constraints=replace(pod_constraints(spec), avoided=frozenset(seen.memory.setbacks)),
-        held=tuple(held.values()),
-        releasing=tuple(
-            pod.node
-            for name, pod in seen.pods.items()
-            if name not in held and (pod.deadline is None or pod.deadline > seen.now)
-        ),
-        pausable=seen.pausable,
-        created=seen.created,
-    )
 
 
 def reported_exit(member: Member) -> Exit | None:

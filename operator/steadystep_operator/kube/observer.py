@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from steadystep_operator.allocation.snapshot import HOST
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.coordination.coordinator import Coordinator
+from steadystep_operator.coordination.coordinator import Coordinator, Replica
 from steadystep_operator.kube.blueprint import Blueprint, draw_blueprint
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.endings import with_endings
@@ -20,6 +21,7 @@ from steadystep_operator.kube.observation import (
 )
 from steadystep_operator.kube.options import Options
 from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.priorities import PriorityClass, priority_class
 from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.storage import Claim, OutputLocks
 
@@ -62,7 +64,9 @@ class Observer:
         pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
         drawn = self._draw(job)
         memory = with_blueprint(stored.memory, drawn if isinstance(drawn, Blueprint) else None, pods)
-        replicas = [as_replica(pod, memory, misplaced=self._is_misplaced(pod, memory, now)) for pod in pods]
+        replicas = [self._replica(pod, memory, now) for pod in pods]
+        priority, unplaceable = self._priority(memory.blueprint, pods)
+        unplaceable = unplaceable or self._unknown_key(memory.blueprint)
         seen = Observation(
             job=job,
             created=stored.created,
@@ -70,7 +74,8 @@ class Observer:
             memory=memory,
             pods={pod.name: pod for pod in pods},
             members=self.coordinator.observe(replicas, memory.roster),
-            obstacle=drawn if isinstance(drawn, Problem) and memory.blueprint is None else None,
+            priority=priority,
+            obstacle=drawn if isinstance(drawn, Problem) and memory.blueprint is None else unplaceable,
             now=now,
         )
         seen = replace(seen, obstacle=seen.obstacle or self._obstacle(seen))
@@ -80,6 +85,24 @@ class Observer:
         if self._drawn is None or self._drawn[0] != job.metadata.generation:
             self._drawn = job.metadata.generation, draw_blueprint(job, self._options)
         return self._drawn[1]
+
+    def _priority(self, blueprint: Blueprint | None, pods: list[Worker]) -> tuple[PriorityClass, Problem | None]:
+        name = blueprint.spec.get("priorityClassName") if blueprint else None
+        if found := priority_class(name, self._cache.priority_classes.values()):
+            return found, None
+        # Pods keep their priority when its class is deleted, and so does their job.
+        kept = PriorityClass(value=max((pod.priority for pod in pods), default=0))
+        message = f"spec.template.spec.priorityClassName: there is no PriorityClass {name}"
+        return kept, Problem("PriorityClassNotFound", message)
+
+    def _unknown_key(self, blueprint: Blueprint | None) -> Problem | None:
+        keys = (*self._options.topology_keys, HOST)
+        if blueprint is None or blueprint.within in (None, *keys):
+            return None
+        message = (
+            f"spec.placement.within: {blueprint.within} is none of the operator's topology keys: {', '.join(keys)}"
+        )
+        return Problem("UnknownTopologyKey", message)
 
     def _obstacle(self, seen: Observation) -> Problem | None:
         job, refusal = seen.job, self._refusal
@@ -102,9 +125,11 @@ class Observer:
             pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
         )
 
-    def _is_misplaced(self, pod: Worker, memory: Memory, now: float) -> bool:
+    def _replica(self, pod: Worker, memory: Memory, now: float) -> Replica:
+        node = self._cache.node(pod.node)
         waiting = pod.endpoint is None and pod.ending is None
         setback = memory.setbacks.get(pod.node)
         # A node that has died looks ready for most of a minute, and may have been given this pod meanwhile.
-        is_down = not self._cache.is_ready(pod.node) or (setback is not None and setback.reason == AGENT_SILENT)
-        return waiting and (is_down or is_turned_down(pod, now))
+        is_down = not (node and node.empty.ready) or (setback is not None and setback.reason == AGENT_SILENT)
+        domain = node.domain(self._options.topology_keys) if node else ()
+        return as_replica(pod, memory, domain, misplaced=waiting and (is_down or is_turned_down(pod, now)))

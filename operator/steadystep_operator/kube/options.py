@@ -23,6 +23,7 @@ class Options:
     trainer_image: str | None = None
     trainer_image_pull_policy: str | None = None
     gpu_resource: str = "nvidia.com/gpu"
+    topology_keys: tuple[str, ...] = ("topology.kubernetes.io/zone",)  # widest first; the host always follows
     namespaces: tuple[str, ...] = ()  # none: all
     lease: LeaseName | None = None  # None: this is the only replica
     network_policy_peer: OperatorPods | None = None  # None: jobs get no NetworkPolicy

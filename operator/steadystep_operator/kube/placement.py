@@ -1,78 +1,216 @@
-"""Keeps every job's request, and runs the allocator again whenever they or the cluster have changed."""
+"""Keeps every job's demand, and runs the allocator again whenever they or the cluster have changed."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.snapshot import Grant, Node, Request
+from steadystep_operator.allocation.snapshot import Grant, Policy, Request
+from steadystep_operator.kube.budget import LAG_SECONDS, Budget, Departure, draw_budget, spend
 from steadystep_operator.kube.cache import Cache
-from steadystep_operator.kube.pods import Pod
+from steadystep_operator.kube.demand import Demand
+from steadystep_operator.kube.nodes import StoredNode
+from steadystep_operator.kube.pods import Pod, Usage
+from steadystep_operator.kube.quotas import Quota
+from steadystep_operator.kube.room import Room
+
+log = logging.getLogger(__name__)
+
+MOVE_SECONDS = 30  # between moves that pull a job together, in the whole cluster
+MAX_PLACEHOLDERS = 64  # of one job at a time
+_RETRY_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Allotment:
+    grant: Grant
+    placeholders: int = 0  # Pending pods to show to a node autoscaler
+
+
+@dataclass(frozen=True)
+class GpuTotals:
+    free: float
+    held: float
+    wanted: float
 
 
 class Placement:
-    def __init__(self, cache: Cache, wake: Callable[[str], None]) -> None:
-        self._cache = cache
-        self._wake = wake
-        self._requests: dict[str, Request] = {}
+    def __init__(
+        self, cache: Cache, policy: Policy, wake: Callable[[str], None], clock: Callable[[], float] = time.time
+    ) -> None:
+        self._cache, self._policy, self._wake, self._clock = cache, policy, wake, clock
+        self._room = Room(cache)
+        self._demands: dict[str, Demand] = {}
         self._expected: dict[str, Mapping[str, str]] = {}  # by job: the node of each pod that is being created
-        self._grants: dict[str, Grant] = {}
-        self._stale = False
+        self._allotments: dict[str, Allotment] = {}  # each is the answer to the job's present demand
+        self._departures: deque[Departure] = deque()
+        self._changed = asyncio.Event()
+        self._valid_until = math.inf
+        self._next_move = 0.0
+        self._mover: str | None = None  # it has been offered a move, and has not taken it yet
         cache.nodes.listeners.append(self._on_node)
         cache.pods.listeners.append(self._on_pod)
+        cache.quotas.listeners.append(self._on_quota)
 
     def close(self) -> None:
         self._cache.nodes.listeners.remove(self._on_node)
         self._cache.pods.listeners.remove(self._on_pod)
+        self._cache.quotas.listeners.remove(self._on_quota)
 
-    def submit(self, request: Request) -> None:
-        if self._expected.pop(request.key, None) or self._requests.get(request.key) != request:
-            self._requests[request.key] = request
-            self._invalidate()
+    def submit(self, demand: Demand) -> Allotment | None:
+        """None if the answer has to be worked out. The job is woken then, and whenever the answer changes."""
+        key = demand.request.key
+        if self._expected.pop(key, None) or self._demands.get(key) != demand:
+            before = self._allotments.pop(key, None)
+            self._demands[key] = demand
+            self._changed.set()
+            if demand.is_met and not (before and before.grant.cause):
+                self._allotments[key] = Allotment(Grant(demand.request.wanted))
+        if key == self._mover:
+            self._mover = None
+        return self._allotments.get(key)
 
     def withdraw(self, key: str) -> None:
         self._expected.pop(key, None)
-        if self._requests.pop(key, None):
-            self._invalidate()
+        self._allotments.pop(key, None)
+        if self._demands.pop(key, None):
+            self._changed.set()
 
     def expect(self, key: str, nodes: Mapping[str, str]) -> None:
-        """Hold room for pods, by name, until the job's next request. Other jobs are served while they are created."""
-        request = self._requests[key]
-        self._requests[key] = replace(request, held=(*request.held, *nodes.values()))
-        self._expected[key] = nodes
-        self._stale = True
+        """Hold room for pods, by name, until the job's next demand. Other jobs are served while they are created."""
+        demand = self._demands[key]
+        request = replace(demand.request, held=(*demand.request.held, *nodes.values()))
+        self._demands[key], self._expected[key] = replace(demand, request=request), nodes
 
-    def grant(self, key: str) -> Grant:
-        if self._stale:
-            before, self._grants = self._grants, allocate(self._free_nodes(), self._requests.values())
-            self._stale = False
-            for other, grant in self._grants.items():
-                if other != key and grant != before.get(other):
-                    self._wake(other)
-        return self._grants[key]
+    def gpus(self) -> GpuTotals:
+        resource, requests = self._policy.gpu_resource, [demand.request for demand in self._demands.values()]
+        return GpuTotals(
+            free=self._room.free(resource) / 1000,
+            held=sum(len(one.held + one.releasing) * one.needs.get(resource, 0) for one in requests) / 1000,
+            wanted=sum(one.wanted * one.needs.get(resource, 0) for one in requests) / 1000,
+        )
 
-    def _on_node(self, _old: Node | None, _new: Node | None) -> None:
-        self._invalidate()
+    async def run(self) -> None:
+        """One allocation answers all that has changed meanwhile, and they take at most half of the time."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    None if math.isinf(self._valid_until) else self._valid_until - self._clock()
+                ):
+                    await self._changed.wait()
+            began = time.thread_time()
+            try:
+                self.share_out()
+            except Exception:
+                log.exception("The allocation failed")
+                self._changed.set()
+                await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(time.thread_time() - began)
+
+    def share_out(self) -> None:
+        now = self._clock()
+        self._changed.clear()
+        self._valid_until = math.inf
+        self._forget_departures(now)
+        has_movable = any(demand.request.movable for demand in self._demands.values())
+        may_move = has_movable and now >= self._next_move
+        if has_movable and not may_move:
+            self._valid_until = self._next_move
+        if not may_move and all(map(self._is_content, self._demands)):
+            return
+
+        expected = list(self._unseen_pods())
+        footprints = [(demand.request.namespace, demand.footprint) for demand, _ in expected]
+        budget = draw_budget(self._cache.quotas.values(), self._cache.pods.values(), footprints, self._departures, now)
+        nodes = self._room.nodes((Usage(node, demand.request.needs) for demand, node in expected), now)
+        requests = [self._request(demand, budget, may_move=may_move) for demand in self._demands.values()]
+        requests += self._leavers_of_no_job(budget, now)
+        grants = allocate(nodes, requests, budget.left, self._policy)
+
+        if may_move:
+            self._next_move = now + MOVE_SECONDS
+            self._mover = next((one.key for one in requests if one.movable and grants[one.key].cause == "move"), None)
+        self._valid_until = min([self._valid_until, *self._deadlines(now)])
+        before, self._allotments = self._allotments, dict(self._allot(requests, grants, budget))
+        for key, allotment in self._allotments.items():
+            if allotment != before.get(key):
+                self._wake(key)
+
+    def _is_content(self, key: str) -> bool:
+        allotment = self._allotments.get(key)
+        return self._demands[key].is_met and allotment is not None and not allotment.grant.releases
+
+    def _unseen_pods(self) -> Iterator[tuple[Demand, str]]:
+        for key, nodes in self._expected.items():
+            seen = {worker.name for worker in self._cache.workers(key)}
+            yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
+
+    def _request(self, demand: Demand, budget: Budget, *, may_move: bool) -> Request:
+        request = demand.request
+        if request.movable and not may_move and request.key != self._mover:
+            request = replace(request, movable=False)
+        if charges := budget.charges(request.namespace, demand.footprint):
+            request = replace(request, charges=charges)
+        return request
+
+    def _leavers_of_no_job(self, budget: Budget, now: float) -> Iterator[Request]:
+        """The last pods of deleted and finished jobs. Nobody is preempted for room that they are about to free."""
+        for uid, pod in self._cache.terminating.items():
+            worker = pod.worker
+            if worker and worker.job_uid not in self._demands and worker.will_free(now) and pod.usage and pod.footprint:
+                charges = budget.charges(pod.namespace, pod.footprint)
+                yield Request(uid, 0, 1, pod.usage.needs, releasing=(worker.node,), charges=charges)
+
+    def _allot(
+        self, requests: list[Request], grants: Mapping[str, Grant], budget: Budget
+    ) -> Iterator[tuple[str, Allotment]]:
+        spare, admissible = dict(budget.left), dict(budget.admissible)
+        for request in requests:
+            for limit, cost in request.charges.items():
+                spare[limit] -= cost * (grants[request.key].size - len(request.held) - len(request.releasing))
+        for request in sorted(requests, key=lambda one: (-one.priority, one.created, one.key)):
+            if demand := self._demands.get(request.key):
+                grant, charges, placeholders = grants[request.key], dict(request.charges), 0
+                if grant.additions and charges:
+                    # The rest waits for the quota's status to catch up, or the API server would refuse it.
+                    count = spend(admissible, charges, len(grant.additions), 0 if request.held else request.minimum)
+                    grant = replace(grant, additions=grant.additions[:count])
+                if demand.wakes_autoscaler:
+                    missing = spend(spare, charges, request.wanted - grant.size, request.minimum - grant.size)
+                    placeholders = min(missing, MAX_PLACEHOLDERS)
+                yield request.key, Allotment(grant, placeholders)
+
+    def _deadlines(self, now: float) -> Iterator[float]:
+        """When time alone changes what there is to share."""
+        if self._departures:
+            yield self._departures[0].time + LAG_SECONDS
+        if moment := self._room.next_change:
+            yield moment
+        yield from (pod.deadline for pod in self._cache.terminating.values() if pod.deadline and pod.deadline > now)
+
+    def _forget_departures(self, now: float) -> None:
+        while self._departures and self._departures[0].time + LAG_SECONDS <= now:
+            self._departures.popleft()
+
+    def _on_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
+        self._room.note(old, new, self._clock())
+        self._changed.set()
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if (old and old.usage) != (new and new.usage):
-            self._invalidate()
+            self._room.move(old.usage if old else None, new.usage if new else None)
+            self._changed.set()
+        if new and new.deadline and not (old and old.deadline):
+            self._changed.set()
+        if self._cache.quotas and (old and old.footprint) != (new and new.footprint):
+            if old and old.footprint:
+                self._departures.append(Departure(old.namespace, old.footprint, self._clock()))
+            self._changed.set()
 
-    def _invalidate(self) -> None:
-        self._stale = True
-        # One is enough: its pass allocates again, and wakes the others whose grants have changed.
-        waiting = (key for key, grant in self._grants.items() if grant.shortfall and key in self._requests)
-        if key := next(waiting, None):
-            self._wake(key)
-
-    def _free_nodes(self) -> list[Node]:
-        free = {node.name: Counter(node.free) for node in self._cache.nodes.values()}
-        for pod in self._cache.pods.values():
-            if pod.usage and pod.usage.node in free:
-                free[pod.usage.node].subtract(pod.usage.needs)
-        for key, nodes in self._expected.items():
-            seen = {worker.name for worker in self._cache.workers(key)}
-            for name, node in nodes.items():
-                if name not in seen and node in free:
-                    free[node].subtract(self._requests[key].needs)
-        return [replace(node, free=free[node.name]) for node in self._cache.nodes.values()]
+    def _on_quota(self, _old: Quota | None, _new: Quota | None) -> None:
+        self._changed.set()

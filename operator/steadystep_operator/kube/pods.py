@@ -10,12 +10,14 @@ from steadystep_operator.allocation.snapshot import Resources
 from steadystep_operator.api.trainingjob import GROUP, JOB_LABEL, KIND
 from steadystep_operator.coordination.agent_link import Endpoint
 from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.resources import Json, affinity_terms, pod_needs
 
 AGENT_PROGRAM = "steadystep-agent"
 SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0
 REVISION = f"{GROUP}/revision"  # annotation: of the blueprint that the pod was made from
 OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
+PLACEHOLDER = f"{GROUP}/placeholder"  # label: the job whose missing replica the pod stands for
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _LOST_WITH_NODE = ("ContainerStatusUnknown", "Unknown")  # what a kubelet says of containers after a reboot
@@ -48,6 +50,8 @@ class Worker:
     revision: int = 0
     output: str | None = None
     created: float = 0
+    priority: int = 0
+    holds_room: bool = True
     endpoint: Endpoint | None = None  # once its agent has been started
     ending: Ending | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
@@ -64,34 +68,77 @@ class Worker:
     def live(self) -> bool:
         return self.ending is None and not self.terminating
 
+    def will_free(self, now: float) -> bool:
+        """Whether its going will free room. A pod that has outstayed its deadline may never go."""
+        return self.holds_room and (self.deadline is None or self.deadline > now)
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    name: str
+    uid: str
+    job_uid: str
+    is_marked: bool  # as unschedulable
+
 
 @dataclass(frozen=True)
 class Pod:
     namespace: str
     name: str
+    uid: str
     usage: Usage | None
+    footprint: Footprint | None
+    deadline: float | None  # of its deletion
     worker: Worker | None
+    placeholder: Placeholder | None
+
+    @property
+    def job_uid(self) -> str | None:
+        return own.job_uid if (own := self.worker or self.placeholder) else None
 
 
 def read_pod(body: Json) -> Pod:
     metadata, spec = body["metadata"], body["spec"]
     worker = _read_worker(body)
     node = worker.node if worker else spec.get("nodeName")
-    holds_room = node and body.get("status", {}).get("phase") not in ("Succeeded", "Failed")
-    return Pod(metadata["namespace"], metadata["name"], Usage(node, pod_needs(spec)) if holds_room else None, worker)
+    return Pod(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=metadata["uid"],
+        usage=Usage(node, pod_needs(spec)) if node and not _has_ended(body) else None,
+        footprint=None if _has_ended(body) else pod_footprint(spec),
+        deadline=unix_time(metadata.get("deletionTimestamp")),
+        worker=worker,
+        placeholder=None if node else _read_placeholder(body),
+    )
 
 
 def unix_time(stamp: str | None) -> float | None:
     return datetime.fromisoformat(stamp).timestamp() if stamp else None
 
 
+def _has_ended(body: Json) -> bool:
+    return body.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def _owning_job(metadata: Json) -> str | None:
+    owners = metadata.get("ownerReferences", ())
+    return next((one["uid"] for one in owners if one["kind"] == KIND and one.get("controller")), None)
+
+
+def _read_placeholder(body: Json) -> Placeholder | None:
+    metadata, owner = body["metadata"], _owning_job(body["metadata"])
+    if owner is None or PLACEHOLDER not in metadata.get("labels", {}) or "deletionTimestamp" in metadata:
+        return None
+    is_marked = any(one.get("reason") == "Unschedulable" for one in body.get("status", {}).get("conditions", ()))
+    return Placeholder(metadata["name"], metadata["uid"], owner, is_marked)
+
+
 def _read_worker(body: Json) -> Worker | None:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
-    owners = [
-        one["uid"] for one in metadata.get("ownerReferences", ()) if one["kind"] == KIND and one.get("controller")
-    ]
+    owner = _owning_job(metadata)
     trainer = next((one for one in spec["containers"] if _token(one)), None)
-    if not owners or trainer is None or JOB_LABEL not in metadata.get("labels", {}):
+    if owner is None or trainer is None or JOB_LABEL not in metadata.get("labels", {}):
         return None
     annotations = metadata.get("annotations", {})
     conditions = {one["type"]: one for one in status.get("conditions", ())}
@@ -104,12 +151,14 @@ def _read_worker(body: Json) -> Worker | None:
     return Worker(
         name=metadata["name"],
         uid=metadata["uid"],
-        job_uid=owners[0],
+        job_uid=owner,
         node=spec.get("nodeName") or _pinned_node(spec),
         serial=_number(annotations.get(SERIAL, "")),
         revision=_number(annotations.get(REVISION, "")),
         output=annotations.get(OUTPUT),
         created=created,
+        priority=spec.get("priority", 0),
+        holds_room=not _has_ended(body),
         endpoint=Endpoint(status["podIP"], _token(trainer)) if is_up else None,
         ending=_ending(status, state),
         lingering="terminated" in state and any("terminated" not in other for other in states.values()),

@@ -4,21 +4,27 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from http import HTTPStatus
 
+from steadystep_operator.allocation.snapshot import Policy
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.api.trainingjob import PLURAL, TrainingJob
+from steadystep_operator.api.trainingjob import PLURAL, PRODUCT_LABEL, TrainingJob
+from steadystep_operator.kube.autoscaling import keep_placeholders
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.decision import Decision, decide, leftovers
+from steadystep_operator.kube.demand import demand_of
 from steadystep_operator.kube.followed import FollowedJob
 from steadystep_operator.kube.gateway import ApiError, Gateway
 from steadystep_operator.kube.jobs import JobRef, Memory, StoredJob
 from steadystep_operator.kube.manifest import Launch, network_policy, pod_manifest, pod_name
-from steadystep_operator.kube.observation import Observation, request_for
+from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.options import Options
-from steadystep_operator.kube.placement import Placement
+from steadystep_operator.kube.placeholders import placeholder_manifests
+from steadystep_operator.kube.placement import Allotment, Placement
 from steadystep_operator.kube.pods import Pod, Worker
+from steadystep_operator.kube.priorities import PriorityClass
 from steadystep_operator.kube.problem import Event, Problem
 from steadystep_operator.kube.progress import with_figures_of, without_progress
 from steadystep_operator.kube.status import events_between, unreadable_status
@@ -41,11 +47,12 @@ class Reconciler:
         self._queue = queue
         self._options = options
         self._clock = clock
-        self._placement = Placement(cache, queue.add)
+        self.placement = Placement(cache, Policy(options.gpu_resource, options.topology_keys), queue.add, clock)
         self._locks = OutputLocks(cache)
         self._followed: dict[str, FollowedJob] = {}
         cache.jobs.listeners.append(self._on_job)
         cache.pods.listeners.append(self._on_pod)
+        cache.priority_classes.listeners.append(self._on_priority_class)
 
     def survey(self) -> None:
         """Hear every job's request before any is served, so that the order of the first passes decides nothing."""
@@ -63,9 +70,10 @@ class Reconciler:
     def close(self) -> None:
         for uid in list(self._followed):
             self._forget(uid)
-        self._placement.close()
+        self.placement.close()
         self._cache.jobs.listeners.remove(self._on_job)
         self._cache.pods.listeners.remove(self._on_pod)
+        self._cache.priority_classes.listeners.remove(self._on_priority_class)
 
     async def reconcile(self, uid: str) -> None:
         await self._read_claim(uid)
@@ -86,6 +94,7 @@ class Reconciler:
     async def _clear_away(self, stored: StoredJob) -> None:
         uid = stored.ref.uid
         await self._remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
+        await keep_placeholders(self._cache, self._gateway, stored.ref, {}, self._clock())
         if stored.status.observed_generation != stored.generation:
             # `kubectl wait` does not believe the conditions of an earlier generation.
             await self._save(stored, stored.status.model_copy(update={"observed_generation": stored.generation}))
@@ -97,10 +106,12 @@ class Reconciler:
 
     async def _advance(self, stored: StoredJob, job: TrainingJob) -> None:
         uid = stored.ref.uid
-        seen = self._observe(stored, job)
-        decision = decide(seen, self._placement.grant(uid))
+        seen, allotment = self._observe(stored, job)
+        if allotment is None:
+            return
+        decision = decide(seen, allotment.grant)
         if decision.launches:
-            self._placement.expect(uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches})
+            self.placement.expect(uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches})
         followed = self._followed[uid]
         followed.status = decision.status
 
@@ -119,15 +130,15 @@ class Reconciler:
         try:
             await self._remove(stored.ref, decision.removals)
             await self._launch(job, seen.memory, decision.launches)
+            await self._call_for_nodes(stored.ref, seen, allotment.placeholders)
         finally:
             if wait == 0:
                 await self._post(stored.ref, followed.events_to_post(stored.status, decision, seen.now))
 
-    def _observe(self, stored: StoredJob, job: TrainingJob) -> Observation:
+    def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allotment | None]:
         followed = self._follow(stored)
         seen = followed.observer.observe(stored, job, with_figures_of(followed.status, stored.status), self._clock())
-        self._placement.submit(request_for(seen))
-        return seen
+        return seen, self.placement.submit(demand_of(seen))
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
@@ -182,7 +193,9 @@ class Reconciler:
             observer.launch_refused(job, problem, self._clock())
             return
         for launch in launches:
-            manifest = pod_manifest(job, memory.blueprint, memory.revision, launch, token=secrets.token_hex(32))
+            node = self._cache.node(launch.node)
+            placed = replace(launch, product=node.empty.labels.get(PRODUCT_LABEL) if node else None)
+            manifest = pod_manifest(job, memory.blueprint, memory.revision, placed, token=secrets.token_hex(32))
             name = manifest["metadata"]["name"]
             try:
                 self._cache.pods.put(await self._gateway.create("pods", manifest))
@@ -197,6 +210,23 @@ class Reconciler:
                 return
             log.info("%s/%s: made pod %s for node %s", namespace, job.metadata.name, name, launch.node)
         observer.pods_accepted()
+
+    async def _call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> None:
+        followed, wanted = self._followed[ref.uid], {}
+        if count and seen.now < followed.placeholders_due:
+            self._queue.add_after(ref.uid, min(followed.placeholders_due - seen.now, PROGRESS_SECONDS))
+            count = min(count, sum(one.is_marked for one in self._cache.placeholders(ref.uid)))
+        if count and seen.memory.blueprint:
+            home = self._cache.node(seen.held[0].node) if seen.held else None
+            wanted = placeholder_manifests(seen.job, seen.memory.blueprint, count, home.empty.labels if home else None)
+        try:
+            await keep_placeholders(self._cache, self._gateway, ref, wanted, seen.now)
+        except ApiError as error:
+            if error.status not in _REFUSALS:
+                raise
+            # No obstacle: the job can use the room that there is without them.
+            await self._post(ref, followed.placeholder_refused(str(error), seen.now))
+            self._queue.add(ref.uid)
 
     async def _close_ports(self, job: TrainingJob) -> Problem | None:
         """Before every launch, so that no pod starts without the policy even if someone has deleted it."""
@@ -228,7 +258,7 @@ class Reconciler:
     def _forget(self, uid: str) -> None:
         if followed := self._followed.pop(uid, None):
             followed.observer.coordinator.close()
-            self._placement.withdraw(uid)
+            self.placement.withdraw(uid)
             self._locks.release(uid)
 
     def _on_job(self, old: StoredJob | None, new: StoredJob | None) -> None:
@@ -237,5 +267,9 @@ class Reconciler:
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         for pod in (old, new):
-            if pod and pod.worker:
-                self._queue.add(pod.worker.job_uid)
+            if pod and pod.job_uid:
+                self._queue.add(pod.job_uid)
+
+    def _on_priority_class(self, _old: PriorityClass | None, _new: PriorityClass | None) -> None:
+        for uid in self._followed:
+            self._queue.add(uid)

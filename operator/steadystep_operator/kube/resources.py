@@ -1,13 +1,14 @@
-"""Reads nodes and pod specs into the allocator's terms."""
+"""Reads pod specs into the allocator's terms."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-from steadystep_operator.allocation.snapshot import Constraints, Node, Requirement, Resources, Taint, Toleration
+from steadystep_operator.allocation.snapshot import Constraints, Requirement, Resources, Toleration
 
 Json = dict[str, Any]
 
@@ -19,37 +20,29 @@ _SUFFIXES = {
 
 
 def thousandths(quantity: object) -> int:
-    parts = _QUANTITY.fullmatch(str(quantity).strip())
+    return _parse(str(quantity))
+
+
+@lru_cache(maxsize=1024)
+def _parse(quantity: str) -> int:
+    parts = _QUANTITY.fullmatch(quantity.strip())
     if parts is None:
         raise ValueError(f"{quantity!r} is not a quantity, such as 2, 500m or 16Gi")
     return math.ceil(Decimal(parts[1]) * _SUFFIXES[parts[2] or ""] * 1000)
 
 
-def read_node(body: Json) -> Node:
-    """The node as if it held no pods."""
-    spec, status = body.get("spec", {}), body.get("status", {})
-    return Node(
-        name=body["metadata"]["name"],
-        free=_amounts(status.get("allocatable")),
-        labels=body["metadata"].get("labels", {}),
-        taints=tuple(Taint(one["key"], one.get("value", ""), one["effect"]) for one in spec.get("taints", ())),
-        ready=any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions", ())),
-        cordoned=spec.get("unschedulable", False),
-    )
+def amounts(quantities: Mapping[str, object] | None) -> Counter[str]:
+    return Counter({name: thousandths(quantity) for name, quantity in (quantities or {}).items()})
 
 
 def pod_needs(spec: Json) -> Resources:
     """What kube-scheduler counts against a node for this pod."""
-    running, starting = Counter[str](), Counter[str]()
-    for container in spec.get("initContainers") or ():
-        if container.get("restartPolicy") == "Always":
-            running += _requests(container)
-        else:
-            starting |= running + _requests(container)
-    for container in spec["containers"]:
-        running += _requests(container)
-    needs = Counter({**(running | starting), **_requests(spec), "pods": 1000})
-    return dict(needs + _amounts(spec.get("overhead")))
+    return dict(Counter({**_of_pod(spec, _requests), "pods": 1000}) + amounts(spec.get("overhead")))
+
+
+def pod_limits(spec: Json) -> Resources:
+    overhead = amounts(spec.get("overhead"))
+    return {name: limit + overhead[name] for name, limit in _of_pod(spec, _limits).items() if limit}
 
 
 def pod_constraints(spec: Json) -> Constraints:
@@ -73,6 +66,14 @@ def affinity_terms(spec: Json) -> list[Json]:
     return list(required.get("nodeSelectorTerms") or ())
 
 
+def narrow_affinity(spec: Json, kind: str, requirement: Json) -> None:
+    """Terms are alternatives, so each gets the requirement. `kind` is matchExpressions or matchFields."""
+    terms = [{**term, kind: [*(term.get(kind) or ()), requirement]} for term in affinity_terms(spec) or [{}]]
+    affinity = spec.get("affinity") or {}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    spec["affinity"] = {**affinity, "nodeAffinity": {**(affinity.get("nodeAffinity") or {}), **required}}
+
+
 def _requirements(term: Json) -> tuple[Requirement, ...]:
     return tuple(
         Requirement(str(one["key"]), one["operator"], tuple(map(str, one.get("values") or ())), kind == "matchFields")
@@ -81,10 +82,23 @@ def _requirements(term: Json) -> tuple[Requirement, ...]:
     )
 
 
+def _of_pod(spec: Json, read: Callable[[Json], Counter[str]]) -> Resources:
+    """Its containers together, or its largest init container, unless the pod has a figure of its own."""
+    running, starting = Counter[str](), Counter[str]()
+    for container in spec.get("initContainers") or ():
+        if container.get("restartPolicy") == "Always":
+            running += read(container)
+        else:
+            starting |= running + read(container)
+    for container in spec["containers"]:
+        running += read(container)
+    return {**(running | starting), **read(spec)}
+
+
 def _requests(holder: Json) -> Counter[str]:
     resources = holder.get("resources") or {}
-    return _amounts({**(resources.get("limits") or {}), **(resources.get("requests") or {})})
+    return amounts({**(resources.get("limits") or {}), **(resources.get("requests") or {})})
 
 
-def _amounts(quantities: Mapping[str, object] | None) -> Counter[str]:
-    return Counter({name: thousandths(quantity) for name, quantity in (quantities or {}).items()})
+def _limits(holder: Json) -> Counter[str]:
+    return amounts((holder.get("resources") or {}).get("limits"))

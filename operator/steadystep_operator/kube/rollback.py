@@ -12,7 +12,8 @@ from steadystep_operator.kube.problem import Event, Problem
 def with_roster(seen: Observation, roster: Roster) -> tuple[Observation, tuple[Event, ...]]:
     """Take up a roster, and note whether it has to start without any worker's state."""
     is_new, reached = roster != seen.memory.roster, seen.memory.lost_after or seen.status.step
-    seen = replace(seen, memory=seen.memory.model_copy(update={"roster": roster}))
+    if is_new:
+        seen = replace(seen, memory=seen.memory.model_copy(update={"roster": roster, "regrouped_at": seen.now}))
     if not is_new or not reached or roster.halt or any(member.holds_state for member in seen.seated):
         return seen, ()
     if seen.job.spec.checkpoint.claim_name is None:

@@ -58,6 +58,7 @@ class _Service:
         self._list_due = asyncio.Event()
         self._metrics = Metrics(
             statuses=lambda: self._term.reconciler.statuses() if self._term else (),
+            gpus=lambda: self._term.reconciler.placement.gpus() if self._term else None,
             queue_depth=lambda: len(self._term.queue) if self._term else 0,
             is_leading=lambda: self._term is not None,
         )
@@ -70,6 +71,7 @@ class _Service:
                 self._ready = True
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._relist())
+                    tasks.create_task(self._revisit())
                     tasks.create_task(self._take_turns(self._lease) if self._lease else self._act())
         finally:
             if self._lease and self._ready:
@@ -118,8 +120,12 @@ class _Service:
                 await asyncio.sleep(_LIST_RETRY_SECONDS)  # watches tend to start together, and one list does for all
             self._list_due.clear()
             await self._list()
+
+    async def _revisit(self) -> None:
+        while True:
+            await asyncio.sleep(RELIST_SECONDS)
             if self._term:
-                self._term.revisit_all()
+                await self._term.revisit_all()
 
     async def _list(self) -> None:
         while True:

@@ -33,7 +33,7 @@ def live_status(seen: Observation, grant: Grant) -> JobStatus:
         update={"replicas": replicas, "world_size": replicas * seen.job.spec.workers_per_replica}
     )
 
-    shortfall = seen.obstacle or (Problem("InsufficientCapacity", grant.shortfall) if grant.shortfall else None)
+    shortfall = seen.obstacle or _shortfall(seen, grant)
     granted = Problem("Granted" if seen.wanted else "NoneWanted", f"{grant.size} of {seen.wanted} replicas")
     state = Problem(phase, "")
     for kind, holds, why in (
@@ -134,6 +134,17 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     if grant.shortfall and memory.setbacks:
         setback = max(memory.setbacks.values(), key=lambda setback: setback.until)
         return Problem(setback.reason, setback.message)
+    awaited = grant.size - len(seen.held) - len(grant.additions)
+    if awaited > 0 and not grant.shortfall and len(seen.held) == len(seen.pods):
+        return Problem("AwaitingRoom", f"{awaited} of its {grant.size} replicas start when other pods have gone")
+    return _shortfall(seen, grant)
+
+
+def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
+    if grant.shortfall and (before := seen.memory.preempted_from):
+        shrunk = f"shrunk from {before} to {grant.size} for a job that is more urgent or has less than its share"
+        change = shrunk if grant.size else "paused for a more urgent job, until there is room again"
+        return Problem("Preempted", f"{change}; it {grant.shortfall}")
     return Problem("InsufficientCapacity", grant.shortfall) if grant.shortfall else None
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.blueprint import output_key, output_path
@@ -47,14 +46,14 @@ class OutputLocks:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._holders: dict[str, PurePosixPath] = {}  # by job
+        self._holders: dict[str, str] = {}  # by job
 
     def acquire(self, job: TrainingJob, now: float) -> Problem | None:
         place, uid = _place(job.metadata.namespace, output_key(job)), job.metadata.uid
         if place is None or uid in self._holders:
             return None
-        users = (user for user, used in self._places_in_use(now) if user != uid and used and _overlap(place, used))
-        holder = next(users, None)
+        users = (user for user, used in self._places_in_use(job, now) if user != uid and used and _overlap(place, used))
+        holder = None if self._cache.jobs[uid].memory.next_serial else next(users, None)
         if holder is None:
             self._holders[uid] = place
             return None
@@ -68,22 +67,24 @@ class OutputLocks:
     def release(self, uid: str) -> None:
         self._holders.pop(uid, None)
 
-    def _places_in_use(self, now: float) -> Iterator[tuple[str, PurePosixPath | None]]:
+    def _places_in_use(self, job: TrainingJob, now: float) -> Iterator[tuple[str, str | None]]:
+        namespace = job.metadata.namespace
         yield from self._holders.items()
         for uid, stored in self._cache.jobs.items():
-            is_live = not stored.finished and not stored.deleting
+            is_live = stored.ref.namespace == namespace and not stored.finished and not stored.deleting
             if is_live and stored.memory.next_serial and isinstance(stored.job, TrainingJob):
                 yield uid, _place(stored.ref.namespace, output_key(stored.job))
         for pod in self._cache.pods.values():
             # Past its deadline a pod has been killed, or its node is dead.
-            if (worker := pod.worker) and not worker.ending and (worker.deadline is None or worker.deadline > now):
+            worker = pod.worker if pod.namespace == namespace else None
+            if worker and not worker.ending and (worker.deadline is None or worker.deadline > now):
                 yield worker.job_uid, _place(pod.namespace, worker.output)
 
 
-def _place(namespace: str, key: str | None) -> PurePosixPath | None:
-    # Not joined as paths: a key from a pod's annotation could be absolute, and so name another namespace.
-    return PurePosixPath(f"{namespace}/{key}") if key else None
+def _place(namespace: str, key: str | None) -> str | None:
+    """With one slash at its end, so that only what is inside it starts with it."""
+    return f"{namespace}/{key}/".removesuffix("/./").rstrip("/") + "/" if key else None
 
 
-def _overlap(one: PurePosixPath, other: PurePosixPath) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
+def _overlap(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)

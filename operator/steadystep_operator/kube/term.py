@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _CONCURRENT_PASSES = 16
 _MAX_RETRY_SECONDS = 15
+_REVISIT_GAP_SECONDS = 0.01
 
 
 class Term:
@@ -28,9 +29,11 @@ class Term:
     async def run(self) -> None:
         """Until cancelled. The agents' connections are dropped first, without waiting for any request."""
         self.reconciler.survey()
-        self.revisit_all()
+        for uid in self._cache.jobs:
+            self.queue.add(uid)
         log.info("Following %d jobs on %d nodes", len(self._cache.jobs), len(self._cache.nodes))
         loops = [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_PASSES)]
+        loops.append(asyncio.create_task(self.reconciler.placement.run()))
         try:
             for loop in (await asyncio.wait(loops, return_when=asyncio.FIRST_EXCEPTION))[0]:
                 loop.result()
@@ -40,9 +43,11 @@ class Term:
             self.reconciler.close()
             await asyncio.wait(loops, timeout=1)
 
-    def revisit_all(self) -> None:
-        for uid in self._cache.jobs:
+    async def revisit_all(self) -> None:
+        """One by one, so that a job with news never queues behind them all."""
+        for uid in list(self._cache.jobs):
             self.queue.add(uid)
+            await asyncio.sleep(_REVISIT_GAP_SECONDS)
 
     async def _work(self) -> None:
         while True:

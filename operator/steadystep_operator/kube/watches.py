@@ -22,6 +22,8 @@ _RETRY_SECONDS = 3
 
 
 async def list_everything(cache: Cache, gateway: Gateway, namespaces: tuple[str, ...]) -> None:
+    await _list(cache.priority_classes, gateway, "priorityclasses", ())
+    await _list(cache.quotas, gateway, "resourcequotas", namespaces)
     await _list(cache.nodes, gateway, "nodes", ())
     try:
         await _list(cache.pods, gateway, "pods", ())  # those of other namespaces hold GPUs too
@@ -65,9 +67,14 @@ def start_watches(cache: Cache, namespaces: tuple[str, ...], on_gap: Callable[[]
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
-    kopf.on.event(GROUP, VERSION, PLURAL, id="jobs", param=cache.jobs, registry=registry)(hand_over)
-    kopf.on.event("", "v1", "pods", id="pods", param=cache.pods, registry=registry)(hand_over)
-    kopf.on.event("", "v1", "nodes", id="nodes", param=cache.nodes, registry=registry)(hand_over)
+    for group, version, plural, store in (
+        (GROUP, VERSION, PLURAL, cache.jobs),
+        ("", "v1", "pods", cache.pods),
+        ("", "v1", "nodes", cache.nodes),
+        ("", "v1", "resourcequotas", cache.quotas),
+        ("scheduling.k8s.io", "v1", "priorityclasses", cache.priority_classes),
+    ):
+        kopf.on.event(group, version, plural, id=plural, param=store, registry=registry)(hand_over)
     threading.Thread(target=_keep_watching, args=(registry, namespaces), name="watches", daemon=True).start()
 
 

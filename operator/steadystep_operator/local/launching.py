@@ -69,7 +69,10 @@ class Launcher:
         # The thread count changes the bits, also of what a script computes before it makes its Run.
         self._threads = 1 if spec.experiment().bitwise else max(1, cores_each)
         self._settings = JobSettings(
-            job_id=uuid.uuid4().hex, experiment=spec.experiment(), checkpoint=spec.checkpoint_policy()
+            job_id=uuid.uuid4().hex,
+            experiment=spec.experiment(),
+            checkpoint=spec.checkpoint_policy(),
+            balance=spec.batch.balance,
         )
         self._numbers = itertools.count()
         self._watchers: set[asyncio.Task[None]] = set()
