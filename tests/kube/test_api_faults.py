@@ -2,6 +2,7 @@
 
 import itertools
 
+from steadystep_operator.kube.options import Options
 from support.apiserver import eventually
 from support.fault_proxy import Fault
 from support.operator_rig import name_of, uids
@@ -57,12 +58,13 @@ def test_watches_that_expire_or_fail_start_again(bare_scene, start_operator, pro
 def test_a_new_job_is_picked_up_while_the_watches_stay_open_and_silent(bare_scene, start_operator, proxy):
     scene = bare_scene
     scene.add_node("a", gpus=8)
-    start_operator(via=proxy)
+    assert Options().relist_seconds <= 60  # so within two minutes, even if a list has just been missed
+    start_operator("--relist-seconds=2", via=proxy)
     eventually(lambda: proxy.open_watches == WATCHES, "every watch")
     eventually(lambda: sum(map(is_list_of_jobs, proxy.calls)) >= 2, "the list that follows the watches' start")
     proxy.silent_watches = True
     scene.apply()
-    assert len(eventually(lambda: all_pods(scene), "a pod", seconds=120)) == 1
+    assert len(eventually(lambda: all_pods(scene), "a pod")) == 1
 
 
 def test_killed_in_the_middle_of_a_resize_it_doubles_and_restarts_no_pod(bare_scene, start_operator, proxy):

@@ -25,9 +25,7 @@ def test_of_two_jobs_that_do_not_both_fit_one_holds_nothing(scene):
 
 def test_other_peoples_pods_hold_their_gpus_until_they_are_gone(scene):
     scene.add_node("a", gpus=3)
-    container = {"name": "notebook", "image": "notebook", "resources": {"limits": {"nvidia.com/gpu": 2}}}
-    foreign = {"metadata": {"name": "notebook"}, "spec": {"nodeName": "a", "containers": [container]}}
-    scene.server.request("POST", f"{scene.core}/pods", foreign)
+    foreign = scene.add_stranger("notebook", "a", gpus=2)
     scene.server.request("DELETE", f"{scene.core}/pods/notebook")
     scene.apply(replicas=3)
     scene.train(1)

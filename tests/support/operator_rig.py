@@ -35,6 +35,10 @@ class Operator:
         return self._process is not None and self._process.poll() is None
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def leading(self) -> bool:
         return self.metrics()["steadystep_operator_leader"] == 1
 
@@ -93,7 +97,7 @@ class Scene:
         eventually(lambda: self.namespace not in (self.operator.get("/metrics") or ""), "the operator to let go")
         self.server.request("DELETE", "/api/v1/nodes")
         self.server.request("DELETE", f"{self.core}/resourcequotas")
-        self.remove_priority_classes()
+        self.server.request("DELETE", f"{_PRIORITY_CLASSES}?labelSelector=made-by=test")
         self.server.request("DELETE", f"{self.core}/pods?gracePeriodSeconds=0")
         for agent in self.agents.values():
             agent.close()
@@ -103,6 +107,12 @@ class Scene:
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
         metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
         self.server.request("POST", "/api/v1/nodes", {"metadata": metadata, "spec": spec, "status": status})
+
+    def add_stranger(self, name: str, node: str, gpus: int) -> Json:
+        """A pod that is no job's."""
+        container = {"name": "notebook", "image": "notebook", "resources": {"limits": {"nvidia.com/gpu": gpus}}}
+        pod = {"metadata": {"name": name}, "spec": {"nodeName": node, "containers": [container]}}
+        return self.server.request("POST", f"{self.core}/pods", pod)
 
     def add_claim(self, name: str = "runs", *, bound: bool = True) -> None:
         common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
@@ -206,9 +216,6 @@ class Scene:
     def add_priority_class(self, name: str, value: int, **fields: Any) -> None:
         metadata = {"name": name, "labels": {"made-by": "test"}}
         self.server.request("POST", _PRIORITY_CLASSES, {"metadata": metadata, "value": value, **fields})
-
-    def remove_priority_classes(self) -> None:
-        self.server.request("DELETE", f"{_PRIORITY_CLASSES}?labelSelector=made-by=test")
 
     def clear_leavers(self, count: int) -> None:
         """Waits until this many pods are being deleted, and removes them as their kubelets would."""

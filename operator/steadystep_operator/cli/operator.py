@@ -50,6 +50,9 @@ def operator(
             help="Give each job a NetworkPolicy that admits only its own pods and these, the operator's.",
         ),
     ] = None,
+    relist_seconds: Annotated[
+        int, typer.Option(min=1, max=3600, help="Between full lists of the cluster, which find what watches miss.")
+    ] = _DEFAULTS.relist_seconds,
     metrics_host: Annotated[
         str, typer.Option(help="The address that serves /metrics, /healthz and /readyz.")
     ] = _DEFAULTS.metrics_host,
@@ -70,6 +73,7 @@ def operator(
         namespaces=tuple(dict.fromkeys(namespace or ())),
         lease=None if lease is None else _lease_name(lease),
         network_policy_peer=None if network_policy_peer is None else _operator_pods(network_policy_peer),
+        relist_seconds=relist_seconds,
         metrics_host=metrics_host,
         metrics_port=metrics_port,
     )

@@ -27,6 +27,7 @@ class Options:
     namespaces: tuple[str, ...] = ()  # none: all
     lease: LeaseName | None = None  # None: this is the only replica
     network_policy_peer: OperatorPods | None = None  # None: jobs get no NetworkPolicy
+    relist_seconds: int = 60
     metrics_host: str = "127.0.0.1"
     metrics_port: int = 8080
 

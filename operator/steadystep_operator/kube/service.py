@@ -23,7 +23,7 @@ from steadystep_operator.kube.watches import list_everything, start_watches
 
 log = logging.getLogger(__name__)
 
-RELIST_SECONDS = 60
+_REVISIT_SECONDS = 60
 _LIST_RETRY_SECONDS = 3
 
 
@@ -116,14 +116,14 @@ class _Service:
     async def _relist(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._list_due.wait(), RELIST_SECONDS)
+                await asyncio.wait_for(self._list_due.wait(), self._options.relist_seconds)
                 await asyncio.sleep(_LIST_RETRY_SECONDS)  # watches tend to start together, and one list does for all
             self._list_due.clear()
             await self._list()
 
     async def _revisit(self) -> None:
         while True:
-            await asyncio.sleep(RELIST_SECONDS)
+            await asyncio.sleep(_REVISIT_SECONDS)
             if self._term:
                 await self._term.revisit_all()
 
