@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.snapshot import HOST, Node, Policy, QuotaLimit, Request
+from steadystep_operator.allocation.snapshot import HOST, Forecast, Node, Policy, QuotaLimit, Request, Speeds
 
 POLICY = Policy("gpu", ("zone",))
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -34,6 +34,14 @@ class Snapshot:
         return Snapshot([replace(node, free=free[node.name]) for node in self.nodes], requests, dict(quotas))
 
 
+def forecast(scaling, apart, *rest):
+    together = tuple(size**scaling for size in range(1, 9))
+    return Forecast(Speeds(together, tuple(apart * speed for speed in together)), *rest)
+
+
+forecasts = st.builds(forecast, *map(st.sampled_from, ([1, 0.5, 0.1, -0.2], [1, 0.4], [50, 5000], [2, 30], [0, 30])))
+
+
 @st.composite
 def snapshots(draw, movable=False):
     rarely = st.integers(0, 5).map(lambda number: number == 0)
@@ -48,7 +56,8 @@ def snapshots(draw, movable=False):
         for number in range(draw(st.integers(1, 5)))
     ]
     limit = QuotaLimit("a", "team", "gpu")
-    requests = []
+    requests, reports = [], draw(st.sampled_from([st.none(), st.none() | forecasts, forecasts]))
+    priorities = st.integers(0, draw(st.sampled_from([0, 2])))
     for number in range(draw(st.integers(1, 6))):
         minimum, namespace = draw(st.integers(1, 3)), draw(st.sampled_from("ab"))
         needs = {"gpu": draw(st.sampled_from([0, 1, 1, 2, 4])), "cpu": draw(st.integers(1, 3))}
@@ -62,12 +71,13 @@ def snapshots(draw, movable=False):
             held=tuple(draw(places)),
             created=draw(st.integers(0, 3)),
             namespace=namespace,
-            priority=draw(st.integers(0, 2)),
+            priority=draw(priorities),
             within=within,
             charges={limit: needs["gpu"]} if namespace == "a" else {},
             starving=draw(rarely),
             movable=movable,
             sizes=draw(st.none() | st.frozensets(st.integers(1, 8), max_size=4)),
+            forecast=draw(reports),
         )
         requests.append(request)
     return Snapshot(nodes, requests, {limit: draw(st.integers(0, 12))})

@@ -13,6 +13,7 @@ from steadystep_operator.allocation.ledger import Job, Ledger, charge
 from steadystep_operator.allocation.reclaiming import Reclaimer
 from steadystep_operator.allocation.reserving import Reservations
 from steadystep_operator.allocation.snapshot import Grant, Node, Policy, QuotaLimit, Request
+from steadystep_operator.allocation.steering import Steering, contended_shares
 from steadystep_operator.allocation.topology import Mask
 
 _DEFAULT_POLICY = Policy()
@@ -66,13 +67,27 @@ class _Level:
                     ledger.take(job, job.placed)
                 if job.request.starving:
                     self._reservations.reserve(job, _kind(job))
-        growing = [job for job in self._jobs if job.is_admitted and job.size < job.request.wanted]
+        running = [job for job in self._jobs if job.is_admitted]
+        shares = contended_shares(ledger, running)
+        for job in self._jobs:
+            ledger.steered[job.tenant] = job.tenant in shares
+        growing = [job for job in running if job.size < job.request.wanted and not ledger.is_steered(job)]
         for job in growing:
             self._grow_freely(job, self._fair[job])
         poorest_first(growing, lambda tenant: int(ledger.tenant_gpus[tenant]), lambda job: job.size, self._grow_a_step)
-        for job in growing:
-            if job.is_admitted:  # one that lost a replica, and found no other, may be between two of its sizes
-                ledger.shrink(job, job.at_most(job.size))
+        self._steer([job for job in running if ledger.is_steered(job)], shares)
+        for job in running:  # one that lost a replica, and found no other, may be between two of its sizes
+            ledger.shrink(job, job.at_most(job.size))
+
+    def _steer(self, jobs: Sequence[Job], shares: Mapping[int, int]) -> None:
+        ledger, steerings = self._ledger, []
+        for tenant in sorted(shares, key=lambda tenant: int(ledger.tenant_gpus[tenant])):
+            own = [job for job in jobs if job.tenant == tenant]
+            steerings.append(Steering(ledger, self._reclaimer, self._reservations, own, shares[tenant]))
+            # What it has beyond its share it keeps until a poorer namespace takes it.
+            steerings[-1].divide(max(shares[tenant], int(ledger.tenant_gpus[tenant])))
+        for steering in steerings:
+            steering.use_free_room()
 
     def _admit(self, job: Job) -> bool:
         ledger, kind = self._ledger, ("minimum", _kind(job), job.request.minimum, tuple(job.placed))
@@ -133,6 +148,8 @@ def _pull_one_together(ledger: Ledger) -> None:
     for job in ledger.jobs:
         request = job.request
         is_undisturbed = job.size == len(request.held) and not job.taken_by and not request.releasing
+        if ledger.is_steered(job):  # it moves only when its forecast says that the move repays its cost
+            continue
         if not (request.movable and is_undisturbed and job.size - 1 in job.sizes and len(set(job.placed)) > 1):
             continue
         allowed = ledger.allowed(job) & ledger.steady

@@ -1,6 +1,7 @@
 """Fairness among jobs of one priority: first between namespaces, then between each one's jobs, in GPUs."""
 
 import heapq
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -50,3 +51,12 @@ def fair_sizes(jobs: Sequence[Job], free_gpus: int) -> dict[Job, int]:
     growing = [job for job in jobs if job.gpus and job.request.minimum <= sizes[job] < job.request.wanted]
     poorest_first(growing if free_gpus > 0 else (), used.__getitem__, sizes.__getitem__, add_a_step)
     return sizes | {job: job.request.wanted for job in jobs if not job.gpus}
+
+
+def even_shares(total: int, bounds: Sequence[tuple[int, int]]) -> list[int]:
+    """Equal shares of the total, each raised to its least and cut to its most."""
+
+    def shares(level: int) -> list[int]:
+        return [max(least, min(level, most)) for least, most in bounds]
+
+    return shares(bisect_right(range(1, total + 1), total, key=lambda level: sum(shares(level))))

@@ -47,6 +47,9 @@ class Job:
         return self.sizes[index] if (index := bisect_left(self.sizes, size)) < len(self.sizes) else size
 
 
+Change = tuple[Job, list[int], Job | None, Sequence[int], int]  # where it was, its taker, the nodes, given or taken
+
+
 def _narrowed(request: Request) -> tuple[Request, Request, Sequence[int]]:
     if request.sizes is None:
         return request, request, range(request.minimum, request.wanted + 1)
@@ -73,6 +76,7 @@ class Ledger:
         self.free = self.free_now.copy()
         self.quotas_now, self.quotas = dict(quotas), dict(quotas)
         self._exclusions: dict[Constraints, tuple[Mask, Counter[str]]] = {}
+        self._rooms_alone: dict[object, Counts] = {}
 
         row_of, tenants = {name: row for row, name in enumerate(self.resources)}, dict[tuple[int, str], int]()
         self.jobs = [
@@ -88,7 +92,8 @@ class Ledger:
         # By job and by tenant, for questions about all of them at once.
         self.sizes = np.zeros(len(self.jobs), dtype=np.int64)
         self.tenant_gpus = np.zeros(len(tenants), dtype=np.int64)
-        self.journal: list[tuple[Job, list[int], Job | None, Sequence[int], int]] = []
+        self.steered = np.zeros(len(tenants), dtype=bool)  # its jobs share by goodput, not equally
+        self.journal: list[Change] = []
         for job in self.jobs:
             job.placed = [self.number_of[name] for name in job.request.held]
             self._count(job, job.size)
@@ -110,6 +115,9 @@ class Ledger:
         """A row for each resource, a column for each node."""
         rows = [[max(-_MOST, min(one.get(name, 0), _MOST)) for one in amounts] for name in self.resources]
         return np.array(rows, dtype=np.int64).reshape(len(self.resources), len(amounts))
+
+    def is_steered(self, job: Job) -> bool:
+        return bool(job.gpus and self.steered[job.tenant])
 
     def exclusions(self, job: Job) -> tuple[Mask, Counter[str]]:
         """The nodes that the job's pods may go on at all, and a count of the others by reason."""
@@ -136,6 +144,12 @@ class Ledger:
             counts = np.minimum(counts, free[row][open_nodes] // need)
         room[open_nodes] = counts
         return room
+
+    def room_alone(self, job: Job) -> Counts:
+        """How many of its replicas each node would take if no job held any."""
+        if (needs := tuple(job.needs)) not in self._rooms_alone:
+            self._rooms_alone[needs] = self.room(job, np.ones_like(self.steady), self.without_jobs[0])
+        return self._rooms_alone[needs]
 
     def quota_room(self, job: Job, quotas: Mapping[QuotaLimit, int] | None = None) -> int:
         quotas = self.quotas if quotas is None else quotas
@@ -181,6 +195,14 @@ class Ledger:
             job.placed, job.taken_by = placed, taken_by
             self._charge(job, nodes, -sign)
             self._count(job, -sign * len(nodes))
+
+    def redo(self, changes: Sequence[Change]) -> None:
+        """Make again what was undone. What a job gives up here counts as taken from it."""
+        for job, _, _, nodes, sign in changes:
+            if sign > 0:
+                self.give(job, nodes)
+            else:
+                self.take(job, nodes, by=job)
 
     def _change(self, job: Job, placed: list[int], taken_by: Job | None, nodes: Sequence[int], sign: int) -> None:
         self.journal.append((job, job.placed, job.taken_by, nodes, sign))

@@ -173,6 +173,8 @@ class Reclaimer:
                 self._tenants == job.tenant, own_gpus - own_gpus[job.number], tenant_gpus - tenant_gpus[job.number]
             )
             equal &= (lead >= job.gpus + self._gpus) & (self._gpus > 0) & (job.gpus > 0)
+            if ledger.steered[job.tenant]:
+                equal &= self._tenants != job.tenant
         willing = can_shrink & (lower | equal)
         if claim is Claim.URGENT:
             willing |= lower & (self._pausable > 0) & (ledger.sizes > 0)

@@ -64,6 +64,23 @@ class QuotaLimit(NamedTuple):
     resource: str
 
 
+class Speeds(NamedTuple):
+    """Steps' worth of progress in a second, with 1, 2, ... replicas. Past the end of `apart`, the last holds."""
+
+    together: tuple[float, ...]  # all on one node
+    apart: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the goodput policy knows of a job."""
+
+    speeds: Speeds
+    steps_left: float  # at the base batch
+    resize_seconds: float  # for which a resize stops it
+    start_seconds: float = 0  # that a new replica takes to get ready, while the others train on
+
+
 @dataclass(frozen=True)
 class Request:
     """One job's wishes, in replicas."""
@@ -85,6 +102,7 @@ class Request:
     starving: bool = False  # it has waited long for its minimum, so nodes are set aside for it
     movable: bool = False  # it has been left alone for long enough to be moved
     sizes: frozenset[int] | None = None  # the only numbers of replicas that it can run with; None is any
+    forecast: Forecast | None = None  # None until it has reported how fast it goes
 
 
 HOST = "kubernetes.io/hostname"
