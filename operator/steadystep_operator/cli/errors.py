@@ -6,6 +6,8 @@ from typing import Literal
 _MODULES = {
     "trainer": ("torch", "numpy"),
     "operator": ("kopf", "kubernetes", "prometheus_client", "aiohttp", "numpy"),
+    "simulate": ("numpy",),
+    "plot": ("numpy", "matplotlib"),
 }
 
 
@@ -13,6 +15,6 @@ class UsageError(Exception):
     """Printed as plain text, with exit status 2."""
 
 
-def require_extra(extra: Literal["trainer", "operator"]) -> None:
+def require_extra(extra: Literal["trainer", "operator", "simulate", "plot"]) -> None:
     if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
         raise UsageError(f"this command needs {', '.join(missing)}: install the extra 'steadystep[{extra}]'")

@@ -13,6 +13,7 @@ from steadystep_operator.cli.errors import UsageError
 from steadystep_operator.cli.operator import operator
 from steadystep_operator.cli.plan import plan
 from steadystep_operator.cli.run import run
+from steadystep_operator.cli.simulate import simulate
 from steadystep_operator.cli.terminal import printable
 
 app = typer.Typer(
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, compare, operator):
+for command in (plan, run, compare, simulate, operator):
     app.command()(command)
 
 

@@ -1,0 +1,35 @@
+"""A baseline (Gu et al., NSDI 2019): fixed sizes, first come first served with gaps filled, in two queues."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from steadystep_operator.simulation.rules import Rules
+from steadystep_operator.simulation.training import Training
+
+_DEMOTED_AFTER = 16 * 3600  # GPU-seconds
+
+
+class Tiresias:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._demoted: list[Training] = []
+
+    def schedule(self, jobs: Sequence[Training], now: float) -> None:
+        first = [job for job in jobs if job.gpu_seconds < _DEMOTED_AFTER]
+        self._demoted = [job for job in dict.fromkeys([*self._demoted, *jobs]) if job in jobs and job not in first]
+        left, free = self._rules.gpus, Counter(dict.fromkeys(range(self._rules.nodes), self._rules.gpus_per_node))
+        starting = []
+        for job in (*first, *self._demoted):
+            if job.submission.gpus > left:
+                job.place([])
+                continue
+            left -= job.submission.gpus
+            free.subtract(job.nodes)
+            starting += [] if job.nodes else [job]
+        for job in starting:
+            nodes: list[int] = []
+            while missing := job.submission.gpus - len(nodes):
+                [(emptiest, room)] = free.most_common(1)
+                nodes += [emptiest] * min(room, missing)
+                free[emptiest] -= min(room, missing)
+            job.place(nodes)
