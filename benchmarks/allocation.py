@@ -134,9 +134,7 @@ def main():
             for snapshot in (empty, (nodes, running, quotas), (nodes, [*running, urgent], quotas))
         ]
         print(f"{gpus:>6} {len(running):>5}", *(f"{ms:>11.1f} ({1000 * ms / gpus:>4.0f})" for ms in times))
-    print(
-        "With a forecast and a minimum of 1 for every job. The last column is outside the pass, and is for all the jobs together"
-    )
+    print("With a forecast and a minimum of 1 for every job. Fitting them all is not part of a pass")
     titles = ("all report at once", "at rest", "a job arrives", "in one namespace", "fit and forecast")
     print(f"{'GPUs':>6} {'jobs':>5}", *(f"{title:>18}" for title in titles))
     for gpus in SIZES:

@@ -39,6 +39,9 @@ def allocate(
             _Level(ledger, reclaimer, reservations, [job for job in group if job.request.wanted]).share_out()
         if len(ledger.journal) == mark:
             break
+        # The next round sees what the next pass would, so that when rounds stop changing things, passes do too.
+        for job in ledger.jobs:
+            job.settled = job.placed
     _pull_one_together(ledger)
     return {job.request.key: _grant(ledger, job, reservations) for job in ledger.jobs}
 

@@ -28,6 +28,7 @@ class Job:
     gpus: int  # of one replica
     tenant: int  # the same for jobs of one namespace and priority
     placed: list[int] = field(default_factory=list)
+    settled: Sequence[int] = ()  # where it was when this round began
     taken_by: "Job | None" = None
 
     @property
@@ -95,7 +96,7 @@ class Ledger:
         self.steered = np.zeros(len(tenants), dtype=bool)  # its jobs share by goodput, not equally
         self.journal: list[Change] = []
         for job in self.jobs:
-            job.placed = [self.number_of[name] for name in job.request.held]
+            job.settled = job.placed = [self.number_of[name] for name in job.request.held]
             self._count(job, job.size)
             self._charge(job, [self.number_of[name] for name in job.request.releasing], -1)
 

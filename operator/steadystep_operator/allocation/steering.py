@@ -68,12 +68,9 @@ class Steering:
         # A job that moves as a whole holds nothing for a moment, and one that waits could take its place for good.
         priority = jobs[0].request.priority
         is_queue = any(not j.is_admitted and j.request.wanted and j.request.priority >= priority for j in ledger.jobs)
-        self._mobile = {job for job in jobs if not job.request.held or (job.request.pausable and not is_queue)}
+        self._mobile = {job for job in jobs if not job.settled or (job.request.pausable and not is_queue)}
         fair = even_shares(share, [(job.request.minimum * job.gpus, job.request.wanted * job.gpus) for job in jobs])
-        self._worths = {
-            job: Worth(job, [ledger.number_of[name] for name in job.request.held], gpus // job.gpus)
-            for job, gpus in zip(jobs, fair, strict=True)
-        }
+        self._worths = {job: Worth(job, gpus // job.gpus) for job, gpus in zip(jobs, fair, strict=True)}
 
     def divide(self, budget: int) -> None:
         """Carry out the best of a few plans. Each allows for what the one before it could not get."""
@@ -122,9 +119,9 @@ class Steering:
 
     def _limits(self, job: Job) -> tuple[int, int]:
         """The most replicas that it could have, in all and on one node, were it the only job."""
-        room = self._ledger.room_alone(job) * self._ledger.allowed(job)
+        room = self._ledger.room_alone(job) * (self._ledger.allowed(job) & self._ledger.steady)
         on_one = room if job in self._mobile else room[list(self._worths[job].held)]
-        return max(job.size, int(room.sum())), int(on_one.max())
+        return max(job.size, int(room.sum()) + int(np.count_nonzero(room[job.placed] == 0))), int(on_one.max())
 
     def _carry_out(self, targets: Mapping[Job, Target], afresh: bool) -> bool:
         """`afresh` lets the jobs that change anyway make way for each other. False if one is left unable to run."""
@@ -156,8 +153,11 @@ class Steering:
 
     def _keeps_running(self, job: Job, placed: Sequence[int], before: Sequence[int]) -> bool:
         """Or else may stop while it moves."""
-        kept, kept_before = ((self._worths[job].held & Counter(nodes)).total() for nodes in (placed, before))
-        return job in self._mobile or kept >= min(job.request.minimum, kept_before)
+        if job in self._mobile:
+            return True
+        held = Counter(self._ledger.number_of[name] for name in job.request.held)
+        kept, kept_before = ((held & Counter(nodes)).total() for nodes in (placed, before))
+        return kept >= min(job.request.minimum, kept_before)
 
     def _take_back(self, job: Job, size: int) -> None:
         """Return to the places that it holds, as far as they are free."""

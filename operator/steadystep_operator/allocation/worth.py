@@ -20,10 +20,10 @@ class Worth:
     A job with no forecast has first call on `fair_size` replicas, and last call on more.
     """
 
-    def __init__(self, job: Job, held: Sequence[int], fair_size: int) -> None:
+    def __init__(self, job: Job, fair_size: int) -> None:
         self._job, self._fair_size = job, fair_size
-        self.held = Counter(held)
-        self._held_size = len(held)
+        self.held = Counter(job.settled)
+        self._held_size = len(job.settled)
         self._together, self._apart = map(np.array, job.request.forecast.speeds if job.request.forecast else ((), ()))
         self._known: dict[tuple[int, bool, int], float] = {}
 

@@ -14,6 +14,8 @@ from steadystep_operator.simulation.tables import Row, read_table
 Seconds = NDArray[np.float64]  # of a pass, and of the wait that ends a step
 _Curve = dict[int, list[Seconds]]  # by micro-batch
 
+_LONGEST_STEP = 999
+
 
 class StepTimes:
     def __init__(self, folder: Path) -> None:
@@ -47,7 +49,7 @@ class StepTimes:
 
 
 def _add(row: Row, *curves: _Curve) -> None:
-    step, sync = row.number("step_time", 1e-6, 1e5), row.number("sync_time")
+    step, sync = row.number("step_time", 1e-6, _LONGEST_STEP), row.number("sync_time", 0, _LONGEST_STEP)
     if sync > step - 1e-8:
         raise row.mistake("sync_time", f"{sync:g} is part of step_time, so it must be less than {step:g}")
     for curve in curves:

@@ -36,10 +36,10 @@ class Row:
 
     def number(self, column: str, least: float = 0, most: float = _LARGEST) -> float:
         text = self.text(column)
-        if _GROUPED.fullmatch(text) and ("." if self.has_decimal_commas else ",") in text:
+        if most >= 1000 and _GROUPED.fullmatch(text) and ("." if self.has_decimal_commas else ",") in text:
             raise self.mistake(column, f"{text!r} can be read in two ways; write thousands with no separator")
         try:
-            number = float(text.replace(",", ".") if self.has_decimal_commas else text)
+            number = float(text.replace(",", "."))
         except ValueError:
             number = math.nan
         if math.isnan(number):
