@@ -2,11 +2,11 @@
 ARG OPERATOR_BASE=docker.io/library/python:3.12-slim
 ARG TRAINER_BASE=docker.io/nvidia/cuda:13.0.1-base-ubuntu24.04
 
-# The dependencies get layers of their own, which only a change to these two lists builds again.
+# The dependencies get layers of their own, which only a change to these lists builds again.
 FROM ${OPERATOR_BASE} AS requirements
 COPY pyproject.toml constraints.txt /requirements/
 WORKDIR /requirements
-RUN for extra in operator trainer; do \
+RUN for extra in operator trainer transformers; do \
         python3 -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 print(*project['dependencies'], *project['optional-dependencies']['$extra'], sep='\n')" >"$extra.txt" || exit; \
     done
@@ -27,9 +27,11 @@ RUN python3 -c "import ensurepip" 2>/dev/null || { \
         && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3 python3-venv \
         && rm -rf /var/lib/apt/lists/*; \
     }
-COPY --from=requirements /requirements/trainer.txt /requirements/constraints.txt /opt/requirements/
+COPY --from=requirements /requirements/trainer.txt /requirements/transformers.txt /requirements/constraints.txt \
+    /opt/requirements/
 RUN python3 -m venv /opt/steadystep \
-    && pip install --no-cache-dir -r /opt/requirements/trainer.txt -c /opt/requirements/constraints.txt
+    && pip install --no-cache-dir -r /opt/requirements/trainer.txt -r /opt/requirements/transformers.txt \
+        -c /opt/requirements/constraints.txt
 
 
 FROM operator-dependencies AS wheel

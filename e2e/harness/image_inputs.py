@@ -41,6 +41,7 @@ def wheelhouse(python_version: str) -> Path:
         *pyproject["project"]["dependencies"],
         *extras["operator"],
         *extras["trainer"],
+        *extras["transformers"],
     ]
     constraints = REPOSITORY / "constraints.txt"
     key = hashlib.sha256(repr((python_version, wanted, constraints.read_text())).encode()).hexdigest()[:16]

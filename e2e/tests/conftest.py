@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from e2e.harness.access import Access
+from e2e.harness.locations import REPOSITORY
 from e2e.harness.release import OPERATOR_NAMESPACE, RELEASE
 from e2e.tests.claim import Claim
 from e2e.tests.jobs import IN_POD, Namespace
@@ -51,7 +52,8 @@ def prometheus(access, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def script(namespace, claim, trainer_image):
-    namespace.kubectl("create", "configmap", "script", *(f"--from-file={path}" for path in IN_POD.glob("*.py")))
+    files = [*IN_POD.glob("*.py"), f"migration.py={REPOSITORY / 'examples/migration/train.py'}"]
+    namespace.kubectl("create", "configmap", "script", *(f"--from-file={file}" for file in files))
     return Script(namespace, claim, trainer_image)
 
 

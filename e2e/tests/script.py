@@ -28,7 +28,7 @@ class Script:
         sidecar = {"name": "sidecar", "image": self.image, "command": ["sh", "-c", "trap exit TERM; sleep 1d & wait"]}
         pod = {"containers": [sidecar, trainer], "volumes": [{"name": "script", "configMap": {"name": "script"}}]}
         pod |= {"priorityClassName": priority} if priority else {}
-        spec |= {
+        defaults = {
             "replicas": replicas,
             "batch": {"globalSize": 24, "maxMicroSize": 8},
             "duration": {"steps": STEPS},
@@ -38,7 +38,12 @@ class Script:
             "template": {"metadata": {"labels": {"team": "vision"}}, "spec": pod},
         }
         self.namespace.create(
-            {"apiVersion": "steadystep.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": name}, "spec": spec}
+            {
+                "apiVersion": "steadystep.dev/v1alpha1",
+                "kind": "TrainingJob",
+                "metadata": {"name": name},
+                "spec": defaults | spec,
+            }
         )
         return Job(self.namespace, name)
 

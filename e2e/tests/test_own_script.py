@@ -2,6 +2,7 @@
 
 import pytest
 
+from e2e.harness.locations import REPOSITORY
 from e2e.harness.programs import wait_for
 from e2e.tests.prometheus import labels
 from e2e.tests.script import STEPS
@@ -78,3 +79,11 @@ def test_two_loaders_with_batches_of_128_mib_run_by_default(script):
         script.start("large", replicas=1, backoffLimit=0, program="large_batches.py").wait_until_succeeded()["step"]
         == 2
     )
+
+
+def test_the_guides_script_trains_alike_under_plain_python_and_on_the_cluster(script, claim):
+    spec = {"batch": {"globalSize": 64}, "duration": {"epochs": 5}, "learningRate": None, "reproducibility": "Rounding"}
+    job = script.start("guide", replicas=2, program="migration.py", **spec)
+    claim.run("python", "-c", (REPOSITORY / "examples/migration/train.py").read_text())
+    job.wait_until_succeeded()
+    assert "match in all 80 steps" in claim.run("steadystep", "compare", "guide", "output")

@@ -33,7 +33,9 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(script, undisturbed, acc
 
     (main,) = (worker for worker in first if worker.pod == job.status()["internal"]["roster"]["members"][0])
     (drained,) = {worker.node for worker in first} - {main.node}
-    access.kubectl("drain", drained, f"--pod-selector=steadystep.dev/job={job.name}", "--timeout=3m")
+    access.kubectl(
+        "drain", drained, f"--pod-selector=steadystep.dev/job={job.name}", "--delete-emptydir-data", "--timeout=3m"
+    )
     wait_until_regrown(job, 3, "drain")
     access.kubectl("uncordon", drained)
     (survivor,) = (worker for worker in job.workers() if worker.node != main.node)

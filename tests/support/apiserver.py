@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import secrets
 import shutil
 import socket
@@ -17,6 +16,8 @@ from typing import Any, TypeVar
 
 import pytest
 
+from support.needs import unavailable
+
 ROOT = Path(__file__).parents[2]
 CRD = ROOT / "crds/trainingjobs.steadystep.dev.yaml"
 JOBS = "/apis/steadystep.dev/v1alpha1"
@@ -28,10 +29,7 @@ def program(name: str) -> str:
     found = shutil.which(name, path=ROOT / ".tools/bin") or shutil.which(name)
     if found:
         return found
-    advice = "install it" if name == "openssl" else "run `make tools`"
-    if os.environ.get("CI"):
-        pytest.fail(f"{name} is missing, and CI must not leave tests out: {advice}")
-    pytest.skip(f"needs {name}: {advice}")
+    return unavailable(f"needs {name}: {'install it' if name == 'openssl' else 'run `make tools`'}")
 
 
 def free_port() -> int:

@@ -17,15 +17,15 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @contextlib.contextmanager
-def warm_python():
+def warm_python(*modules):
     """Yields a command that stands in for `python`."""
     program = str(Path(__file__).with_name("warm_python.py"))
     with tempfile.TemporaryDirectory() as folder:
         address = f"{folder}/socket"
-        command = [sys.executable, "-P", program, "serve", address]
+        command = [sys.executable, "-P", program, "serve", address, *modules]
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
             try:
-                assert server.stdout.readline() == b"ready\n"
+                assert b"ready\n" in server.stdout
                 yield [sys.executable, "-P", "-S", program, address]
             finally:
                 server.kill()

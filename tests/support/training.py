@@ -16,18 +16,19 @@ from support.jobs import finish, job_file, run_command, start
 from training import problems
 
 WORKER = str(Path(problems.__file__).with_name("worker.py"))
+FRAMEWORK_WORKER = str(Path(problems.__file__).with_name("framework_worker.py"))
 
 
 class Lab:
     """One output folder, and the notes that its workers make."""
 
-    def __init__(self, folder, python):
-        self.folder, self.output, self._python = folder, folder / "output", python
+    def __init__(self, folder, python, worker=WORKER):
+        self.folder, self.output, self._command = folder, folder / "output", [*python, worker]
         (folder / "notes").mkdir(parents=True)
 
     def job(self, script, batch, micro=None, **spec):
         spec["batch"] = {"globalSize": batch, "maxMicroSize": micro, "dropLast": spec.pop("dropLast", False)}
-        return job_file(self.folder, [*self._python, WORKER], self._env(script), **spec)
+        return job_file(self.folder, self._command, self._env(script), **spec)
 
     def start(self, script, batch, micro=None, resize=None, **spec):
         return start(run_command(self.job(script, batch, micro, **spec), self.output, resize))
@@ -44,7 +45,7 @@ class Lab:
             port = probe.getsockname()[1]
         env = self._env({**script, "run": {"output_dir": str(self.output), **arguments}})
         env |= {"WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-        processes = [start([*self._python, WORKER], env=env | {"RANK": str(rank)}) for rank in range(workers)]
+        processes = [start(self._command, env=env | {"RANK": str(rank)}) for rank in range(workers)]
         return [finish(process, self.output, expect) for process in processes][0]  # noqa: RUF015
 
     def notes(self, kind):

@@ -1,6 +1,6 @@
 """Runs scripts in forks of one process that has already imported torch, which saves seconds for every worker.
 
-    python warm_python.py serve SOCKET
+    python warm_python.py serve SOCKET [MODULE...]
     python -S warm_python.py SOCKET SCRIPT      behaves like `python SCRIPT`
 
 Each script still gets a real process of its own, with its caller's env, folder and output, and ends with its caller.
@@ -24,14 +24,17 @@ def call(address, script):
     sys.exit(code)
 
 
-def serve(address):
+def serve(address, *modules):
     import gc
+    import importlib
 
     import torch
     import torch._dynamo
 
     import steadystep.training.run  # noqa: F401
 
+    for module in modules:
+        importlib.import_module(module)
     torch.set_num_threads(1)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -82,4 +85,4 @@ def become(script, folder, variables, outputs):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[2]) if sys.argv[1] == "serve" else call(*sys.argv[1:])
+    serve(*sys.argv[2:]) if sys.argv[1] == "serve" else call(*sys.argv[1:])

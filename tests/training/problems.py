@@ -113,8 +113,11 @@ class TwoShards(UnitGradient):
 class FewTargets(Regression):
     """Most samples have no target, so some passes, workers and steps have none."""
 
+    def counts(self, ids):
+        return torch.where(ids % 5 == 0, ids % 3 + 1, 0)
+
     def loss(self, model, ids):
-        counts = torch.where(ids % 5 == 0, ids % 3 + 1, 0)
+        counts = self.counts(ids)
         errors = (model(self.inputs[ids]).squeeze(1) - self.targets[ids]) ** 2
         mean = (errors * counts).sum() / counts.sum()  # NaN without a target, as a framework's loss would be
         return mean * counts.sum(), counts.sum()

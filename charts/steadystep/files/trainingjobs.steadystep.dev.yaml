@@ -228,7 +228,9 @@ spec:
                 - Rounding
                 - Bitwise
               resizeStrategy:
-                description: How the job changes size. Only InPlace is supported. Immutable.
+                description: 'How the job changes size. InPlace: nothing restarts; for the library''s loop. Relaunch: the
+                  pods stay, and their processes checkpoint and start again; for a framework''s loop. Recreate: the pods are
+                  replaced; for an image with nothing of Steadystep in it. Immutable.'
                 type: string
                 default: InPlace
                 enum:
@@ -336,8 +338,8 @@ spec:
                               description: An image with steadystep installed. By default, the bundled trainer's.
                               type: string
                             command:
-                              description: What each worker process runs, such as [python, train.py]. Not a launcher such
-                                as torchrun.
+                              description: What each worker process runs, such as [python, train.py]. Only under Recreate
+                                may it be a launcher such as torchrun.
                               type: array
                               items:
                                 type: string
@@ -396,9 +398,13 @@ spec:
             - rule: '!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize'
               message: dropLast would drop every sample, as data.samples is below globalSize
               fieldPath: .batch.dropLast
-            - rule: self.resizeStrategy == 'InPlace'
-              message: only InPlace is supported in this release
-              fieldPath: .resizeStrategy
+            - rule: self.resizeStrategy != 'Recreate' || !(!has(self.duration.steps) && !(has(self.duration.epochs) && has(self.data.samples)))
+              message: data.samples is required with epochs under Recreate, where the script is told the run's length
+              fieldPath: .data.samples
+            - rule: self.resizeStrategy != 'Recreate' || self.gpusPerReplica == 0 || self.batch.globalSize % self.gpusPerReplica
+                == 0
+              message: under Recreate, globalSize must be a multiple of gpusPerReplica
+              fieldPath: .batch.globalSize
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(r''^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]'')'
               message: path must be relative to the claim, without '..' or control characters
               fieldPath: .checkpoint.path

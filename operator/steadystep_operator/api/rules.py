@@ -103,10 +103,17 @@ RULES = (
         ),
     ),
     Rule(
-        "resizeStrategy",
-        "only InPlace is supported in this release",
-        "self.resizeStrategy == 'InPlace'",
-        lambda spec: spec.resize_strategy == "InPlace",
+        "data.samples",
+        "data.samples is required with epochs under Recreate, where the script is told the run's length",
+        f"self.resizeStrategy != 'Recreate' || !({_LENGTH_UNKNOWN})",
+        lambda spec: not spec.recreates or known_total_steps(spec.experiment()) is not None,
+    ),
+    Rule(
+        "batch.globalSize",
+        "under Recreate, globalSize must be a multiple of gpusPerReplica",
+        "self.resizeStrategy != 'Recreate' || self.gpusPerReplica == 0 || "
+        "self.batch.globalSize % self.gpusPerReplica == 0",
+        lambda spec: not spec.recreates or spec.batch.global_size % spec.workers_per_replica == 0,
     ),
     Rule(
         "checkpoint.path",

@@ -35,7 +35,8 @@ class Container(OpenModel):
     )
     command: list[str] = Field(
         default_factory=list,
-        description="What each worker process runs, such as [python, train.py]. Not a launcher such as torchrun.",
+        description="What each worker process runs, such as [python, train.py]. "
+        "Only under Recreate may it be a launcher such as torchrun.",
     )
     args: list[str] = Field(default_factory=list, description="Added to the command.")
     env: list[EnvVar] = Field(default_factory=list, description="Set after the STEADYSTEP_ variables.")
@@ -63,12 +64,13 @@ class PodTemplate(ClosedModel):
     metadata: PodMetadata = Field(default_factory=PodMetadata, description="Metadata for each pod.")
     spec: PodSpec = Field(default_factory=PodSpec, description="Any PodSpec. Fields not listed here are kept.")
 
-    def trainer_container(self) -> Container:
+    def trainer_container(self, *, with_launcher: bool = False) -> Container:
         """With neither an image nor a command of its own, it runs the bundled trainer."""
         container = self.spec.containers[self.spec.trainer_index] if self.spec.containers else Container()
         if container.image or container.command:
             return container
-        return container.model_copy(update={"command": list(BUNDLED_COMMAND)})
+        command = ["torchrun", *BUNDLED_COMMAND[1:]] if with_launcher else list(BUNDLED_COMMAND)
+        return container.model_copy(update={"command": command})
 
 
 def command_problem(container: Container) -> str | None:
@@ -79,7 +81,7 @@ def command_problem(container: Container) -> str | None:
     if launcher := _launcher_in(container.argv):
         return (
             f"{field}: {launcher} is a launcher, and Steadystep starts the processes itself; "
-            "give the script's own command, such as [python, train.py]"
+            "give the script's own command, such as [python, train.py], or set resizeStrategy to Recreate"
         )
     return None
 

@@ -11,7 +11,7 @@ from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproduci
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.api.model import ClosedModel, OpenModel
 from steadystep_operator.api.rules import RULES
-from steadystep_operator.api.template import Container, PodTemplate
+from steadystep_operator.api.template import Container, PodTemplate, command_problem
 
 GROUP = "steadystep.dev"
 VERSION = "v1alpha1"
@@ -156,8 +156,11 @@ class TrainingJobSpec(ClosedModel):
         description="How closely runs of different sizes agree: up to floating-point rounding, "
         "or bit for bit on the same hardware. Immutable.",
     )
-    resize_strategy: Literal["InPlace", "Relaunch", "Recreate"] = Field(
-        default="InPlace", description="How the job changes size. Only InPlace is supported. Immutable."
+    resize_strategy: settings.ResizeStrategy = Field(
+        default="InPlace",
+        description="How the job changes size. InPlace: nothing restarts; for the library's loop. Relaunch: the pods "
+        "stay, and their processes checkpoint and start again; for a framework's loop. Recreate: the pods are "
+        "replaced; for an image with nothing of Steadystep in it. Immutable.",
     )
     backoff_limit: int = Field(default=6, ge=0, le=10**6, description="Failures of the script before the job fails.")
     ttl_seconds_after_finished: int | None = Field(
@@ -192,6 +195,10 @@ class TrainingJobSpec(ClosedModel):
     def workers_per_replica(self) -> int:
         return max(1, self.gpus_per_replica)
 
+    @property
+    def recreates(self) -> bool:
+        return self.resize_strategy == "Recreate"
+
     def experiment(self) -> Experiment:
         rate = self.learning_rate
         return Experiment(
@@ -213,7 +220,15 @@ class TrainingJobSpec(ClosedModel):
         )
 
     def trainer_container(self) -> Container:
-        return (self.template or PodTemplate()).trainer_container()
+        return (self.template or PodTemplate()).trainer_container(with_launcher=self.recreates)
+
+    def command_problem(self) -> str | None:
+        return None if self.recreates else command_problem(self.trainer_container())
+
+    def derived_env(self) -> tuple[tuple[str, str], ...]:
+        """The variables that a relaunch must fill in again."""
+        variables = self.trainer_container().env if self.resize_strategy == "Relaunch" else ()
+        return tuple((one.name, one.value) for one in variables if one.value and "$(" in one.value)
 
     def check_replicas(self, replicas: int) -> None:
         """Raises SettingError for a size that `kubectl scale` would be refused."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from steadystep.contract.env import full_step_plan, plan_env
 from steadystep.contract.model import JsonModel
@@ -16,9 +17,9 @@ from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import Experiment
 from steadystep.contract.timeline import Timeline, known_total_steps
 from steadystep_operator.api.jobfile import load_job
-from steadystep_operator.api.template import command_problem
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.errors import UsageError
+from steadystep_operator.cli.frameworks import Framework, settings_for
 from steadystep_operator.cli.terminal import printable
 
 
@@ -49,6 +50,9 @@ def plan(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")],
     replicas: Annotated[int | None, typer.Option(help="The size to plan for. By default the job's own.")] = None,
     output: Annotated[Format, typer.Option("--output", "-o", help="How to print the plan.")] = Format.TEXT,
+    framework: Annotated[
+        Framework | None, typer.Option("--for", help="Print the settings that this framework needs for the plan.")
+    ] = None,
 ) -> None:
     """Check a job file, and show what the job does at a size."""
     job = load_job(file)
@@ -57,7 +61,12 @@ def plan(
     job.spec.check_replicas(replicas)
     if replicas == 0:
         raise UsageError("--replicas: a job is paused at 0 replicas, so there is nothing to plan")
-    if problem := command_problem(job.spec.trainer_container()):
+    if framework:
+        settings = settings_for(framework, job.spec, replicas)
+        as_json = output is Format.JSON or framework is Framework.DEEPSPEED
+        print(json.dumps(settings, indent=2) if as_json else yaml.safe_dump(settings, sort_keys=False).rstrip())
+        return
+    if problem := job.spec.command_problem():
         print(f"warning: {printable(problem)}", file=sys.stderr)
 
     figures = plan_job(job, replicas)
@@ -69,7 +78,7 @@ def plan(
 
 def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
     experiment, workers = job.spec.experiment(), job.spec.workers_per_replica
-    batch = full_step_plan(experiment, replicas * workers)
+    batch = full_step_plan(experiment, replicas, workers, exact=job.spec.recreates)
     total = known_total_steps(experiment)
     return JobPlan(
         replicas=replicas,
@@ -82,7 +91,7 @@ def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
             RankPlan(rank=rank, replica=rank // workers, samples=sum(sizes), micro_batches=sizes)
             for rank, sizes in enumerate(batch.ranks)
         ],
-        env=plan_env(experiment, replicas, workers, node_rank=0),
+        env=plan_env(experiment, replicas, workers, node_rank=0, exact=job.spec.recreates),
     )
 
 

@@ -53,9 +53,9 @@ class LiveDisplay(PlainDisplay):
 
 
 @contextlib.contextmanager
-def open_display() -> Iterator[PlainDisplay]:
+def open_display(*, live: bool) -> Iterator[PlainDisplay]:
     console = Console()
-    if not (console.file.isatty() and console.is_interactive):
+    if not (live and console.file.isatty() and console.is_interactive):
         yield PlainDisplay()
         return
     columns = (bars.BarColumn(24), bars.MofNCompleteColumn(), "{task.description}", bars.TimeRemainingColumn())

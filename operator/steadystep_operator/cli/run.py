@@ -7,16 +7,18 @@ from typing import Annotated
 
 import typer
 
+from steadystep.contract.env import full_step_plan
 from steadystep_operator.api.jobfile import load_job
-from steadystep_operator.api.template import command_problem
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.cli.errors import UsageError, require_extra
 from steadystep_operator.cli.progress import LiveDisplay, open_display
 from steadystep_operator.cli.terminal import printable
 from steadystep_operator.local.devices import visible_gpus
 from steadystep_operator.local.folder import reserved
+from steadystep_operator.local.gang import run_gang
 from steadystep_operator.local.job import LocalJob, Result
 from steadystep_operator.local.launching import Launcher
+from steadystep_operator.local.replica_env import ReplicaEnv
 from steadystep_operator.local.resizes import parse_resizes
 
 _MAX_WORKERS = 64
@@ -32,22 +34,32 @@ def run(
 ) -> None:
     """Run a job's command here, in the current folder, with no cluster."""
     spec = load_job(file).spec
-    if problem := command_problem(spec.trainer_container()):
+    if problem := spec.command_problem():
         raise UsageError(problem)
+    if not spec.trainer_container().command:
+        raise UsageError("spec.template.spec.containers: a command is required, as the image is not used here")
+    if spec.recreates and resize:
+        raise UsageError("--resize: under Recreate a job does not tell its steps; run again with other spec.replicas")
     if not spec.replicas:
         raise UsageError("spec.replicas: is 0, so there is nothing to run")
     resizes = parse_resizes(",".join(resize or []), spec)
     most_replicas = max([spec.replicas, *(planned.replicas for planned in resizes)])
     gpus = _choose_gpus(spec, most_replicas)
-    require_extra("trainer")
+    if spec.recreates:
+        full_step_plan(spec.experiment(), spec.replicas, spec.workers_per_replica, exact=True)
+    else:
+        require_extra("trainer")
 
-    with reserved(output, spec.experiment()), open_display() as display:
+    with reserved(output, spec.experiment()), open_display(live=not spec.recreates) as display:
         where = "GPUs" if gpus else "CPU processes" + (", as no GPU was found" if spec.gpus_per_replica else "")
         display.say(f"Training on {where}. Output: {output}")
         if from_cluster := [variable.name for variable in spec.trainer_container().env if variable.value_from]:
             display.say(f"Taking {', '.join(from_cluster)} from this shell: valueFrom needs a cluster.")
+        variables = ReplicaEnv(spec, output, most_replicas)
+        if spec.recreates:
+            raise typer.Exit(asyncio.run(run_gang(spec, variables, gpus, display.say)))
         show_line = display.show_worker_line if isinstance(display, LiveDisplay) else None
-        launcher = Launcher(spec, output, gpus, most_replicas, show_line)
+        launcher = Launcher(spec, variables, gpus, show_line)
         result = asyncio.run(LocalJob(spec, resizes, launcher, display).run())
     _conclude(result, output)
 

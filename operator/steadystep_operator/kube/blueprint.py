@@ -30,6 +30,7 @@ class Blueprint(JsonModel):
     balance: bool = True
     product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
     within: str | None = None
+    derived_env: tuple[tuple[str, str], ...] = ()
 
 
 def output_path(job: TrainingJob) -> str:
@@ -95,6 +96,7 @@ def _draw(job: TrainingJob, options: Options) -> Blueprint:
         balance=batch.balance,
         product_limits=limits,
         within=job.spec.placement.within,
+        derived_env=job.spec.derived_env(),
     )
 
 

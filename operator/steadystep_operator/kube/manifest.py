@@ -110,6 +110,8 @@ def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: st
         shared_output=job.spec.checkpoint.claim_name is not None,
         balance=blueprint.balance,
         device_micro_batch_size=limit,
+        resize_strategy=job.spec.resize_strategy,
+        derived_env=blueprint.derived_env,
     )
     values = {
         **env.plan_env(on_device, launch.replicas, job.spec.workers_per_replica, launch.node_rank),

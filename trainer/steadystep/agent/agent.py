@@ -120,7 +120,8 @@ class Agent:
             async for message in messages:
                 if isinstance(message, Report):
                     self._collect_notices(worker.report, message)
-                    worker.report, worker.silent_seconds = message, 0
+                    worker.report = message
+                    worker.silence.end()
                     self._publish()
         finally:
             worker.hung_up.set()

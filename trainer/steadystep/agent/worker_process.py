@@ -8,30 +8,23 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
+from steadystep.agent.silence import Silence
 from steadystep.contract import env
-from steadystep.contract.messages import MAX_TEXT, SILENCE_SECONDS, Exit, Report
+from steadystep.contract.messages import MAX_TEXT, Exit, Report
 
 _TRACEBACK = "Traceback (most recent call last):"
 _DRAIN_SECONDS = 1.0
-# A worker that is silent but not suspended may only be in a long call that holds Python's lock.
-_HUNG_SECONDS = 300.0
 
 
 def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str) -> dict[str, str]:
-    node_rank = int(own.get(env.NODE_RANK, "0"))
     private = (env.TOKEN, env.LISTEN_FD, env.LIFELINE_FD, env.REPORT_FILE)
     return {
         "OMP_NUM_THREADS": "1",  # or each process would start a thread for every core of the node
         "PYTHONUNBUFFERED": "1",
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # or each lost peer would put C++ stack traces into the survivors' logs
         **{name: value for name, value in own.items() if name not in private},
-        "RANK": str(node_rank * workers + local_rank),
-        "LOCAL_RANK": str(local_rank),
-        "GROUP_RANK": str(node_rank),
-        "WORLD_SIZE": own[env.WORLD_SIZE],
-        "LOCAL_WORLD_SIZE": str(workers),
+        **env.rank_env(int(own[env.NUM_NODES]), workers, int(own.get(env.NODE_RANK, "0")), local_rank),
         env.AGENT: agent,
     }
 
@@ -42,7 +35,7 @@ class WorkerProcess:
         self.connection: asyncio.StreamWriter | None = None
         self.hung_up = asyncio.Event()
         self.script_pid: int | None = None  # differs from the process's own under a shell
-        self.silent_seconds = 0.0
+        self.silence = Silence()
         self._process: asyncio.subprocess.Process | None = None
         self._reaped = False  # its id may then be given to another process
         self._stderr_tail = b""
@@ -79,16 +72,8 @@ class WorkerProcess:
 
     def has_hung_after(self, seconds: float) -> bool:
         """Call once a heartbeat, with the time since the last call."""
-        suspended = self._is_suspended()
         should_report = self.connection is not None and not self.hung_up.is_set()
-        self.silent_seconds = self.silent_seconds + seconds if suspended or should_report else 0
-        return self.silent_seconds >= (SILENCE_SECONDS if suspended else _HUNG_SECONDS)
-
-    def _is_suspended(self) -> bool:
-        try:
-            return Path(f"/proc/{self.script_pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
-        except OSError:
-            return False
+        return self.silence.is_too_long_after(seconds, self.script_pid, should_report=should_report)
 
     def _ending(self, code: int) -> Exit:
         if self.report.exit and code:

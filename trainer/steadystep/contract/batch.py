@@ -49,6 +49,21 @@ def plan_batch(
     return BatchPlan(tuple(sizes[run.start : run.stop] for run in _runs(_deal(len(sizes), world_size, speeds))))
 
 
+def plan_exact_batch(samples: int, world_size: int, max_micro_size: int | None) -> BatchPlan | None:
+    """Equal micro-batches on every worker, for a script that knows only their size and number. None if impossible."""
+    share, rest = divmod(samples, world_size)
+    if rest:
+        return None
+    small = [size for size in range(1, math.isqrt(share) + 1) if share % size == 0]
+    size = max(size for size in (*small, *(share // size for size in small)) if size <= (max_micro_size or share))
+    return BatchPlan(((size,) * (share // size),) * world_size)
+
+
+def exact_sizes(samples: int, workers_per_replica: int, most: int) -> list[int]:
+    """The replica counts up to `most` at which `plan_exact_batch` has a plan."""
+    return [replicas for replicas in range(1, most + 1) if samples % (replicas * workers_per_replica) == 0]
+
+
 def cut_share(share: range, limit: int | None) -> list[range]:
     """The passes of a worker that has a limit of its own."""
     return _runs(_cut(len(share), limit), share.start)

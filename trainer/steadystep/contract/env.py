@@ -1,11 +1,11 @@
 """The environment variables of a job's processes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from steadystep.contract.batch import BatchPlan, plan_batch
+from steadystep.contract.batch import BatchPlan, exact_sizes, plan_batch, plan_exact_batch
 from steadystep.contract.schedule import known_warmup_steps
-from steadystep.contract.settings import Experiment
+from steadystep.contract.settings import MAX_REPLICAS, Experiment, SettingError
 from steadystep.contract.timeline import known_total_steps
 
 PREFIX = "STEADYSTEP_"
@@ -24,22 +24,43 @@ LIFELINE_FD = "STEADYSTEP_INTERNAL_LIFELINE_FD"  # optional: a pipe whose end me
 REPORT_FILE = "STEADYSTEP_INTERNAL_REPORT_FILE"  # optional: where to leave the last Report, as JSON under 4 KiB
 # From an agent to its workers:
 AGENT = "STEADYSTEP_INTERNAL_AGENT"  # "port:secret", on loopback
+LAUNCH = "STEADYSTEP_INTERNAL_LAUNCH"  # under Relaunch: the Report that the script carries on from
 
 AGENT_PORT = 29470
+TORCHRUN_PORT = 29500
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
-def full_step_plan(experiment: Experiment, world_size: int) -> BatchPlan:
-    return plan_batch(
-        experiment.global_batch_size, world_size, experiment.max_micro_batch_size, fixed_cuts=experiment.bitwise
-    )
+def full_step_plan(
+    experiment: Experiment, replicas: int, workers_per_replica: int, *, exact: bool = False
+) -> BatchPlan:
+    """With `exact`, all micro-batches are equal; a size at which they cannot be raises SettingError."""
+    samples, limit = experiment.global_batch_size, experiment.max_micro_batch_size
+    world_size = replicas * workers_per_replica
+    if not exact:
+        return plan_batch(samples, world_size, limit, fixed_cuts=experiment.bitwise)
+    if plan := plan_exact_batch(samples, world_size, limit):
+        return plan
+    sizes = exact_sizes(samples, workers_per_replica, MAX_REPLICAS)
+    near = [*[size for size in sizes if size < replicas][-1:], *[size for size in sizes if size > replicas][:1]]
+    advice = f"it can be with {' or '.join(map(str, near))} replicas" if near else "no number of replicas would do"
+    raise SettingError("spec.batch.globalSize", f"{samples} cannot be shared equally by {world_size} workers; {advice}")
 
 
-def plan_env(experiment: Experiment, replicas: int, workers_per_replica: int, node_rank: int) -> dict[str, str]:
+def plan_env(
+    experiment: Experiment, replicas: int, workers_per_replica: int, node_rank: int, *, exact: bool = False
+) -> dict[str, str]:
+    figures = plan_figures(experiment, replicas, workers_per_replica, node_rank, exact=exact)
+    return {PREFIX + name: str(value) for name, value in figures.items()}
+
+
+def plan_figures(
+    experiment: Experiment, replicas: int, workers_per_replica: int, node_rank: int, *, exact: bool
+) -> dict[str, int]:
     """The public figures for one replica at one size. Those not yet known are left out."""
     world_size = replicas * workers_per_replica
-    plan = full_step_plan(experiment, world_size)
+    plan = full_step_plan(experiment, replicas, workers_per_replica, exact=exact)
     first_rank = node_rank * workers_per_replica
     total = known_total_steps(experiment)
     warmup = known_warmup_steps(experiment.learning_rate, total)
@@ -57,7 +78,35 @@ def plan_env(experiment: Experiment, replicas: int, workers_per_replica: int, no
         "ACCELERATE_TOTAL_STEPS": None if total is None else total * world_size,
         "ACCELERATE_WARMUP_STEPS": None if warmup is None else warmup * world_size,
     }
-    return {PREFIX + name: str(value) for name, value in figures.items() if value is not None}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def rank_env(replicas: int, workers_per_replica: int, node_rank: int, local_rank: int) -> dict[str, str]:
+    """A process's place, as torchrun would tell it."""
+    places = {
+        "RANK": node_rank * workers_per_replica + local_rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": node_rank,
+        "WORLD_SIZE": replicas * workers_per_replica,
+        "LOCAL_WORLD_SIZE": workers_per_replica,
+    }
+    return {name: str(value) for name, value in places.items()}
+
+
+def torchrun_env(replicas: int, workers_per_replica: int, node_rank: int, host: str, port: int) -> dict[str, str]:
+    """Under Recreate: the defaults of torchrun's flags. A replica of one process can also do without torchrun."""
+    meeting = {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
+    flags = {"NNODES": replicas, "NPROC_PER_NODE": workers_per_replica, "NODE_RANK": node_rank, **meeting}
+    alone = rank_env(replicas, 1, node_rank, 0) | meeting if workers_per_replica == 1 else {}
+    return {f"PET_{name}": str(value) for name, value in flags.items()} | alone
+
+
+def with_expanded(variables: Mapping[str, str], templates: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Add variables in turn, each of which may refer to those before it."""
+    result = dict(variables)
+    for name, template in templates:
+        result[name] = expand(template, result)
+    return result
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:

@@ -110,6 +110,21 @@ class Exit(JsonModel):
     permanent: bool = False  # trying again cannot help
 
 
+class LastStep(JsonModel):
+    """What the pause of the next resize is measured from."""
+
+    time: float  # on this host's monotonic clock
+    members: str  # a digest of the group's seats
+    world_size: Count
+    cause: Cause | None = None  # of the first generation since
+
+
+class Handover(JsonModel):
+    """Under Relaunch, a script's last word: it ends so that it can be started again."""
+
+    last_step: LastStep | None = None
+
+
 class Report(JsonModel):
     """A worker's state, or a member's, summed up by its agent. Sent on change and as the heartbeat."""
 
@@ -124,6 +139,8 @@ class Report(JsonModel):
     progress: Progress | None = None
     last_checkpoint: Count | None = None  # its step
     storage_problem: Notice | None = None  # from the main worker, for as long as it lasts
+    drift: Text | None = None  # how a framework's training has left the plan
+    handover: Handover | None = None  # never leaves the replica
     resizes: tuple[Resize, ...] = Field(default=(), max_length=MAX_RECENT)
     notices: tuple[Notice, ...] = Field(default=(), max_length=MAX_RECENT)
     exit: Exit | None = None

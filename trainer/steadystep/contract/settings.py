@@ -16,6 +16,7 @@ MAX_WORKERS_PER_REPLICA = 64
 
 ScheduleName = Literal["Constant", "Linear", "Cosine", "WarmupStableDecay"]
 Reproducibility = Literal["Rounding", "Bitwise"]
+ResizeStrategy = Literal["InPlace", "Relaunch", "Recreate"]
 BatchSize = Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH_SIZE)]
 
 
@@ -82,3 +83,5 @@ class JobSettings(JsonModel):
     shared_output: bool = True  # False when each replica has an output folder of its own
     balance: bool = True  # deal each step by the workers' measured speeds
     device_micro_batch_size: BatchSize | None = None  # this replica's limit, in place of the job's; not for Bitwise
+    resize_strategy: ResizeStrategy = "InPlace"
+    derived_env: tuple[tuple[str, str], ...] = ()  # the user's variables that refer to others, as written

@@ -6,7 +6,8 @@ import signal
 import socket
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,19 +21,25 @@ from steadystep.training.link import Link
 _PROGRESS_SECONDS = 0.1  # progress alone is sent no more often than this
 _SIGNAL_POLL_SECONDS = 0.1
 
+T = TypeVar("T")
+
 
 class AgentLink(Link):
-    def __init__(self) -> None:
+    def __init__(self, report: Report | None = None) -> None:
+        """Given a `report` to carry on from, the store that it names is already being served."""
         super().__init__()
-        self._member, self._host = os.environ[env.MEMBER], os.environ[env.HOST]
+        self.first_generation: Generation | None = None
+        self._member, self.host = os.environ[env.MEMBER], os.environ[env.HOST]
         self._local_rank = int(os.environ["LOCAL_RANK"])
         self._workers = int(os.environ["LOCAL_WORLD_SIZE"])
         self._news = threading.Condition()
         self._sending = threading.Lock()
         self._sent: Report | None = None
-        if self._local_rank == 0:
+        if report:
+            self.report = report
+        elif self._local_rank == 0:
             # Every member can host a rendezvous, so none is special. Each generation uses its first member's store.
-            self._store = _serve_store(self._host)
+            self._store = serve_store(self.host)
             self.report = Report(store_port=self._store.port)
         port, secret = os.environ[env.AGENT].split(":")
         self._socket = socket.create_connection(("127.0.0.1", int(port)))
@@ -67,29 +74,36 @@ class AgentLink(Link):
             return self.generation
 
     def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
-        outcome: list[Group | str] = []
+        size = len(generation.seats) * self._workers
+        return self.meet(
+            generation, lambda store: Group(store, rank, size, device, self.host, lambda: self.is_revoked(generation))
+        )
 
-        def revoked() -> bool:
-            return self.generation is not None and self.generation.revoked >= generation.number
+    def is_revoked(self, generation: Generation) -> bool:
+        return self.generation is not None and self.generation.revoked >= generation.number
 
-        def meet() -> None:
-            size, first = len(generation.seats) * self._workers, generation.seats[0]
+    def meet(self, generation: Generation, action: Callable[[dist.Store], T]) -> T:
+        """Act on the generation's store. Raises GroupBroken if that fails, or the generation is revoked meanwhile."""
+        results: list[T] = []
+        errors: list[str] = []
+
+        def act() -> None:
+            first, alone = generation.seats[0], len(generation.seats) * self._workers == 1
             try:
-                store = dist.TCPStore(first.host, first.store_port, timeout=CONNECT_TIMEOUT) if size > 1 else None
-                scoped = dist.PrefixStore(str(generation.number), store or dist.HashStore())
-                outcome.append(Group(scoped, rank, size, device, self._host, revoked))
+                store = None if alone else dist.TCPStore(first.host, first.store_port, timeout=CONNECT_TIMEOUT)
+                results.append(action(dist.PrefixStore(str(generation.number), store or dist.HashStore())))
             except RuntimeError as error:
-                outcome.append(str(error))
+                errors.append(str(error))
             with self._news:
                 self._news.notify_all()
 
         # A rendezvous cannot be interrupted, so it gets a thread that can be left behind.
-        threading.Thread(target=meet, daemon=True).start()
+        threading.Thread(target=act, daemon=True).start()
         with self._news:
-            self._news.wait_for(lambda: outcome or revoked())
-        if outcome and isinstance(outcome[0], Group):
-            return outcome[0]
-        raise GroupBroken(outcome[0] if outcome else "the coordinator revoked this generation")
+            self._news.wait_for(lambda: results or errors or self.is_revoked(generation))
+        if results:
+            return results[0]
+        raise GroupBroken(errors[0] if errors else "the coordinator revoked this generation")
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
@@ -97,7 +111,7 @@ class AgentLink(Link):
                 message = decode(line)
                 with self._news:
                     if isinstance(message, Generation):
-                        self.generation = message
+                        self.generation, self.first_generation = message, self.first_generation or message
                     self.stopping |= isinstance(message, Stop)
                     self._news.notify_all()
         os.kill(os.getpid(), signal.SIGKILL)  # the agent is dead, so the job has written this replica off
@@ -111,7 +125,7 @@ class AgentLink(Link):
                 last_beat = time.monotonic()
 
 
-def _serve_store(host: str) -> dist.TCPStore:
+def serve_store(host: str) -> dist.TCPStore:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
     port = listener.getsockname()[1]

@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from steadystep.training.group import Group
 from steadystep.training.plain_state import tensor_bytes
-from steadystep.training.recipe import Recipe
+from steadystep.training.recipe import Subject
 
 _PROBES = 16
 
@@ -20,12 +20,12 @@ _PROBES = 16
 class Blueprint:
     """What this worker trains, as lines that can be compared and shown."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        settings = recipe.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
+    def __init__(self, subject: Subject) -> None:
+        settings = subject.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
         self._lines = {
-            "datasets": [f"{recipe.timeline.samples} samples", f"contents that hash to {_probe(recipe.dataset)}"],
+            "datasets": [f"{subject.timeline.samples} samples", f"contents that hash to {_probe(subject.dataset)}"],
             "settings": [f"{name}={value}" for name, value in settings.items()],
-            "models": recipe.state.layout(),
+            "models": subject.state.layout(),
         }
         self._json = json.dumps(self._lines).encode()
         self.digest = hashlib.sha256(self._json).hexdigest()
@@ -34,9 +34,9 @@ class Blueprint:
         """Collective. The first difference between two ranks."""
         everyone = [json.loads(text) for text in group.gather_bytes(self._json)]
         return next(
-            f"The workers' {subject} differ: worker {reference} has {expected}, but worker {odd_one} has {found}."
-            for subject in self._lines
-            for expected, found in zip_longest(everyone[reference][subject], everyone[odd_one][subject])
+            f"The workers' {kind} differ: worker {reference} has {expected}, but worker {odd_one} has {found}."
+            for kind in self._lines
+            for expected, found in zip_longest(everyone[reference][kind], everyone[odd_one][kind])
             if expected != found
         )
 

@@ -2,14 +2,15 @@
 
 import os
 import signal
+import sys
 import threading
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from steadystep.contract.messages import Generation, Report
+from steadystep.contract.messages import Generation, LastStep, Report
 from steadystep.training.errors import Refusal
 from steadystep.training.group import Group
 
@@ -17,6 +18,8 @@ from steadystep.training.group import Group
 class Link(ABC):
     generation: Generation | None = None  # the newest heard of
     elastic = True  # whether another generation can follow
+    relaunches = False  # whether that takes another process, which knows only what is on storage
+    last_step: LastStep | None = None
 
     def __init__(self) -> None:
         self.report = Report()
@@ -33,6 +36,11 @@ class Link(ABC):
         if self._sigterm_before is not None:
             signal.signal(signal.SIGTERM, self._sigterm_before)
             self._sigterm_before = None
+
+    def leave(self) -> NoReturn:
+        self.update(phase="left")
+        # Any other launcher has only the exit code to tell it that training is unfinished.
+        sys.exit(0 if self.elastic else 128 + signal.SIGTERM)
 
     @abstractmethod
     def rank_in(self, generation: Generation) -> int | None: ...

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadystep.contract.order import EpochOrder, derive_seed
+from steadystep.contract.timeline import StepSpan
 from steadystep.training.errors import Refusal
 from steadystep.training.randomness import seed_generators
 
@@ -24,6 +25,10 @@ _MAX_PROCESSES = 256
 class Request:
     epoch: int
     positions: range  # in the epoch's order; empty for a step in which this worker has no sample
+
+    @classmethod
+    def within(cls, span: StepSpan, offsets: range) -> "Request":
+        return cls(span.epoch, range(span.start + offsets.start, span.start + offsets.stop))
 
 
 class MicroBatch(NamedTuple):

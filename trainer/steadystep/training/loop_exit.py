@@ -6,13 +6,35 @@ Python closes a generator in the same way for both. But a `break` must complete 
 import dis
 import gc
 import inspect
+import os
 import sys
+import traceback
+from collections.abc import Callable
 from types import FrameType, TracebackType
 
 _RAISING = {dis.opmap["RERAISE"], dis.opmap["RAISE_VARARGS"]}
 
 
-def is_unwinding(frame: FrameType | None) -> bool:
+def conclude_after_break(loop_frame: FrameType | None, conclude: Callable[[], None]) -> None:
+    """For a generator that is being closed. If concluding fails, or the worker has to leave, the process ends here."""
+    if _is_unwinding(loop_frame):
+        return
+    # Python ignores what a generator raises while it is closed, and the script would go on as if all were well.
+    try:
+        conclude()
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else 1
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    else:
+        return
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def _is_unwinding(frame: FrameType | None) -> bool:
     """Whether an exception is on its way through the frame that closes the generator, or has ended the program."""
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back  # a wrapper such as tqdm, which is being closed itself

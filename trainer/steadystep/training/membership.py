@@ -1,8 +1,7 @@
 """A worker's way from one generation to the next."""
 
 import math
-import signal
-import sys
+import os
 from typing import NoReturn
 
 import torch
@@ -13,10 +12,10 @@ from steadystep.training.device import describe_hardware
 from steadystep.training.errors import Fenced, GroupBroken
 from steadystep.training.forming import Outcome, Standing, reconcile
 from steadystep.training.group import Group
-from steadystep.training.recipe import Recipe
+from steadystep.training.recipe import Subject
 from steadystep.training.reporting import Reporter, log
 from steadystep.training.storage.output import Output
-from steadystep.training.vote import Tally
+from steadystep.training.vote import Action, Intent, Tally
 
 # The coordinator usually knows why a group broke. Telling it too soon would get a generation with the dead in it.
 _GRACE_SECONDS = 0.25
@@ -25,11 +24,13 @@ _RESCUE_SECONDS = 5.0
 
 
 class Membership:
-    def __init__(self, recipe: Recipe, reporter: Reporter, output: Output | None) -> None:
-        self._recipe, self._state, self._reporter, self._output = recipe, recipe.state, reporter, output
+    def __init__(self, subject: Subject, reporter: Reporter, output: Output | None, device: torch.device) -> None:
+        """`device` is that of the tensors which the group will carry."""
+        self._options, self._state, self._reporter, self._output = subject.options, subject.state, reporter, output
+        self._device = device
         self._link = reporter.link
-        self._blueprint = Blueprint(recipe)
-        self._hardware = describe_hardware(recipe.placement.device)
+        self._blueprint = Blueprint(subject)
+        self._hardware = describe_hardware(subject.device)
         self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
         self.group: Group | None = None
         self.rank: int | None = None
@@ -42,7 +43,7 @@ class Membership:
         self.generation, rank = self._wait_for_seat()
         self.rank, self._broken = rank, False
         self._reporter.forming(self.generation)
-        self.group = self._link.connect(self.generation, rank, self._recipe.placement.device)
+        self.group = self._link.connect(self.generation, rank, self._device)
         own = Standing(
             blueprint=self._blueprint.digest,
             hardware=self._hardware,
@@ -76,19 +77,44 @@ class Membership:
         if fault:
             log.info("Lost the group after step %d: %s", self._state.step, fault)
 
-    def hold(self) -> None:
+    def save_together(self, group: Group) -> None:
+        if self.rank == 0 and self._output:
+            self._output.save()
+        elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
+            self._rescue()  # any replica may be the next main one, and has only its own folder
+        Intent(group, Action.HALT, self._state.step).check()  # the others hold the state until it is on storage
+
+    def part(self) -> None:
+        """Drop the group in good order, at a step on which all have agreed."""
+        if self.group and self._link.relaunches:
+            self.save_together(self.group)
         self.drop_group()
+
+    def abandon(self, *, intact: bool) -> NoReturn:
+        """End a relaunched process whose group is broken. Leaves the group alone: another thread may be stuck in it."""
+        self._broken = True
+        self._state.is_current &= intact
+        self._make_way()
+
+    def hold(self) -> None:
+        self.part()
         self._link.update(phase="holding")
 
     def leave(self) -> NoReturn:
-        self.drop_group()
         if self._output:
             self._output.close()
-        self._link.update(phase="left")
-        # Any other launcher has only the exit code to tell it that training is unfinished.
-        sys.exit(0 if self._link.elastic else 128 + signal.SIGTERM)
+        self._link.leave()
+
+    def _make_way(self) -> NoReturn:
+        """For the process of the next generation. After a fault, its main worker saves what the survivors hold."""
+        assert self.generation is not None
+        if self._broken and self._link.rank_in(self._next_generation(self.generation.number)) == 0:
+            self._rescue()
+        self.leave()
 
     def _wait_for_seat(self) -> tuple[Generation, int]:
+        if self.generation and self._link.relaunches:
+            self._make_way()
         heard = self.generation.number if self.generation else 0
         while True:
             generation = self._next_generation(heard)
@@ -144,7 +170,7 @@ class Membership:
     def _warn_of_hardware(self, outcome: Outcome) -> None:
         expected = outcome.standings[outcome.source].hardware
         others = {standing.hardware for standing in outcome.standings} - {expected}
-        if others and self._recipe.options.experiment.bitwise:
+        if others and self._options.experiment.bitwise:
             self._reporter.warn_once(
                 "HardwareDiffers",
                 f"A worker has other hardware ({min(others)}) than the job began on ({expected}). "

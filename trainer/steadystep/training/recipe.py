@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from steadystep.contract.timeline import Timeline
@@ -14,13 +15,22 @@ from steadystep.training.updating import Updater
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Subject:
+    """What is trained, whoever runs the loop."""
+
     options: Options
     timeline: Timeline
-    model: nn.Module
     dataset: Any
+    state: TrainingState
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Recipe(Subject):
+    """With what the library's own loop needs."""
+
+    model: nn.Module
     fetcher: Fetcher
     placement: Placement
     updater: Updater
-    state: TrainingState
     loader_workers: int

@@ -1,9 +1,10 @@
 """What a worker tells its user and its coordinator about the run."""
 
+import hashlib
 import logging
 import time
 
-from steadystep.contract.messages import MAX_RECENT, MAX_TEXT, Cause, Generation, Notice, Progress, Resize
+from steadystep.contract.messages import MAX_RECENT, MAX_TEXT, Generation, LastStep, Notice, Progress, Resize
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.timeline import Timeline
 from steadystep.training.link import Link
@@ -23,8 +24,7 @@ class Reporter:
         self._timeline = timeline
         self._notices = 0
         self._warned_of: set[str] = set()
-        self._last_step: tuple[float, Generation, int] | None = None  # its time, generation and world size
-        self._first_cause: Cause | None = None
+        self._members = ""
 
     def warn(self, reason: str, message: str) -> None:
         """Goes to the worker's log, and on a cluster to the job's events."""
@@ -52,28 +52,29 @@ class Reporter:
 
     def forming(self, generation: Generation) -> None:
         # A resize is put down to what began it, even if a repair had to follow.
-        if self._first_cause in (None, "reconfigure"):
-            self._first_cause = generation.cause
+        if (last := self.link.last_step) and last.cause in (None, "reconfigure"):
+            self.link.last_step = last.model_copy(update={"cause": generation.cause})
+        self._members = hashlib.sha256(repr(generation.seats).encode()).hexdigest()
         self.link.update(phase="forming", generation=generation.number)
 
     def resumed(self, step: int, world_size: int) -> None:
         self.link.update(progress=self._progress(step, world_size, 0, 0))
 
     def step_finished(self, record: StepRecord, tally: Tally, generation: Generation, *, is_main: bool) -> None:
-        now, before, cause = time.monotonic(), self._last_step, self._first_cause
-        self._last_step, self._first_cause = (now, generation, record.world_size), None
+        now, before = time.monotonic(), self.link.last_step
+        self.link.last_step = LastStep(time=now, members=self._members, world_size=record.world_size)
         if not is_main:
             return
         progress = self._progress(record.step, record.world_size, tally.micro_batch_size, tally.accumulation_steps)
         self.link.update(progress=progress.model_copy(update={"learning_rate": record.lr, "loss": record.loss}))
-        if before and cause and before[1].seats != generation.seats:
+        if before and before.cause and before.members != self._members:
             resize = Resize(
                 generation=generation.number,
-                cause=cause,
+                cause=before.cause,
                 after_step=record.step - 1,
-                from_world_size=before[2],
+                from_world_size=before.world_size,
                 to_world_size=record.world_size,
-                pause_seconds=now - before[0],
+                pause_seconds=now - before.time,
             )
             self.link.update(resizes=(*self.link.report.resizes, resize)[-MAX_RECENT:])
         if record.skipped:

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +12,16 @@ import torch
 from torch import nn
 
 from steadystep.contract import env
-from steadystep.contract.messages import MAX_TEXT, Exit
-from steadystep.contract.settings import Reproducibility, SettingError
+from steadystep.contract.settings import Reproducibility
 from steadystep.contract.timeline import Timeline
-from steadystep.training.agent_link import AgentLink
 from steadystep.training.device import Placement, Precision, choose_device, pin_arithmetic
 from steadystep.training.errors import Refusal
 from steadystep.training.evaluation import MetricFunction, evaluate
-from steadystep.training.link import FixedLink, Link
+from steadystep.training.link import Link
+from steadystep.training.linking import open_link, refusals_reported
 from steadystep.training.loading import Collate, Fetcher, Loader, loader_processes
 from steadystep.training.loop import Loop
-from steadystep.training.loop_exit import is_unwinding
+from steadystep.training.loop_exit import conclude_after_break
 from steadystep.training.options import resolve_options
 from steadystep.training.recipe import Recipe
 from steadystep.training.refusals import check_model, check_optimizer, dataset_length
@@ -101,6 +99,7 @@ class Run:
             self._recipe = Recipe(
                 options=options,
                 timeline=timeline,
+                device=placement.device,
                 model=model,
                 dataset=dataset,
                 fetcher=Fetcher(dataset, collate_fn, experiment.seed),
@@ -113,7 +112,7 @@ class Run:
     @property
     def device(self) -> torch.device:
         """Where the model is, and where batches are put."""
-        return self._recipe.placement.device
+        return self._recipe.device
 
     @property
     def is_main(self) -> bool:
@@ -132,8 +131,7 @@ class Run:
                         record.step, math.nan if record.loss is None else record.loss, record.lr, record.world_size
                     )
                 except GeneratorExit:
-                    if not is_unwinding(sys._getframe().f_back):
-                        self._conclude_after_break(loop)
+                    conclude_after_break(sys._getframe().f_back, lambda: self._conclude(loop))
                     raise
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
@@ -156,7 +154,7 @@ class Run:
             # Forked first: a loader that inherited a peer's socket would hide this worker's death from that peer.
             loader = Loader(self._recipe.fetcher, self._recipe.loader_workers, pin_memory=self.device.type == "cuda")
             cleanup.callback(loader.close)
-            self._link = AgentLink() if env.AGENT in os.environ else FixedLink()
+            self._link = open_link()
             cleanup.callback(self._link.restore_signals)
             self._loop = Loop(self._recipe, loss_fn, loader, self._link)
             cleanup.callback(self._loop.close)
@@ -166,31 +164,9 @@ class Run:
             finally:
                 self._training = False
 
-    def _conclude_after_break(self, loop: Loop) -> None:
-        # Python ignores what a generator raises while it is closed, and the script would go on as if all were well.
-        try:
-            with self._refusals_reported():
-                loop.conclude()
-        except SystemExit as leaving:
-            code = leaving.code if isinstance(leaving.code, int) else 1
-        except Exception:
-            traceback.print_exc()
-            code = 1
-        else:
-            return
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(code)
+    def _conclude(self, loop: Loop) -> None:
+        with self._refusals_reported():
+            loop.conclude()
 
-    @contextlib.contextmanager
-    def _refusals_reported(self) -> Iterator[None]:
-        """In a job, a refusal fails it at once and in plain words. Elsewhere it is an ordinary ValueError."""
-        try:
-            yield
-        except (Refusal, SettingError) as refusal:
-            if env.AGENT not in os.environ:
-                raise
-            print(f"steadystep: error: {refusal}", file=sys.stderr)
-            link = self._link or AgentLink()
-            link.update(exit=Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=True))
-            raise SystemExit(2) from None
+    def _refusals_reported(self) -> contextlib.AbstractContextManager[None]:
+        return refusals_reported(lambda: self._link)

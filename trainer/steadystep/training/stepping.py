@@ -1,7 +1,6 @@
 """One step on one worker: its passes, the reduction, the vote and the update."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -103,18 +102,7 @@ class Stepper:
         if skipped == "overflow":
             self._buffers.restore()
         self._state.step, self.holds_gradient = step, False
-        loss = tally.loss_sum / tally.count if tally.count else math.nan
-        return StepRecord(
-            step=step,
-            epoch=span.epoch,
-            lr=rate,
-            loss=loss if math.isfinite(loss) else None,
-            samples=tally.samples,
-            data_digest=tally.data_digest,
-            world_size=tally.world_size,
-            time=time.time(),
-            skipped=skipped,
-        )
+        return tally.as_record(step, span.epoch, rate, skipped)
 
     def _begin(self, step: int, group: Group, plan: BatchPlan, speeds: Speeds) -> None:
         if list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]:
@@ -205,4 +193,4 @@ class Stepper:
         for step in range(first_step, timeline.total_steps + 1):
             span = timeline.span(step)
             for offsets in self._passes(self._plan(step, world_size, speeds), rank) or [range(0)]:
-                yield Request(span.epoch, range(span.start + offsets.start, span.start + offsets.stop))
+                yield Request.within(span, offsets)

@@ -31,6 +31,9 @@ class JobSchedule:
     def step(self) -> None:
         self.load_state_dict({"steps": self._steps + 1})
 
+    def get_last_lr(self) -> list[float]:
+        return [float(group["lr"]) for group in self._optimizer.param_groups]
+
     def state_dict(self) -> dict[str, int]:
         return {"steps": self._steps}
 
@@ -63,6 +66,17 @@ def build_scheduler(
     return scheduler
 
 
+def learning_rate(optimizer: Optimizer) -> float:
+    return float(optimizer.param_groups[0].get("lr") or 0)
+
+
+def step_scheduler(scheduler: JobSchedule | LRScheduler) -> None:
+    with warnings.catch_warnings():
+        # After a skipped update torch suspects a wrong order of calls; but the schedule must not slip.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        scheduler.step()
+
+
 class Updater:
     def __init__(
         self,
@@ -88,7 +102,7 @@ class Updater:
 
     @property
     def learning_rate(self) -> float:
-        return float(self._optimizer.param_groups[0].get("lr") or 0)
+        return learning_rate(self._optimizer)
 
     @property
     def loss_scale(self) -> float:
@@ -98,10 +112,7 @@ class Updater:
         """Apply the gradient times `correction`; None means that there is nothing to apply."""
         skipped = "no-targets" if correction is None else self._step_optimizer(correction)
         if self._scheduler:
-            with warnings.catch_warnings():
-                # After a skipped update torch suspects a wrong order of calls; but the schedule must not slip.
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                self._scheduler.step()
+            step_scheduler(self._scheduler)
         return skipped
 
     def _step_optimizer(self, correction: float) -> SkipReason | None:

@@ -1,6 +1,7 @@
 """The two small exchanges around each round of collective work."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from steadystep.contract.batch import BatchPlan
 from steadystep.contract.order import data_digest
+from steadystep.contract.steplog import SkipReason, StepRecord
 from steadystep.training.errors import Refusal
 from steadystep.training.group import Group
 
@@ -86,6 +88,20 @@ class Tally(BaseModel):
     seconds: tuple[float, ...]  # by rank
     samples: int
     data_digest: str
+
+    def as_record(self, step: int, epoch: int, rate: float, skipped: SkipReason | None) -> StepRecord:
+        loss = self.loss_sum / self.count if self.count else math.nan
+        return StepRecord(
+            step=step,
+            epoch=epoch,
+            lr=rate,
+            loss=loss if math.isfinite(loss) else None,
+            samples=self.samples,
+            data_digest=self.data_digest,
+            world_size=self.world_size,
+            time=time.time(),
+            skipped=skipped,
+        )
 
 
 def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:

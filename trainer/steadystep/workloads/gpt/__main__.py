@@ -1,23 +1,37 @@
 """Checks the flags and the data, then trains."""
 
 import sys
+from importlib.util import find_spec
 
-from steadystep.workloads.gpt.corpus import read_corpus, split_corpus
-from steadystep.workloads.gpt.options import InputError, parse_options
+from steadystep.workloads.gpt.corpus import read_corpus, read_documents, split_corpus
+from steadystep.workloads.gpt.options import InputError, Options, parse_options
 
 
 def main() -> int:
     try:
         options = parse_options(sys.argv[1:])
-        split = split_corpus(read_corpus(options.data, options.text_field), options.context)
-        # Only now: torch takes seconds to import, and a mistake should be reported at once.
-        from steadystep.workloads.gpt.training import train
-
-        train(options, split)
+        (_fine_tune if options.model else _train_from_scratch)(options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def _train_from_scratch(options: Options) -> None:
+    split = split_corpus(read_corpus(options.data, options.text_field), options.context)
+    # Only now: torch takes seconds to import, and a mistake should be reported at once.
+    from steadystep.workloads.gpt.training import train_from_scratch
+
+    train_from_scratch(options, split)
+
+
+def _fine_tune(options: Options) -> None:
+    documents = read_documents(options.data, options.text_field)
+    if find_spec("transformers") is None:
+        raise InputError("--model needs transformers: install the extra 'steadystep[transformers]'")
+    from steadystep.workloads.gpt.pretrained import fine_tune
+
+    fine_tune(options, documents)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Turns the user's files into one run of UTF-8 bytes, and holds out its end."""
+"""Reads the user's files as documents in UTF-8, and holds out the end of their text."""
 
 import codecs
 import json
@@ -32,28 +32,33 @@ class Split:
 
 
 def read_corpus(paths: Sequence[Path], text_field: str) -> bytes:
-    """The documents in order, with a blank line between two. Without paths, Python's language reference."""
+    """The documents in order, with a blank line between two."""
+    return b"\n\n".join(read_documents(paths, text_field))
+
+
+def read_documents(paths: Sequence[Path], text_field: str) -> list[bytes]:
+    """Without paths, Python's language reference."""
     if not paths:
         from pydoc_data.topics import topics
 
         # Some topics are listed under two names.
-        return "\n\n".join(dict.fromkeys(topics.values())).encode()
+        return [topic.encode() for topic in dict.fromkeys(topics.values())]
     try:
         files = [file for path in paths for file in _files(path)]
         size = sum(file.stat().st_size for file in files)
         if size > MAX_BYTES:
             raise InputError(f"--data holds {size:,} bytes, and the bundled trainer takes at most {MAX_BYTES:,}")
-        return b"\n\n".join(document for file in files for document in _documents(file, text_field) if document)
+        return [document for file in files for document in _documents(file, text_field) if document]
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
 
 
-def split_corpus(corpus: bytes, context: int) -> Split:
-    """A sample is `context` bytes and the byte after them. No byte is a target on both sides of the split."""
+def split_corpus(corpus: bytes | memoryview, context: int, unit: str = "bytes") -> Split:
+    """A sample is `context` units and the one after them. None is a target on both sides of the split."""
     samples = (len(corpus) - 1) // context
     if samples < 2:
         raise InputError(
-            f"the data has {len(corpus)} bytes of text, and --context {context} needs at least {2 * context + 1}"
+            f"the data has {len(corpus)} {unit} of text, and --context {context} needs at least {2 * context + 1}"
         )
     held_out = min(max(1, int(samples * HELD_OUT_SHARE)), MAX_HELD_OUT_SAMPLES)
     cut = (samples - held_out) * context

@@ -9,6 +9,7 @@ from typing import Literal, NoReturn
 
 DEFAULT_GLOBAL_BATCH_SIZE = 32
 DEFAULT_STEPS = 300
+_SHAPE = ("layers", "width", "heads")
 
 
 class InputError(Exception):
@@ -19,6 +20,7 @@ class InputError(Exception):
 class Options:
     data: Sequence[Path]
     text_field: str
+    model: str | None
     layers: int
     width: int
     heads: int
@@ -45,7 +47,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
     natural = _number(int, 0, 2**63, "a whole number from 0 to 2^63 - 1")
     fraction = _number(float, 0, 1, "a number of at least 0 and below 1")
     rate = _number(float, math.ulp(0), math.inf, "a number above 0")
-    parser = _Parser(prog="python -m steadystep.workloads.gpt", description="Train a small byte-level GPT.")
+    parser = _Parser(
+        prog="python -m steadystep.workloads.gpt", description="Train a small byte-level GPT, or fine-tune a model."
+    )
 
     add = parser.add_argument_group("data").add_argument
     add(
@@ -61,15 +65,18 @@ def parse_options(arguments: Sequence[str]) -> Options:
     add("--eval-every", type=natural, default=100, metavar="STEPS", help="0: only at the end (default: %(default)s)")
 
     add = parser.add_argument_group("model").add_argument
+    add("--model", metavar="NAME", help="fine-tune this Hugging Face causal language model, or the one in this folder")
     add("--layers", type=positive, default=2, help="default: %(default)s")
     add("--width", type=positive, default=64, help="default: %(default)s")
     add("--heads", type=positive, default=4, help="default: %(default)s")
-    add("--context", type=positive, default=64, help="bytes in a sample (default: %(default)s)")
+    add(
+        "--context", type=positive, default=64, help="bytes, or with --model tokens, in a sample (default: %(default)s)"
+    )
     add("--dropout", type=fraction, default=0.0, help="default: %(default)s")
     add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: %(default)s")
 
     add = parser.add_argument_group("without a job", "A TrainingJob's own settings win over these.").add_argument
-    add("--learning-rate", type=rate, default=3e-3, metavar="RATE", help="constant (default: %(default)s)")
+    add("--learning-rate", type=rate, metavar="RATE", help="constant (default: 3e-3, or with --model 5e-5)")
     add("--global-batch-size", type=positive, metavar="SAMPLES", help=f"default: {DEFAULT_GLOBAL_BATCH_SIZE}")
     add("--max-micro-batch-size", type=positive, metavar="SAMPLES", help="default: no limit")
     add("--steps", type=positive, help=f"default: {DEFAULT_STEPS}")
@@ -77,7 +84,11 @@ def parse_options(arguments: Sequence[str]) -> Options:
     add("--seed", type=natural, help="default: 0")
     add("--output", type=Path, metavar="DIR", help="where the log, the checkpoints and the model go")
 
-    options = Options(**vars(parser.parse_args(arguments)))
+    given = parser.parse_args(arguments)
+    given.learning_rate = given.learning_rate or (5e-5 if given.model else 3e-3)
+    options = Options(**vars(given))
+    if options.model and any(getattr(options, name) != parser.get_default(name) for name in _SHAPE):
+        raise InputError("--layers, --width and --heads do not go with --model, which has a shape of its own")
     if options.width % options.heads:
         raise InputError(f"--width {options.width} must be a multiple of --heads {options.heads}")
     if options.steps and options.epochs:

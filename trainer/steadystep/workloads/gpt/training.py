@@ -1,8 +1,10 @@
 """The training script proper. Nothing in it depends on the number of workers."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,7 +17,7 @@ from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_
 
 
 class Windows(Dataset[Tensor]):
-    """Consecutive runs of `context` bytes, each with the byte that follows it."""
+    """Consecutive runs of `context` bytes or tokens, each with the one that follows it."""
 
     def __init__(self, text: memoryview, context: int) -> None:
         self._text = text
@@ -26,14 +28,10 @@ class Windows(Dataset[Tensor]):
 
     def __getitem__(self, index: int) -> Tensor:
         start = index * self._context
-        return torch.frombuffer(bytearray(self._text[start : start + self._context + 1]), dtype=torch.uint8).long()
+        return torch.from_numpy(np.array(self._text[start : start + self._context + 1], dtype=np.int64))
 
 
-def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
-    return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
-
-
-def train(options: Options, split: Split) -> None:
+def train_from_scratch(options: Options, split: Split) -> None:
     torch.manual_seed(int(os.environ.get("STEADYSTEP_SEED", options.seed or 0)))
     model = GPT(
         layers=options.layers,
@@ -42,6 +40,15 @@ def train(options: Options, split: Split) -> None:
         context=options.context,
         dropout=options.dropout,
     )
+    train(model, nn.Module.__call__, options, split)
+
+
+def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Options, split: Split) -> bool:
+    """Returns whether this is the main worker."""
+
+    def loss(model: nn.Module, windows: Tensor) -> Tensor:
+        return functional.cross_entropy(logits(model, windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
     samples, held_out = Windows(split.training, options.context), Windows(split.held_out, options.context)
     try:
@@ -58,11 +65,11 @@ def train(options: Options, split: Split) -> None:
         raise InputError(str(refusal)) from None
 
     def report(label: str) -> None:
-        metrics = run.evaluate(held_out, lambda model, windows: {"loss": next_byte_loss(model, windows)})
+        metrics = run.evaluate(held_out, lambda model, windows: {"loss": loss(model, windows)})
         if run.is_main:
             print(f"{label}: held-out loss {metrics['loss']:.4f}", flush=True)
 
-    for step in run.train(next_byte_loss):
+    for step in run.train(loss):
         if step.number == 1 and run.is_main:
             size = sum(parameter.numel() for parameter in model.parameters())
             print(f"{size:,} parameters, {len(samples):,} samples, {len(held_out):,} more held out", flush=True)
@@ -70,6 +77,7 @@ def train(options: Options, split: Split) -> None:
             report(f"step {step.number}")
     if run.is_main:  # below the loop, a worker evaluates alone
         report("final")
+    return run.is_main
 
 
 def _run_settings(options: Options) -> dict[str, Any]:

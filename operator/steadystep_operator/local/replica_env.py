@@ -1,0 +1,44 @@
+"""The env of a local replica: this shell's, with what its pod would have."""
+
+import os
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from steadystep.contract import env
+from steadystep.contract.settings import JobSettings
+from steadystep_operator.api.trainingjob import TrainingJobSpec
+
+LOOPBACK = "127.0.0.1"
+
+
+class ReplicaEnv:
+    def __init__(self, spec: TrainingJobSpec, output: Path, most_replicas: int) -> None:
+        self._spec, self._output = spec, output.absolute()
+        cores_each = (os.cpu_count() or 1) // (most_replicas * spec.workers_per_replica)
+        # The thread count changes the bits, also of what a script computes before it makes its Run.
+        self._threads = 1 if spec.experiment().bitwise else max(1, cores_each)
+        self._settings = JobSettings(
+            job_id=uuid.uuid4().hex,
+            experiment=spec.experiment(),
+            checkpoint=spec.checkpoint_policy(),
+            balance=spec.batch.balance,
+            resize_strategy=spec.resize_strategy,
+            derived_env=spec.derived_env(),
+        )
+
+    def of(self, size: int, node_rank: int, plumbing: Mapping[str, str]) -> dict[str, str]:
+        spec = self._spec
+        variables = {
+            "OMP_NUM_THREADS": str(self._threads),
+            **os.environ,
+            # `python` is the one that has steadystep, whether or not its environment is activated.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+            **env.plan_env(self._settings.experiment, size, spec.workers_per_replica, node_rank, exact=spec.recreates),
+            env.OUTPUT_DIR: str(self._output),
+            env.SETTINGS: self._settings.model_dump_json(),
+            **plumbing,
+        }
+        own = [(one.name, one.value or "") for one in spec.trainer_container().env if one.value_from is None]
+        return env.with_expanded(variables, [(name, value) for name, value in own if name not in plumbing])

@@ -1,0 +1,115 @@
+"""Each framework's loop against a plain torch loop. Under Recreate they start as under torchrun, from a warm python."""
+
+import re
+import sys
+
+import pytest
+
+from support.jobs import finish, job_file, run_command, start, warm_python
+from support.training import (
+    FRAMEWORK_WORKER,
+    Lab,
+    assert_same_experiment,
+    batches_of,
+    cosine,
+    mishap,
+    plain_loop,
+    script,
+)
+
+RECREATE = {"resizeStrategy": "Recreate"}
+COSINE = {"schedule": "Cosine", "peak": 0.1}
+
+
+@pytest.fixture(scope="module")
+def python():
+    modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "lightning")]
+    with warm_python(*modules, "deepspeed") as command:  # Accelerate imports that one wherever it is installed
+        yield command
+
+
+@pytest.fixture
+def lab(tmp_path, python):
+    return Lab(tmp_path, python, FRAMEWORK_WORKER)
+
+
+def of_main(lab, kind, field):
+    return [note[field] for note in lab.notes(kind) if note["rank"] == 0]
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "transformers", "lightning"])
+def test_a_stop_and_a_resume_at_another_size_leave_the_plain_loops_weights(lab, framework):
+    """An epoch ends on one sample, which leaves workers idle, and most passes have no target."""
+    own_schedule = {"scheduler": "one_cycle"} if framework == "lightning" else {}
+    problem = script("FewTargets", 31, framework=framework, **own_schedule)
+    spec = {**RECREATE, "duration": {"epochs": 3}, "data": {"samples": 31}}
+    spec |= {} if own_schedule else {"learningRate": COSINE}
+
+    stopped = lab.run({**problem, "mishaps": [mishap("SIGTERM", 8, None, 1)]}, 6, 2, replicas=2, expect=1, **spec)
+    assert stopped.checkpoints == [8]
+    finished = lab.run(problem, 6, 1, replicas=3, **spec)
+
+    reference = plain_loop(problem, batches_of(31, 6, epochs=3), None if own_schedule else cosine(0.1, 18))
+    assert None in reference.losses
+    assert_same_experiment(finished, reference)
+    assert finished.column("worldSize") == [2] * 8 + [3] * 10
+    assert of_main(lab, "steps", "step") == list(range(1, 19)), "the framework's own counter"
+    assert "the plan has" not in finished.text + stopped.text
+    if framework == "transformers":
+        assert of_main(lab, "steps", "epoch") == pytest.approx([step / 6 for step in range(1, 19)])
+        assert of_main(lab, "history", "losses") == [pytest.approx([loss or 0 for loss in reference.losses], rel=1e-5)]
+    if framework == "lightning":
+        assert of_main(lab, "validated", "step") == [6, 12, 18]
+        assert of_main(lab, "validated", "epoch") == [0, 1, 2]
+
+    again = lab.run(problem, 6, replicas=1, **spec)
+    assert "nothing to train" in again.text
+    assert again.log == finished.log
+
+
+def test_stock_accelerate_runs_the_schedule_twice_as_fast_on_two_processes_and_the_guard_says_so(lab):
+    spec = {**RECREATE, "duration": {"steps": 100}, "learningRate": COSINE}
+    run = lab.run(script(framework="accelerate", stock_schedule=100), 8, 2, replicas=2, **spec)
+
+    assert [run.log[after]["lr"] for after in (25, 50, 99)] == pytest.approx([0.05, 0, 0.1], abs=1e-3)
+    assert len(re.findall("Step 2 used a learning rate of .* the scheduler advances 2 times a step", run.text)) == 1
+
+
+def test_the_guard_needs_no_learning_rate_in_the_job_to_see_it(lab):
+    run = lab.run(script(framework="accelerate", stock_schedule=4), 8, replicas=2, duration={"steps": 4}, **RECREATE)
+    assert "depends on the job's size: the scheduler advances 2 times a step, once for each process" in run.text
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [{"scheduler": "cosine"}, {"stock_schedule": 400}],
+    ids=["our path", "a prepared scheduler of the length in the env"],
+)
+def test_a_cosine_on_four_processes_with_accumulation_is_at_half_after_half_and_never_rises(lab, schedule):
+    spec = {**RECREATE, "duration": {"steps": 100}, **({} if "scheduler" in schedule else {"learningRate": COSINE})}
+    run = lab.run(script(framework="accelerate", **schedule), 8, 1, replicas=4, **spec)
+
+    assert run.column("lr") == pytest.approx([cosine(0.1, 100)(done) for done in range(100)], abs=1e-12)
+    assert run.log[50]["lr"] == pytest.approx(0.05)
+    assert "steadystep: warning" not in run.text
+
+
+def test_a_break_saves_and_succeeds(lab):
+    problem = script(framework="accelerate", break_at=3)
+    run = lab.run(problem, 8, 2, replicas=2, duration={"steps": 10}, **RECREATE)
+    assert_same_experiment(run, plain_loop(problem, batches_of(50, 8, steps=3)))
+    assert len(lab.notes("after")) == 2
+
+
+def test_bitwise_is_refused(lab):
+    spec = {**RECREATE, "duration": {"steps": 3}, "reproducibility": "Bitwise"}
+    assert (
+        "Bitwise needs the loop of steadystep.Run"
+        in lab.run(script(framework="accelerate"), 8, 4, expect=1, **spec).text
+    )
+
+
+def test_resizing_in_place_is_refused_before_the_framework_can_fail(tmp_path):
+    command = [sys.executable, "-c", "import steadystep.integrations.accelerate"]
+    job = job_file(tmp_path, command, batch={"globalSize": 1}, duration={"steps": 1})
+    assert "Set it to Relaunch" in finish(start(run_command(job, tmp_path)), tmp_path, expect=2).text

@@ -1,0 +1,127 @@
+"""A user's script that trains one of the problems with a framework. The env variable SCRIPT says which, and how."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import problems
+import torch
+from torch.utils.data import DataLoader
+
+script = json.loads(os.environ["SCRIPT"])
+notes = Path(script["notes"])
+problem = getattr(problems, script["problem"])(script["samples"])
+make_scheduler = problems.SCHEDULERS.get(script.get("scheduler"))
+rank = int(os.environ.get("RANK", 0))
+
+
+def note(kind, **fields):
+    with (notes / f"{kind}.jsonl").open("a") as file:
+        file.write(json.dumps({"parent": os.getppid(), "rank": rank, **fields}) + "\n")
+
+
+def mishap(step):
+    for number, planned in enumerate(script.get("mishaps", [])):
+        marker = notes / f"mishap-{number}-{rank}"
+        if planned["step"] == step and rank in planned["ranks"] and not marker.exists():
+            marker.touch()
+            if planned["do"] == "raise":
+                raise ZeroDivisionError("the script's own fault")
+            os.kill(os.getpid(), signal.Signals[planned["do"]])
+
+
+def with_accelerate():
+    from accelerate import Accelerator
+
+    from steadystep.integrations.accelerate import Run
+
+    accelerator = Accelerator(cpu=True, mixed_precision="no")
+    model, optimizer = accelerator.prepare(problem.model, problem.optimizer)
+    stock = None
+    if "stock_schedule" in script:  # as the examples of Accelerate have it
+        stock = accelerator.prepare(problems.SCHEDULERS["cosine"](problem.optimizer, script["stock_schedule"]))
+    run = Run(accelerator, model, optimizer, problem.dataset, scheduler=make_scheduler)
+    for batch in run.batches():
+        with accelerator.accumulate(model):
+            mishap(run.step)
+            run.backward(problem.loss(model, batch))
+            optimizer.step()
+            if stock:
+                stock.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            note("steps", step=run.step)
+            if run.step == script.get("break_at"):
+                break
+
+
+def with_transformers():
+    import transformers
+
+    from steadystep.integrations.transformers import Trainer
+
+    class Model(torch.nn.Sequential):
+        """With labels to count and keyword arguments, as a language model has."""
+
+        def forward(self, ids, labels, num_items_in_batch=None, **_):
+            summed, _ = problem.loss(super().forward, ids)
+            return {"loss": summed.nan_to_num() / num_items_in_batch}
+
+    class Steps(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            mishap(state.global_step + 1)
+
+        def on_step_end(self, args, state, control, **_):
+            note("steps", step=state.global_step, epoch=state.epoch)
+
+        def on_train_end(self, args, state, control, **_):
+            note("history", losses=[entry["loss"] for entry in state.log_history if "loss" in entry])
+
+    def collate(ids):
+        counts = problem.counts(ids := torch.tensor(ids))
+        return {"ids": ids, "labels": torch.where(torch.arange(3) < counts[:, None], 0, -100)}
+
+    arguments = transformers.TrainingArguments(
+        notes / "trainer", use_cpu=True, save_strategy="no", max_grad_norm=0, logging_steps=1, disable_tqdm=True
+    )
+    model, optimizers = Model(*problem.model), (problem.optimizer, None)
+    Trainer(model, arguments, collate, problem.dataset, callbacks=[Steps()], optimizers=optimizers).train()
+
+
+def with_lightning():
+    import lightning
+
+    from steadystep.integrations.lightning import Trainer
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            for name, layer in problem.model.named_children():
+                self.add_module(name, layer)
+
+        def training_step(self, batch):
+            mishap(self.global_step + 1)
+            return problem.loss(problem.model, batch)
+
+        def on_before_optimizer_step(self, optimizer):
+            note("steps", step=self.global_step + 1)
+
+        def validation_step(self, batch):
+            note("validated", step=self.global_step, epoch=self.current_epoch)
+
+        def train_dataloader(self):
+            return DataLoader(problem.dataset)
+
+        def configure_optimizers(self):
+            scheduler = make_scheduler(problem.optimizer, self.trainer.estimated_stepping_batches)
+            return [problem.optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = Trainer(accelerator="cpu", num_sanity_val_steps=0, default_root_dir=notes, max_epochs=99, **quiet)
+    trainer.fit(Module(), val_dataloaders=DataLoader([0]))
+
+
+note("started", world_size=int(os.environ["WORLD_SIZE"]))
+globals()[f"with_{script['framework']}"]()
+note("after")

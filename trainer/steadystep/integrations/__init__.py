@@ -1,0 +1,22 @@
+"""Steadystep in the loops of other frameworks. Each module imports its framework; this package imports none."""
+
+import os
+
+from steadystep.contract import env
+from steadystep.contract.settings import JobSettings
+
+
+def _refuse_in_place() -> None:
+    """At import, since the framework would soon fail with an error about MASTER_ADDR that helps nobody."""
+    if (
+        env.AGENT in os.environ
+        and JobSettings.model_validate_json(os.environ[env.SETTINGS]).resize_strategy == "InPlace"
+    ):
+        from steadystep.training.errors import Refusal
+        from steadystep.training.linking import refusals_reported
+
+        with refusals_reported():
+            raise Refusal("spec.resizeStrategy: a framework's loop cannot be resized in place. Set it to Relaunch.")
+
+
+_refuse_in_place()

@@ -1,0 +1,108 @@
+"""Steadystep in a loop that is written with Accelerate."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import send_to_device
+from torch import nn
+
+from steadystep.integrations.feed import Place
+from steadystep.integrations.rates import Rates
+from steadystep.integrations.session import Session
+from steadystep.training.errors import Refusal
+from steadystep.training.loading import Collate
+from steadystep.training.loop_exit import conclude_after_break
+from steadystep.training.updating import SchedulerFactory
+
+__all__ = ["Run"]
+
+
+class Run:
+    """Takes the place of the training DataLoader and the scheduler. Pass the model and the optimizer as prepared.
+
+    The other arguments are those of `steadystep.Run`.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dataset: Any,
+        *,
+        collate_fn: Collate | None = None,
+        scheduler: SchedulerFactory | None = None,
+        state: Mapping[str, Any] | None = None,
+        loader_workers: int | None = None,
+        global_batch_size: int | None = None,
+        max_micro_batch_size: int | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        drop_last: bool | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        arguments = {
+            "global_batch_size": global_batch_size,
+            "max_micro_batch_size": max_micro_batch_size,
+            "epochs": epochs,
+            "steps": steps,
+            "seed": seed,
+            "drop_last": drop_last,
+        }
+        self._accelerator = accelerator
+        self._session = session = Session(
+            dataset, collate_fn, place_of(accelerator), arguments, output_dir, loader_workers
+        )
+        accelerator.gradient_accumulation_steps = session.feed.passes_per_step
+        with session.refusals_reported():
+            check_data_parallel(accelerator)
+            rates = Rates(
+                getattr(optimizer, "optimizer", optimizer),
+                session.options.experiment.learning_rate,
+                self.total_steps,
+                scheduler,
+                stepwise=[getattr(prepared, "scheduler", prepared) for prepared in accelerator._schedulers],
+            )
+        session.start(accelerator.unwrap_model(model), rates, accelerator.scaler, state or {})
+
+    @property
+    def step(self) -> int:
+        """The step that the current batch belongs to. Counts from 1."""
+        return min(self._session.steps_done + 1, self.total_steps)
+
+    @property
+    def total_steps(self) -> int:
+        return self._session.timeline.total_steps
+
+    def batches(self) -> Iterator[Any]:
+        """This process's micro-batches, on its device, from where the run stands to the end of its last epoch."""
+        session = self._session
+        while not session.finished:
+            for batch in session.rest_of_epoch():
+                session.begin_pass()
+                try:
+                    yield send_to_device(batch, self._accelerator.device, non_blocking=True)
+                except GeneratorExit:
+                    conclude_after_break(sys._getframe().f_back, session.conclude)
+                    raise
+
+    def backward(self, loss: torch.Tensor | tuple[torch.Tensor, Any]) -> None:
+        """In place of `accelerator.backward`. Takes the mean over the batch's samples, or (summed loss, count)."""
+        weighed = self._session.weigh(loss, "The loss that is given to backward")
+        self._accelerator.backward(weighed * self._accelerator.gradient_accumulation_steps)  # it divides by that
+        self._session.end_pass()
+
+
+def place_of(accelerator: Accelerator) -> Place:
+    return Place(accelerator.process_index, accelerator.num_processes, accelerator.device)
+
+
+def check_data_parallel(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type
+    if kind is not DistributedType.NO and not kind.value.startswith("MULTI_"):
+        raise Refusal(f"{kind.value} is not supported: every worker must hold the whole model and optimizer.")

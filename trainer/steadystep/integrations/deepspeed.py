@@ -1,0 +1,24 @@
+"""Steadystep in a DeepSpeed config. Imports neither DeepSpeed nor torch."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from steadystep.contract import env
+from steadystep.contract.deepspeed import filled_config
+from steadystep.contract.settings import JobSettings
+
+__all__ = ["fill_config"]
+
+
+def fill_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the config with the job's batch sizes and schedule. Outside a job, a plain copy.
+
+    Raises ValueError at a size at which the global batch would not be exact.
+    """
+    if env.SETTINGS not in os.environ:
+        return dict(config)
+    experiment = JobSettings.model_validate_json(os.environ[env.SETTINGS]).experiment
+    replicas = int(os.environ[env.NUM_NODES])
+    plan = env.full_step_plan(experiment, replicas, int(os.environ[env.WORLD_SIZE]) // replicas, exact=True)
+    return filled_config(config, experiment, plan)

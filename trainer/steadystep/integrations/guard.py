@@ -1,0 +1,57 @@
+"""Compares what a framework really did in a step with the plan. Pure."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepFacts:
+    number: int
+    samples: int  # that went through a backward pass, on all workers
+    planned_samples: int
+    rate: float
+    planned_rate: float | None  # None if only the script's scheduler knows it
+    updates: int  # of the optimizer
+    scheduler_steps: int | None  # None without a scheduler that should advance with each step
+    has_unknown_scheduler: bool
+    skipped: bool
+    world_size: int
+    passes: int
+
+
+def drift(step: StepFacts) -> str | None:
+    """How the step left the plan, and the likely cause."""
+    if step.samples != step.planned_samples:
+        return (
+            f"Step {step.number} learned from {step.samples} samples, where the plan has {step.planned_samples}: "
+            "the script skips batches, or their backward pass does not go through Steadystep."
+        )
+    if step.updates != 1 and not step.skipped:
+        cause = "gradients are not being accumulated" if step.updates == step.passes else "it should step once"
+        return f"In step {step.number} the optimizer stepped {step.updates} times: {cause}."
+    if step.planned_rate is not None:
+        if math.isclose(step.rate, step.planned_rate, rel_tol=1e-6, abs_tol=1e-12):
+            return None
+        cause = (
+            _scheduler_fault(step) or "the script sets the rate itself, or its scheduler has another shape or length"
+        )
+        return (
+            f"Step {step.number} used a learning rate of {step.rate:.6g}, where the plan has {step.planned_rate:.6g}: "
+            f"{cause}."
+        )
+    fault = _scheduler_fault(step)
+    return f"The learning rate depends on the job's size: {fault}." if fault else None
+
+
+def _scheduler_fault(step: StepFacts) -> str | None:
+    if step.has_unknown_scheduler:
+        return "the optimizer has a scheduler that Steadystep was not given, and that starts over at each resize"
+    count = step.scheduler_steps
+    if count is None or count == 1 or step.skipped:
+        return None
+    reasons = {
+        step.passes * step.world_size: ", once for each pass of each process",
+        step.passes: ", once for each accumulation pass",
+        step.world_size: ", once for each process, as it does if Accelerate has prepared it",
+    }
+    return f"the scheduler advances {count} times a step{reasons.get(count, '')}"

@@ -1,0 +1,155 @@
+"""Steadystep in the Transformers `Trainer`."""
+
+import copy
+import math
+import os
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer_callback import ExportableState
+
+from steadystep.contract import env
+from steadystep.contract.schedule import Schedule
+from steadystep.integrations.accelerate import check_data_parallel, place_of
+from steadystep.integrations.epochs import Epochs
+from steadystep.integrations.rates import Rates
+from steadystep.integrations.session import Session
+from steadystep.training.errors import Refusal
+from steadystep.training.linking import refusals_reported
+from steadystep.training.updating import JobSchedule, step_scheduler
+
+__all__ = ["Trainer"]
+
+_HISTORY = (
+    "log_history",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+    "num_input_tokens_seen",
+    "total_flos",
+)
+
+
+class Trainer(transformers.Trainer):
+    """Takes the batch, the length, the data order and the schedule from the job, and resumes by itself.
+
+    Outside a job they are what the TrainingArguments say.
+    """
+
+    _session: Session
+    lr_scheduler: Any
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with refusals_reported():
+            check_data_parallel(self.accelerator)
+            if resume_from_checkpoint:
+                raise Refusal("Leave out resume_from_checkpoint: a run resumes by itself from its output folder.")
+            if self.args.auto_find_batch_size or self.args.n_gpu > 1:
+                raise Refusal("auto_find_batch_size and several GPUs in one process are not supported.")
+        # First, so that the user's callbacks see the counters of the job and not of this process.
+        self.callback_handler.callbacks.insert(0, steps := _Steps(self))
+        try:
+            return super().train(None, *args, **kwargs)
+        finally:
+            self.remove_callback(steps)
+
+    def get_train_dataloader(self) -> Any:
+        args, stock = self.args, super().get_train_dataloader()  # it knows which columns to drop
+        self._session = session = Session(
+            stock.dataset,
+            stock.collate_fn,
+            place_of(self.accelerator),
+            {} if env.SETTINGS in os.environ else self._experiment(len(stock.dataset)),
+            output_dir=None if env.OUTPUT_DIR in os.environ else args.output_dir,
+            loader_workers=args.dataloader_num_workers,
+        )
+        args.per_device_train_batch_size = self._train_batch_size = session.feed.plan(1).micro_batch_size
+        args.gradient_accumulation_steps = session.feed.passes_per_step
+        args.max_steps = session.timeline.total_steps
+        args.average_tokens_across_devices = False  # the vote counts them, once a step
+        return Epochs(session)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        settings = self._session.options.experiment.learning_rate
+        if settings and self.lr_scheduler is None:
+            with self._session.refusals_reported():
+                self.lr_scheduler = JobSchedule(optimizer or self.optimizer, Schedule(settings, num_training_steps))
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """Has the stock step compute this batch's own mean loss, and weighs that on its way to the backward pass."""
+        session, backward = self._session, self.accelerator.backward
+        targets = self._get_num_items_in_batch([inputs], self.args.device)
+
+        def weighed_backward(mean: torch.Tensor, **options: Any) -> None:
+            backward(session.weigh(mean if targets is None else (mean * targets, targets), "compute_loss"), **options)
+
+        session.begin_pass()
+        self.accelerator.backward, self.current_gradient_accumulation_steps = weighed_backward, 1
+        try:
+            super().training_step(model, inputs, None if targets is None else torch.as_tensor(targets).clamp(min=1))
+        finally:
+            self.accelerator.backward = backward
+        session.end_pass()
+        return torch.tensor(session.loss, device=self.args.device)  # the Trainer adds up what the passes return
+
+    def _experiment(self, samples: int) -> dict[str, Any]:
+        args = self.args
+        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        steps_per_epoch = samples // batch if args.dataloader_drop_last else math.ceil(samples / batch)
+        return {
+            "global_batch_size": batch,
+            "max_micro_batch_size": args.per_device_train_batch_size,
+            "steps": args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch),
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "drop_last": args.dataloader_drop_last,
+        }
+
+
+class _Steps(transformers.TrainerCallback):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, session = self._trainer, self._trainer._session
+        optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        settings = session.options.experiment.learning_rate
+        rates = Rates(optimizer, settings, session.timeline.total_steps, stepwise=[trainer.lr_scheduler])
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        session.start(model, rates, trainer.accelerator.scaler, {"trainer": _History(trainer)})
+        state.global_step = trainer._globalstep_last_logged = trainer._initial_global_step = session.steps_done
+        state.epoch = state.global_step / session.timeline.steps_per_epoch
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = self._trainer
+        state.epoch = state.global_step / trainer._session.timeline.steps_per_epoch
+        if trainer.accelerator.optimizer_step_was_skipped and not hasattr(trainer.lr_scheduler, "patience"):
+            step_scheduler(trainer.lr_scheduler)  # the Trainer would let the schedule slip by a step
+        trainer._session.end_step()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:  # before load_best_model_at_end replaces the weights
+            self._trainer._session.conclude()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer._session.conclude()
+
+
+class _History:
+    """What the Trainer and its callbacks remember, such as the patience left to early stopping."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._state = trainer.state
+        self._callbacks = [one for one in trainer.callback_handler.callbacks if isinstance(one, ExportableState)]
+
+    def state_dict(self) -> dict[str, Any]:
+        history = {name: copy.copy(getattr(self._state, name)) for name in _HISTORY}
+        return {**history, "callbacks": [callback.state().get("attributes", {}) for callback in self._callbacks]}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        for name in _HISTORY:
+            setattr(self._state, name, stored[name])
+        for callback, attributes in zip(self._callbacks, stored["callbacks"], strict=True):
+            vars(callback).update(attributes)

@@ -1,0 +1,82 @@
+"""Fine-tunes a Hugging Face causal language model."""
+
+import os
+import shutil
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from steadystep.workloads.gpt.corpus import split_corpus
+from steadystep.workloads.gpt.options import InputError, Options
+from steadystep.workloads.gpt.training import train
+
+_PIECE_CHARACTERS = 2**20  # a tokenizer needs about a hundred times its input in memory
+
+
+def fine_tune(options: Options, documents: list[bytes]) -> None:
+    transformers.logging.disable_progress_bar()
+    tokenizer, model = _load(str(options.model))
+    longest = getattr(model.config, "max_position_embeddings", None) or options.context
+    if options.context > longest:
+        raise InputError(f"--context {options.context} is more than the {longest} tokens that {options.model} takes")
+    split = split_corpus(_tokens(tokenizer, documents), options.context, "tokens")
+    documents.clear()
+    # Evaluation mode is the one switch that turns off every kind of dropout in every architecture.
+    model.train(options.dropout > 0)
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = options.dropout
+
+    output = os.environ.get("STEADYSTEP_OUTPUT_DIR") or options.output
+    if train(model, _logits, options, split) and output:
+        _save(model, tokenizer, Path(output, "pretrained"))
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), model
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"--model {name} cannot be loaded as a causal language model: {reason:.300}") from None
+
+
+def _logits(model: nn.Module, tokens: Tensor) -> Tensor:
+    logits: Tensor = model(input_ids=tokens, use_cache=False).logits
+    return logits
+
+
+def _tokens(tokenizer: Any, documents: Sequence[bytes]) -> memoryview:
+    """Each document ends with the end-of-text token. One that a document spells out stays plain text."""
+    tokens, end = array("i"), [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    for document in documents:
+        for piece in _pieces(document.decode()):
+            tokens.extend(tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False))
+        tokens.extend(end)
+    return memoryview(tokens)
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > _PIECE_CHARACTERS:
+        end = start + _PIECE_CHARACTERS
+        end = text.rfind("\n", start, end) + 1 or end
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _save(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Whole or not at all."""
+    draft = folder.with_name(f".{folder.name}")
+    shutil.rmtree(draft, ignore_errors=True)
+    model.save_pretrained(draft)
+    tokenizer.save_pretrained(draft)
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.rename(folder)
+    print(f"The fine-tuned model is in {folder}", flush=True)
