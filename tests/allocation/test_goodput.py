@@ -82,6 +82,12 @@ def test_a_job_that_has_reported_nothing_gets_an_equal_share():
     assert sizes({"n": 0}, job("a", 1, held=("n",) * 8), job("b", 0.1, held=("n",) * 4), silent) == [7, 1, 4]
 
 
+def test_a_large_job_that_does_little_good_still_gets_its_minimum():
+    large = replace(job("c", 0.1, steps_left=1e9), minimum=6)
+
+    assert sizes({"n": 0}, job("a", 1, held=("n",) * 4), job("b", 1, held=("n",) * 4), large) == [1, 1, 6]
+
+
 def test_priority_comes_before_goodput():
     assert sizes({"n": 0}, job("a", 0.1, priority=1), job("b", 1, held=("n",) * 6)) == [5, 1]
 

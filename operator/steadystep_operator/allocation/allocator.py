@@ -1,4 +1,7 @@
-"""Shares the nodes out. For each priority in turn: every job's minimum or nothing, then what is left, fairly."""
+"""Shares the nodes out. For each priority in turn: every job's minimum or nothing, then what is left, fairly.
+
+Where jobs have forecasts, a namespace's fair share is divided among them by goodput.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
