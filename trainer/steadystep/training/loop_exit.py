@@ -17,7 +17,7 @@ _RAISING = {dis.opmap["RERAISE"], dis.opmap["RAISE_VARARGS"]}
 
 def conclude_after_break(loop_frame: FrameType | None, conclude: Callable[[], None]) -> None:
     """For a generator that is being closed. If concluding fails, or the worker has to leave, the process ends here."""
-    if _is_unwinding(loop_frame):
+    if is_unwinding(loop_frame):
         return
     # Python ignores what a generator raises while it is closed, and the script would go on as if all were well.
     try:
@@ -34,7 +34,7 @@ def conclude_after_break(loop_frame: FrameType | None, conclude: Callable[[], No
     os._exit(code)
 
 
-def _is_unwinding(frame: FrameType | None) -> bool:
+def is_unwinding(frame: FrameType | None) -> bool:
     """Whether an exception is on its way through the frame that closes the generator, or has ended the program."""
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back  # a wrapper such as tqdm, which is being closed itself
