@@ -1,6 +1,8 @@
 import asyncio
+import json
 
 from steadystep_operator.kube.cache import Store
+from steadystep_operator.kube.page import Page
 from steadystep_operator.kube.workqueue import WorkQueue
 
 
@@ -30,6 +32,12 @@ def test_an_unreadable_object_is_passed_over(caplog):
     store.put(body("odd", 1))
     assert not store
     assert "Cannot read /odd" in caplog.text
+
+
+def test_a_page_is_read_even_with_a_deeply_nested_object_in_it():
+    deep = body("deep", 7, spec=json.loads("[" * 300 + "]" * 300))
+    page = Page(json.dumps({"metadata": {"resourceVersion": "9"}, "items": [deep]}).encode())
+    assert (page.version, page.next_page, page.versions, page.objects()) == (9, "", {"deep": 7}, [deep])
 
 
 def test_a_key_waits_once_and_is_not_handed_out_while_it_is_worked_on():

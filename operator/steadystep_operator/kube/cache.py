@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from typing import Generic, TypeVar
 
 from steadystep_operator.kube.jobs import StoredJob, read_job
@@ -41,10 +41,16 @@ class Store(Mapping[str, View], Generic[View]):
     def values(self) -> ValuesView[View]:
         return self._views.values()
 
+    def items(self) -> ItemsView[str, View]:
+        return self._views.items()
+
+    def is_news(self, uid: str, version: int) -> bool:
+        return uid not in self._tombstones and version > self._versions.get(uid, -1)
+
     def put(self, body: Json) -> None:
         metadata = body["metadata"]
         uid, version = metadata["uid"], int(metadata["resourceVersion"])
-        if uid in self._tombstones or version <= self._versions.get(uid, -1):
+        if not self.is_news(uid, version):
             return
         self._versions[uid] = version
         try:

@@ -6,6 +6,8 @@ import os
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from kubernetes.aio import config
@@ -15,6 +17,7 @@ from kubernetes.aio.client.configuration import Configuration
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import API_VERSION, KIND, PLURAL
 from steadystep_operator.kube.jobs import JobRef, StoredJob
+from steadystep_operator.kube.page import Page
 from steadystep_operator.kube.problem import Event
 from steadystep_operator.kube.resources import Json
 
@@ -22,7 +25,7 @@ COMPONENT = "steadystep-operator"
 _TIMEOUT_SECONDS = 30
 _THROTTLED_ATTEMPTS = 4
 _MAX_RETRY_AFTER_SECONDS = 60
-_PAGE_SIZE = 500
+PAGE_SIZE = 250
 _MAX_EVENT_TEXT = 1000
 _ROOTS = {
     PLURAL: f"/apis/{API_VERSION}",
@@ -51,7 +54,15 @@ async def load_configuration() -> Configuration:
     else:
         path = os.environ.get("KUBECONFIG") or None
         await config.load_kube_config(path, client_configuration=configuration, persist_config=False)  # type: ignore[no-untyped-call]
+    if not (configuration.proxy or _is_behind_proxy(configuration.host)):
+        # Or aiohttp looks for a proxy before every request, and goes through another thread to do so.
+        configuration.client_session_kwargs = {"trust_env": False}
     return configuration
+
+
+def _is_behind_proxy(url: str) -> bool:
+    server = urlsplit(url)
+    return server.scheme in getproxies() and not proxy_bypass(server.hostname or "")
 
 
 def collection_path(plural: str, namespace: str | None = None) -> str:
@@ -68,14 +79,14 @@ class Gateway:
     async def close(self) -> None:
         await self._client.close()  # type: ignore[no-untyped-call]
 
-    async def pages(self, plural: str, namespace: str | None) -> AsyncIterator[Json]:
-        query = {"limit": str(_PAGE_SIZE)}
+    async def pages(self, plural: str, namespace: str | None) -> AsyncIterator[Page]:
+        query = {"limit": str(PAGE_SIZE)}
         while True:
-            page = await self._request("GET", collection_path(plural, namespace), query=query)
+            page = Page(await self._send("GET", collection_path(plural, namespace), None, query))
             yield page
-            if not page["metadata"].get("continue"):
+            if not page.next_page:
                 return
-            query["continue"] = page["metadata"]["continue"]
+            query["continue"] = page.next_page
 
     async def get(self, plural: str, namespace: str, name: str) -> Json | None:
         try:
@@ -154,6 +165,10 @@ class Gateway:
     async def _request(
         self, method: str, path: str, body: Json | None = None, query: dict[str, str] | None = None
     ) -> Json:
+        answer: Json = json.loads(await self._send(method, path, body, query))
+        return answer
+
+    async def _send(self, method: str, path: str, body: Json | None, query: dict[str, str] | None) -> bytes:
         for _ in range(_THROTTLED_ATTEMPTS - 1):
             try:
                 return await self._attempt(method, path, body, query)
@@ -162,7 +177,7 @@ class Gateway:
                     raise
         return await self._attempt(method, path, body, query)
 
-    async def _attempt(self, method: str, path: str, body: Json | None, query: dict[str, str] | None) -> Json:
+    async def _attempt(self, method: str, path: str, body: Json | None, query: dict[str, str] | None) -> bytes:
         # A process that was frozen past its lease wakes in the middle of a pass, before any timer can stop it.
         if method != "GET" and not self._may_write():
             raise ApiError(0, "this replica does not hold the lease")
@@ -177,7 +192,7 @@ class Gateway:
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 response = await self._client.call_api(*request)
-                data = await response.read()  # type: ignore[no-untyped-call]
+                data: bytes = await response.read()  # type: ignore[no-untyped-call]
         except (aiohttp.ClientError, OSError) as error:
             raise ApiError(0, f"no answer from the API server: {str(error) or 'timed out'}") from None
         if response.status == HTTPStatus.UNAUTHORIZED:
@@ -186,8 +201,7 @@ class Gateway:
             await asyncio.sleep(_retry_after(response.headers.get("Retry-After", "")))
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             raise ApiError(response.status, _refusal(data))
-        answer: Json = json.loads(data)
-        return answer
+        return data
 
 
 def _retry_after(header: str) -> float:

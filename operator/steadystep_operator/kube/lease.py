@@ -12,6 +12,7 @@ from http import HTTPStatus
 from steadystep_operator.kube.gateway import ApiError, Gateway
 from steadystep_operator.kube.options import LeaseName
 from steadystep_operator.kube.resources import Json
+from steadystep_operator.kube.side_loop import SideLoop
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ _REQUEST_SECONDS = 4.0
 
 class Lease:
     def __init__(self, gateway: Gateway, name: LeaseName) -> None:
+        """Takes the gateway over. The caller's loop sets off each renewal, so a replica that hangs loses the Lease."""
         self._gateway = gateway
+        self._side = SideLoop("lease")
         self._name = name
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._acting_until = -math.inf
@@ -35,14 +38,17 @@ class Lease:
     def held(self) -> bool:
         return time.monotonic() < self._acting_until
 
-    async def read(self) -> Json | None:
-        return await self._gateway.get("leases", self._name.namespace, self._name.name)
+    async def check_access(self) -> None:
+        await self._side.run(self._read())
+
+    async def close(self) -> None:
+        await self._side.run(self._gateway.close())
 
     async def acquire(self) -> None:
-        await self._bid(_REQUEST_SECONDS)
+        await self._side.run(self._bid(_REQUEST_SECONDS))
         while not self.held:
             await asyncio.sleep(_POLL_SECONDS)
-            await self._bid(_REQUEST_SECONDS)
+            await self._side.run(self._bid(_REQUEST_SECONDS))
         log.info("Leading as %s", self._identity)
 
     async def keep(self) -> None:
@@ -50,15 +56,21 @@ class Lease:
         while self.held:
             await asyncio.sleep(self._within_term(_RENEW_SECONDS))
             if self.held:
-                await self._bid(self._within_term(_REQUEST_SECONDS))
+                await self._side.run(self._bid(self._within_term(_REQUEST_SECONDS)))
         log.warning("Lost the lease; standing by")
 
     async def release(self) -> None:
         """Call this only after all acting has stopped."""
+        await self._side.run(self._release())
+
+    async def _read(self) -> Json | None:
+        return await self._gateway.get("leases", self._name.namespace, self._name.name)
+
+    async def _release(self) -> None:
         self._acting_until = -math.inf
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
-                body = await self.read()
+                body = await self._read()
                 if body and body.get("spec", {}).get("holderIdentity") == self._identity:
                     await self._gateway.replace("leases", {**body, "spec": {**body["spec"], "holderIdentity": ""}})
         except (ApiError, TimeoutError) as error:
@@ -71,7 +83,7 @@ class Lease:
         began = time.monotonic()  # no standby can have seen the write earlier
         try:
             async with asyncio.timeout(seconds):
-                body = await self.read()
+                body = await self._read()
                 if self._is_anothers(body):
                     self._acting_until = -math.inf
                     return

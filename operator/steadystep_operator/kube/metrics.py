@@ -97,6 +97,16 @@ class SharingCollector(Collector):
             yield GaugeMetricFamily(f"steadystep_cluster_{name}", meaning, value=value)
 
 
+class Reading(Collector):
+    """Every metric at one moment, which another thread can safely encode."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._families = list(registry.collect())
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
 class Metrics:
     def __init__(
         self,

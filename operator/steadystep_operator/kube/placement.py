@@ -103,14 +103,14 @@ class Placement:
                     None if math.isinf(self._valid_until) else self._valid_until - self._clock()
                 ):
                     await self._changed.wait()
-            began = time.thread_time()
+            began = time.monotonic()
             try:
                 self.share_out()
             except Exception:
                 log.exception("The allocation failed")
                 self._changed.set()
                 await asyncio.sleep(_RETRY_SECONDS)
-            await asyncio.sleep(time.thread_time() - began)
+            await asyncio.sleep(time.monotonic() - began)
 
     def share_out(self) -> None:
         now = self._clock()

@@ -1,5 +1,6 @@
 """One pass over one job: observe, decide, save, act."""
 
+import asyncio
 import logging
 import secrets
 import time
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0  # between status writes that only tell of progress
 _SIDECAR_GRACE_SECONDS = 10
+_SURVEY_BATCH = 20
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
@@ -54,10 +56,13 @@ class Reconciler:
         cache.pods.listeners.append(self._on_pod)
         cache.priority_classes.listeners.append(self._on_priority_class)
 
-    def survey(self) -> None:
+    async def survey(self) -> None:
         """Hear every job's request before any is served, so that the order of the first passes decides nothing."""
-        for stored in sorted(self._cache.jobs.values(), key=lambda stored: stored.created):
-            if isinstance(stored.job, TrainingJob) and not stored.finished and not stored.deleting:
+        for number, first_seen in enumerate(sorted(self._cache.jobs.values(), key=lambda stored: stored.created)):
+            if number % _SURVEY_BATCH == 0:
+                await asyncio.sleep(0)  # the Lease is renewed, and agents are dialled, along the way
+            stored = self._cache.jobs.get(first_seen.ref.uid)
+            if stored and isinstance(stored.job, TrainingJob) and not stored.finished and not stored.deleting:
                 try:
                     self._observe(stored, stored.job)
                 except Exception:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
+import sys
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
@@ -16,7 +18,7 @@ from prometheus_client.exposition import choose_encoder
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.gateway import ApiError, Gateway, load_configuration
 from steadystep_operator.kube.lease import Lease
-from steadystep_operator.kube.metrics import Metrics
+from steadystep_operator.kube.metrics import Metrics, Reading
 from steadystep_operator.kube.options import Options, StartupError
 from steadystep_operator.kube.term import Term
 from steadystep_operator.kube.watches import list_everything, start_watches
@@ -30,6 +32,10 @@ _LIST_RETRY_SECONDS = 3
 def serve(options: Options) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("kopf").setLevel(logging.ERROR)  # it warns that signals do not reach its thread
+    # By default each page of a list sets off collections that go through the whole cache.
+    gc.set_threshold(50_000, 20, 20)
+    # After each system call the loop waits this long for the watches' thread to give up the interpreter.
+    sys.setswitchinterval(0.001)
     asyncio.run(_serve(options))
 
 
@@ -49,8 +55,7 @@ async def _serve(options: Options) -> None:
 class _Service:
     def __init__(self, configuration: Configuration, options: Options) -> None:
         self._options = options
-        self._lease_gateway = Gateway(configuration)  # its own connections, so a renewal never queues behind passes
-        self._lease = Lease(self._lease_gateway, options.lease) if options.lease else None
+        self._lease = Lease(Gateway(configuration), options.lease) if options.lease else None
         self._gateway = Gateway(configuration, may_write=lambda: self._lease is None or self._lease.held)
         self._cache = Cache()
         self._term: Term | None = None
@@ -77,7 +82,8 @@ class _Service:
             if self._lease and self._ready:
                 await self._lease.release()
             await self._gateway.close()
-            await self._lease_gateway.close()
+            if self._lease:
+                await self._lease.close()
 
     async def _connect(self) -> None:
         """A server that is overloaded is waited for. Any other failure is likelier a mistake in the set-up."""
@@ -85,7 +91,7 @@ class _Service:
             try:
                 await list_everything(self._cache, self._gateway, self._options.namespaces)
                 if self._lease:
-                    await self._lease.read()
+                    await self._lease.check_access()
                 return
             except ApiError as error:
                 if not error.is_overload:
@@ -156,7 +162,8 @@ class _Service:
 
     async def _scrape(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(self._metrics.registry), headers={"Content-Type": content_type})
+        body = await asyncio.to_thread(encode, Reading(self._metrics.registry))  # long, with many jobs
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _health(self, _: web.Request) -> web.Response:
         return _verdict(True)  # the event loop answers, and any loop that fails ends the process

@@ -28,20 +28,22 @@ class Term:
 
     async def run(self) -> None:
         """Until cancelled. The agents' connections are dropped first, without waiting for any request."""
-        self.reconciler.survey()
-        for uid in self._cache.jobs:
-            self.queue.add(uid)
-        log.info("Following %d jobs on %d nodes", len(self._cache.jobs), len(self._cache.nodes))
-        loops = [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_PASSES)]
-        loops.append(asyncio.create_task(self.reconciler.placement.run()))
+        loops: list[asyncio.Task[None]] = []
         try:
+            await self.reconciler.survey()
+            for uid in self._cache.jobs:
+                self.queue.add(uid)
+            log.info("Following %d jobs on %d nodes", len(self._cache.jobs), len(self._cache.nodes))
+            loops += [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_PASSES)]
+            loops.append(asyncio.create_task(self.reconciler.placement.run()))
             for loop in (await asyncio.wait(loops, return_when=asyncio.FIRST_EXCEPTION))[0]:
                 loop.result()
         finally:
             for loop in loops:
                 loop.cancel()
             self.reconciler.close()
-            await asyncio.wait(loops, timeout=1)
+            if loops:
+                await asyncio.wait(loops, timeout=1)
 
     async def revisit_all(self) -> None:
         """One by one, so that a job with news never queues behind them all."""

@@ -14,7 +14,7 @@ import kopf
 
 from steadystep_operator.api.trainingjob import GROUP, PLURAL, VERSION
 from steadystep_operator.kube.cache import Cache, Store
-from steadystep_operator.kube.gateway import ApiError, Gateway, load_configuration
+from steadystep_operator.kube.gateway import PAGE_SIZE, ApiError, Gateway, load_configuration
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,14 @@ async def list_everything(cache: Cache, gateway: Gateway, namespaces: tuple[str,
 
 
 async def _list(store: Store[Any], gateway: Gateway, plural: str, namespaces: tuple[str, ...]) -> None:
-    listed, versions = set(), []
+    listed, versions = set[str](), []
     for namespace in namespaces or (None,):
         async for page in gateway.pages(plural, namespace):
-            versions.append(int(page["metadata"]["resourceVersion"]))
-            for body in page["items"]:
-                listed.add(body["metadata"]["uid"])
-                store.put(body)
+            versions.append(page.version)
+            listed.update(page.versions)
+            if any(store.is_news(uid, version) for uid, version in page.versions.items()):
+                for body in page.objects():
+                    store.put(body)
     store.prune(listed, min(versions))
 
 
@@ -87,10 +88,27 @@ def _keep_watching(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...])
         time.sleep(_RETRY_SECONDS)
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf copies every object to compare it with its past, though no handler here asks what has changed."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
+
+
 async def _watch(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...]) -> None:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need to list CRDs and namespaces
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
+    # These two bound the whole objects that are in memory at once.
+    settings.watching.chunk_size = PAGE_SIZE
+    settings.queueing.idle_timeout = 0.1
     settings.process.ultimate_exiting_timeout = None
     settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)  # by default it gives up within a minute
     settings.watching.server_timeout = 600
