@@ -8,6 +8,7 @@ from steadystep.contract import env
 from steadystep.contract.settings import JobSettings
 from support.apiserver import eventually, program, running
 from support.documents import template
+from support.fault_proxy import Fault
 from support.operator_rig import ON_CLAIM, name_of, uids, variables_of
 from support.scripted_agent import progress
 
@@ -250,6 +251,16 @@ def test_missing_replicas_show_as_pending_pods_until_there_is_room(scene):
     scene.train(4)
     assert placeholders(0) == []
     assert scene.events("PodRefused") == []
+
+
+def test_a_refused_placeholder_is_reported_and_holds_nothing_up(bare_scene, start_operator, proxy):
+    scene = bare_scene
+    proxy.fault = lambda call: Fault(403) if call.method == "PUT" and "/pods/" in call.path else None
+    start_operator(via=proxy)
+    scene.add_node("a", gpus=1)
+    scene.apply(replicas=2, placement={"wakeAutoscaler": True})
+    assert scene.event("PlaceholderRefused")["type"] == "Warning"
+    scene.train(1)
 
 
 def test_each_pod_gets_the_limit_of_its_product_and_bitwise_avoids_smaller_ones(scene):

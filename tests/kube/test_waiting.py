@@ -103,6 +103,7 @@ def test_the_bundled_trainer_passes_the_restricted_level_and_a_refused_pod_is_re
         (template(command=["torchrun", "train.py"]), "InvalidCommand", "torchrun is a launcher"),
         (template(command=[]), "InvalidCommand", "command: required"),
         (template({"tolerations": "all"}), "InvalidTemplate", "spec.template.spec"),
+        (template({"nodeSelector": {"pool": ["a", "b"]}}), "InvalidTemplate", "spec.template.spec"),
         (template({"nodeSelecter": {"a": "b"}}), "PodRefused", "nodeSelecter"),
     ],
 )

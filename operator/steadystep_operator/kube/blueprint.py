@@ -52,7 +52,7 @@ def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
     try:
         blueprint = _draw(job, options)
         pod_footprint(blueprint.spec)
-        pod_constraints(blueprint.spec)
+        hash(pod_constraints(blueprint.spec))  # as the allocator will, in the one pass that serves every job
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # The CRD keeps most of a template unchecked, so any value can have any shape.
         return Problem("InvalidTemplate", f"spec.template.spec is not a valid pod spec: {error}")
