@@ -9,10 +9,10 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+from steadystep.contract.fitting import fit
 from steadystep.contract.goodput import BatchLimits
 from steadystep.contract.steptime import Timing, Timings
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.fitting import fit
 from steadystep_operator.allocation.forecasting import speeds
 from steadystep_operator.allocation.snapshot import (
     Constraints,

@@ -138,6 +138,28 @@ spec:
                       after a pause.
                     type: boolean
                     default: true
+                  adaptive:
+                    description: Let the job choose the batch that trains it fastest, from globalSize up. The run's length
+                      and the schedule then count progress, in steps' worth at globalSize. Immutable.
+                    type: object
+                    properties:
+                      maxGlobalSize:
+                        description: The largest batch to choose.
+                        type: integer
+                        maximum: 16777216
+                        minimum: 1
+                        format: int64
+                      scaling:
+                        description: How the learning rate follows the batch. By default AdamScale for Adam and its kin, and
+                          AdaScale for other optimizers.
+                        type: string
+                        enum:
+                        - AdaScale
+                        - AdamScale
+                        - Linear
+                        - SquareRoot
+                    required:
+                    - maxGlobalSize
                   dropLast:
                     description: Leave out the short step at the end of an epoch. Immutable.
                     type: boolean
@@ -395,6 +417,12 @@ spec:
                 <= self.batch.maxMicroSizeByProduct[product] * 1048576)'
               message: a product's limit would cut a step into over 1048576 micro-batches
               fieldPath: .batch.maxMicroSizeByProduct
+            - rule: '!has(self.batch.adaptive) || self.batch.adaptive.maxGlobalSize >= self.batch.globalSize'
+              message: maxGlobalSize must not be below globalSize
+              fieldPath: .batch.adaptive.maxGlobalSize
+            - rule: '!has(self.batch.adaptive) || (self.reproducibility != ''Bitwise'' && self.resizeStrategy != ''Recreate'')'
+              message: an adaptive batch goes with neither Bitwise nor Recreate
+              fieldPath: .batch.adaptive
             - rule: '!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize'
               message: dropLast would drop every sample, as data.samples is below globalSize
               fieldPath: .batch.dropLast
@@ -438,6 +466,10 @@ spec:
                 == oldSelf.batch.dropLast)
               message: batch.dropLast is immutable; to change it, create another job
               fieldPath: .batch.dropLast
+            - rule: has(self.batch.adaptive) == has(oldSelf.batch.adaptive) && (!has(self.batch.adaptive) || self.batch.adaptive
+                == oldSelf.batch.adaptive)
+              message: batch.adaptive is immutable; to change it, create another job
+              fieldPath: .batch.adaptive
             - rule: '!(oldSelf.reproducibility == ''Bitwise'') || has(self.batch.maxMicroSize) == has(oldSelf.batch.maxMicroSize)
                 && (!has(self.batch.maxMicroSize) || self.batch.maxMicroSize == oldSelf.batch.maxMicroSize)'
               message: batch.maxMicroSize is immutable under Bitwise, where it fixes how a step is cut
@@ -489,7 +521,8 @@ spec:
                 description: The same, for people.
                 type: string
               conditions:
-                description: Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, Suspended, Succeeded and Failed.
+                description: Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, Suspended, Succeeded
+                  and Failed.
                 type: array
                 items:
                   type: object
@@ -542,7 +575,7 @@ spec:
                 type: integer
                 format: int64
               totalSteps:
-                description: The length of the run.
+                description: The length of the run. Under an adaptive batch, a forecast until it ends.
                 type: integer
                 format: int64
               samples:
@@ -567,6 +600,82 @@ spec:
               loss:
                 description: The loss of the last step.
                 type: number
+              globalBatchSize:
+                description: The batch that an adaptive job has chosen.
+                type: integer
+                format: int64
+              noiseScale:
+                description: The gradient noise scale, in samples.
+                type: number
+              workLeft:
+                description: What is left of the run, in steps at globalSize.
+                type: number
+              secondsLeft:
+                description: The time that the rest will take at the present size.
+                type: integer
+                format: int64
+              stepTime:
+                description: The model of a step's time at any size.
+                type: object
+                properties:
+                  version:
+                    description: Of this format.
+                    type: integer
+                    default: 1
+                    format: int64
+                  passSeconds:
+                    description: Of a pass, whatever its size.
+                    type: number
+                    maximum: 1000000000000.0
+                    minimum: 0
+                  sampleSeconds:
+                    description: For each sample in it.
+                    type: number
+                    maximum: 1000000000000.0
+                    minimum: 1.0e-24
+                  withinNode:
+                    description: The gradients' exchange on one node.
+                    type: object
+                    properties:
+                      seconds:
+                        description: Between two workers.
+                        type: number
+                        default: 0
+                        maximum: 1000000000000.0
+                        minimum: 0
+                      secondsPerWorker:
+                        description: For each further one.
+                        type: number
+                        default: 0
+                        maximum: 1000000000000.0
+                        minimum: 0
+                    default: {}
+                  acrossNodes:
+                    description: The gradients' exchange on several.
+                    type: object
+                    properties:
+                      seconds:
+                        description: Between two workers.
+                        type: number
+                        default: 0
+                        maximum: 1000000000000.0
+                        minimum: 0
+                      secondsPerWorker:
+                        description: For each further one.
+                        type: number
+                        default: 0
+                        maximum: 1000000000000.0
+                        minimum: 0
+                    default: {}
+                  overlap:
+                    description: '1: the exchange follows the last pass. 10: it is nearly hidden in it.'
+                    type: number
+                    default: 1
+                    maximum: 10
+                    minimum: 1
+                required:
+                - passSeconds
+                - sampleSeconds
               lastCheckpoint:
                 description: The step of the newest whole checkpoint.
                 type: integer
@@ -596,7 +705,7 @@ spec:
                       - move
                       - reconfigure
                     afterStep:
-                      description: The last step at the old size.
+                      description: The last step at the old size. Unknown under Recreate.
                       type: integer
                       format: int64
                     fromWorldSize:
@@ -608,7 +717,8 @@ spec:
                       type: integer
                       format: int64
                     pauseSeconds:
-                      description: From the last step before to the first after, so with one step in it.
+                      description: From the last step before to the first after, so with one step in it. Under Recreate, from
+                        stopping the old pods until the new ones run.
                       type: number
                     time:
                       description: When the operator heard of it.
@@ -617,7 +727,6 @@ spec:
                   required:
                   - generation
                   - cause
-                  - afterStep
                   - fromWorldSize
                   - toWorldSize
                   - pauseSeconds

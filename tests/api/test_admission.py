@@ -42,6 +42,12 @@ WRONG = [
     ({"reproducibility": "Bitwise", "batch": {"globalSize": 8}}, "spec.batch.maxMicroSize", "required under Bitwise"),
     ({"batch": {"globalSize": 64, "dropLast": True}, "data": {"samples": 3}}, "spec.batch.dropLast", "every sample"),
     ({"resizeStrategy": "Recreate", "duration": {"epochs": 1}}, "spec.data.samples", "required with epochs"),
+    ({"batch": {"globalSize": 8, "adaptive": {"maxGlobalSize": 4}}}, "spec.batch.adaptive.maxGlobalSize", "below"),
+    (
+        {"batch": {"globalSize": 8, "maxMicroSize": 4, "adaptive": {"maxGlobalSize": 9}}, "reproducibility": "Bitwise"},
+        "spec.batch.adaptive",
+        "neither Bitwise nor Recreate",
+    ),
     ({"resizeStrategy": "Recreate", "gpusPerReplica": 7}, "spec.batch.globalSize", "a multiple of gpusPerReplica"),
     ({"checkpoint": {"path": "/runs"}}, "spec.checkpoint.path", "must be relative"),
     ({"checkpoint": {"path": "a/../../b"}}, "spec.checkpoint.path", "must be relative"),

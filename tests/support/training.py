@@ -28,6 +28,7 @@ class Lab:
 
     def job(self, script, batch, micro=None, **spec):
         spec["batch"] = {"globalSize": batch, "maxMicroSize": micro, "dropLast": spec.pop("dropLast", False)}
+        spec["batch"]["adaptive"] = spec.pop("adaptive", None)
         return job_file(self.folder, self._command, self._env(script), **spec)
 
     def start(self, script, batch, micro=None, resize=None, **spec):

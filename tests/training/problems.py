@@ -123,6 +123,49 @@ class FewTargets(Regression):
         return mean * counts.sum(), counts.sum()
 
 
+class KnownNoise(Regression):
+    """A sample's gradient is drawn from a known distribution, as the weights never move."""
+
+    mean, spread = torch.linspace(0.02, 0.2, 400).double(), torch.linspace(1.2, 0.1, 400).double()
+
+    def make_model(self):
+        self.gradients = (self.mean + self.spread * torch.randn(len(self.dataset), 400)).to(self.dtype)
+        return nn.Linear(400, 1, bias=False)
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0)
+
+    def loss(self, model, ids):
+        return model(self.gradients[ids]).mean() / 64
+
+
+class KnownNoiseInHalf(KnownNoise):
+    dtype = torch.float32
+
+
+class KnownNoiseUnderAdam(KnownNoise):
+    def make_optimizer(self):
+        return torch.optim.Adam(self.model.parameters(), lr=0, betas=(0.9, 0.99))
+
+
+class KnownNoiseByToken(KnownNoise):
+    def loss(self, model, ids):
+        tokens = ids % 4 + 1
+        return (model(self.gradients[ids]).squeeze(1) * tokens).sum(), tokens.sum()
+
+
+class NoisyRegression(Regression):
+    """As the fit nears its floor the gradient shrinks and its noise stays, so the noise scale grows."""
+
+    def make_model(self):
+        self.held_out = torch.randn(20000, 6, dtype=self.dtype)
+        self.targets = self.noisy_targets(self.inputs)
+        return super().make_model()
+
+    def noisy_targets(self, inputs):
+        return (inputs[:, 0] - inputs[:, 1]).tanh() + inputs[:, 2] / 2 + torch.randn(len(inputs)) / 2
+
+
 class AwkwardModel(nn.Module):
     def __init__(self):
         super().__init__()

@@ -95,6 +95,18 @@ RULES = (
         ),
     ),
     Rule(
+        "batch.adaptive.maxGlobalSize",
+        "maxGlobalSize must not be below globalSize",
+        "!has(self.batch.adaptive) || self.batch.adaptive.maxGlobalSize >= self.batch.globalSize",
+        lambda spec: not spec.batch.adaptive or spec.batch.adaptive.max_global_size >= spec.batch.global_size,
+    ),
+    Rule(
+        "batch.adaptive",
+        "an adaptive batch goes with neither Bitwise nor Recreate",
+        "!has(self.batch.adaptive) || (self.reproducibility != 'Bitwise' && self.resizeStrategy != 'Recreate')",
+        lambda spec: not spec.batch.adaptive or (spec.reproducibility != "Bitwise" and not spec.recreates),
+    ),
+    Rule(
         "batch.dropLast",
         "dropLast would drop every sample, as data.samples is below globalSize",
         "!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize",
@@ -157,6 +169,7 @@ IMMUTABLE = (
     Immutable("gpusPerReplica"),
     Immutable("batch.globalSize"),
     Immutable("batch.dropLast"),
+    Immutable("batch.adaptive"),
     Immutable(
         "batch.maxMicroSize",
         only_if="oldSelf.reproducibility == 'Bitwise'",

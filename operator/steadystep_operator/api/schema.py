@@ -41,6 +41,8 @@ def _convert(source: Schema, definitions: dict[str, Schema]) -> Schema:
         node["format"] = "int64"
     if node.get("maximum") == _MAX_INT64:
         del node["maximum"]  # the server holds bounds as floats, and this one overflows on its way back
+    if "const" in node:
+        del node["const"]  # a format's version, of which a later release may write another
     if "exclusiveMinimum" in node:
         node["minimum"], node["exclusiveMinimum"] = node["exclusiveMinimum"], True
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
+from steadystep.contract.steptime import StepTimeModel
 
 MAX_RESIZES = 20
 
@@ -25,10 +26,13 @@ class Condition(JsonModel):
 class ResizeRecord(JsonModel):
     generation: int = Field(description="The generation of workers that the resize began.")
     cause: Cause = Field(description="Why the job was resized.")
-    after_step: int = Field(description="The last step at the old size.")
+    after_step: int | None = Field(default=None, description="The last step at the old size. Unknown under Recreate.")
     from_world_size: int = Field(description="Worker processes before.")
     to_world_size: int = Field(description="Worker processes after.")
-    pause_seconds: float = Field(description="From the last step before to the first after, so with one step in it.")
+    pause_seconds: float = Field(
+        description="From the last step before to the first after, so with one step in it. "
+        "Under Recreate, from stopping the old pods until the new ones run."
+    )
     time: str = Field(description="When the operator heard of it.", json_schema_extra={"format": "date-time"})
 
 
@@ -38,7 +42,8 @@ class JobStatus(JsonModel):
     message: str | None = Field(default=None, description="The same, for people.")
     conditions: list[Condition] = Field(
         default_factory=list,
-        description="Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, Suspended, Succeeded and Failed.",
+        description="Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, Suspended, "
+        "Succeeded and Failed.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     observed_generation: int | None = Field(default=None, description="The metadata.generation that this describes.")
@@ -46,13 +51,20 @@ class JobStatus(JsonModel):
     selector: str | None = Field(default=None, description="The label selector of the job's pods.")
     world_size: int | None = Field(default=None, description="Worker processes in the group that trains.")
     step: int | None = Field(default=None, description="The last finished step.")
-    total_steps: int | None = Field(default=None, description="The length of the run.")
+    total_steps: int | None = Field(
+        default=None, description="The length of the run. Under an adaptive batch, a forecast until it ends."
+    )
     samples: int | None = Field(default=None, description="Samples trained on, up to the furthest step reached.")
     micro_batch_size: int | None = Field(default=None, description="The largest pass of any worker.")
     accumulation_steps: int | None = Field(default=None, description="The most passes that any worker makes in a step.")
     failures: int | None = Field(default=None, description="Failures of the script, counted against backoffLimit.")
     learning_rate: float | None = Field(default=None, description="The rate that the last step used.")
     loss: float | None = Field(default=None, description="The loss of the last step.")
+    global_batch_size: int | None = Field(default=None, description="The batch that an adaptive job has chosen.")
+    noise_scale: float | None = Field(default=None, description="The gradient noise scale, in samples.")
+    work_left: float | None = Field(default=None, description="What is left of the run, in steps at globalSize.")
+    seconds_left: int | None = Field(default=None, description="The time that the rest will take at the present size.")
+    step_time: StepTimeModel | None = Field(default=None, description="The model of a step's time at any size.")
     last_checkpoint: int | None = Field(default=None, description="The step of the newest whole checkpoint.")
     output_path: str | None = Field(default=None, description="The output folder, within the claim.")
     resizes: list[ResizeRecord] = Field(default_factory=list, description=f"The last {MAX_RESIZES} resizes.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from steadystep.contract import settings
+from steadystep.contract.goodput import BatchLimits
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName, SettingError
 from steadystep.contract.timeline import known_total_steps
@@ -25,6 +26,18 @@ MAX_NAME_LENGTH = 63  # a job's name is the value of a label
 _DNS_SUBDOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 _LABEL_KEY = rf"^({_DNS_SUBDOMAIN[1:-1]}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?$"
 _MAX_PRODUCTS = 32
+
+
+class Adaptive(ClosedModel):
+    max_global_size: int = Field(ge=1, le=settings.MAX_GLOBAL_BATCH_SIZE, description="The largest batch to choose.")
+    scaling: settings.ScalingRule | None = Field(
+        default=None,
+        description="How the learning rate follows the batch. By default AdamScale for Adam and its kin, "
+        "and AdaScale for other optimizers.",
+    )
+
+    def as_setting(self) -> settings.Adaptive:
+        return settings.Adaptive(max_global_batch_size=self.max_global_size, scaling=self.scaling)
 
 
 class Batch(ClosedModel):
@@ -50,6 +63,11 @@ class Batch(ClosedModel):
         default=True,
         description="Deal each step's samples by the workers' measured speeds, not evenly. "
         "An edit takes effect after a pause.",
+    )
+    adaptive: Adaptive | None = Field(
+        default=None,
+        description="Let the job choose the batch that trains it fastest, from globalSize up. The run's length and "
+        "the schedule then count progress, in steps' worth at globalSize. Immutable.",
     )
     drop_last: bool = Field(default=False, description="Leave out the short step at the end of an epoch. Immutable.")
 
@@ -211,7 +229,13 @@ class TrainingJobSpec(ClosedModel):
             steps=self.duration.steps,
             learning_rate=settings.LearningRate.model_validate(rate.model_dump()) if rate else None,
             reproducibility=self.reproducibility,
+            adaptive=self.batch.adaptive.as_setting() if self.batch.adaptive else None,
         )
+
+    def batch_limits(self) -> BatchLimits:
+        batch = self.batch
+        largest = batch.adaptive.max_global_size if batch.adaptive else batch.global_size
+        return BatchLimits(batch.global_size, largest, batch.max_micro_size)
 
     def checkpoint_policy(self) -> CheckpointPolicy:
         checkpoint = self.checkpoint

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from datetime import timedelta
 from enum import StrEnum
 from itertools import groupby
 from pathlib import Path
@@ -10,13 +11,17 @@ from typing import Annotated
 
 import typer
 import yaml
+from pydantic import ValidationError
 
 from steadystep.contract.env import full_step_plan, plan_env
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import Experiment
+from steadystep.contract.steptime import Placement
 from steadystep.contract.timeline import Timeline, known_total_steps
+from steadystep_operator.allocation.forecasting import speed
 from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.errors import UsageError
 from steadystep_operator.cli.frameworks import Framework, settings_for
@@ -35,6 +40,12 @@ class RankPlan(JsonModel):
     micro_batches: tuple[int, ...]
 
 
+class SizeForecast(JsonModel):
+    replicas: int
+    seconds_left_on_one_node: int
+    seconds_left_across_nodes: int
+
+
 class JobPlan(JsonModel):
     replicas: int
     world_size: int
@@ -44,6 +55,7 @@ class JobPlan(JsonModel):
     accumulation_steps: int
     ranks: list[RankPlan]
     env: dict[str, str]
+    forecasts: list[SizeForecast] | None = None
 
 
 def plan(
@@ -71,7 +83,7 @@ def plan(
 
     figures = plan_job(job, replicas)
     if output is Format.JSON:
-        print(json.dumps(figures.model_dump(), indent=2))
+        print(json.dumps(figures.model_dump(exclude=None if figures.forecasts else {"forecasts"}), indent=2))
     else:
         print("\n".join(_describe(job, figures)))
 
@@ -92,7 +104,29 @@ def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
             for rank, sizes in enumerate(batch.ranks)
         ],
         env=plan_env(experiment, replicas, workers, node_rank=0, exact=job.spec.recreates),
+        forecasts=_forecasts(job, replicas),
     )
+
+
+def _forecasts(job: TrainingJob, replicas: int) -> list[SizeForecast] | None:
+    """For a job that was read from a cluster with its status: at the size that it has, and at the planned one."""
+    try:
+        status = JobStatus.model_validate(job.status)
+    except ValidationError:
+        return None
+    if (model := status.step_time) is None or (work := status.work_left) is None:
+        return None
+
+    def seconds(size: int, nodes: int) -> int:
+        placement = Placement(size * job.spec.workers_per_replica, nodes)
+        return round(work / speed(model, placement, job.spec.batch_limits(), status.noise_scale or 0))
+
+    return [
+        SizeForecast(
+            replicas=size, seconds_left_on_one_node=seconds(size, 1), seconds_left_across_nodes=seconds(size, size)
+        )
+        for size in dict.fromkeys([status.replicas or replicas, replicas])
+    ]
 
 
 def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
@@ -101,6 +135,8 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
     yield f"Job            {job.metadata.name}"
     yield f"Size           {_count(figures.replicas, 'replica')} of {devices}: {_count(figures.world_size, 'worker')}"
     yield f"Global batch   {_count(figures.global_batch_size, 'sample')} in each step"
+    if adaptive := job.spec.batch.adaptive:
+        yield f"{'':<15}at first, then up to {adaptive.max_global_size}: the figures below are for the start"
     yield f"Accumulation   {figures.accumulation_steps}"
     yield f"Length         {_length(experiment)}"
     yield f"Learning rate  {_schedule(experiment, figures.warmup_steps)}"
@@ -112,6 +148,15 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
         passes = ", ".join(f"{len(list(equal))} of {size}" for size, equal in groupby(sizes))
         yield f"{ranks:<15}{sum(sizes):<15}{passes or 'none: idle'}"
     yield ""
+    if figures.forecasts:
+        yield f"{'Time left at':<15}{'On one node':<15}Across nodes"
+        for one in figures.forecasts:
+            near, far = (
+                timedelta(seconds=min(left, 10**13))
+                for left in (one.seconds_left_on_one_node, one.seconds_left_across_nodes)
+            )
+            yield f"{_count(one.replicas, 'replica'):<15}{near!s:<14} {far}"
+        yield ""
     yield "Environment of the first pod"
     yield from (f"  {name}={value}" for name, value in figures.env.items())
 

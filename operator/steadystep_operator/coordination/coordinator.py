@@ -33,10 +33,12 @@ class Coordinator:
         """`on_change` is called on the event loop with each piece of news: up to ten a second while a job trains."""
         self._on_change = on_change
         self._links: dict[str, AgentLink] = {}
+        self._domains: dict[str, tuple[str, ...]] = {}
 
     def observe(self, replicas: Iterable[Replica], roster: Roster) -> dict[str, Member]:
         """Connect to new replicas, forget those not listed, and return all in the order given (oldest first)."""
         members = {replica.name: self._member(replica, roster) for replica in replicas}
+        self._domains = {name: member.domain for name, member in members.items()}
         for name in self._links.keys() - members.keys():
             self._links.pop(name).close()
         return members
@@ -55,6 +57,7 @@ class Coordinator:
             halt=roster.halt,
             hold_after=roster.hold_after,
             max_micro_batch_size=roster.max_micro_batch_size,
+            nodes=len({self._domains[name] for name in roster.members}),
         )
         for link in self._links.values():
             link.send(generation)

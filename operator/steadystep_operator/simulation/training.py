@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from steadystep.contract.fitting import fit
 from steadystep.contract.goodput import Batch, choose_batch, gain, split_batch
 from steadystep.contract.steptime import Placement, StepTimeModel, Timing, Timings
-from steadystep_operator.allocation.fitting import fit
 from steadystep_operator.simulation.rules import PolicyName, Rules
 from steadystep_operator.simulation.workload import Submission
 

@@ -32,7 +32,7 @@ def summarize(reports: Sequence[Report]) -> Report:
 
 def as_termination_message(report: Report) -> bytes:
     """The report as JSON, cut down until the kubelet will keep it whole."""
-    report = report.model_copy(update={"notices": (), "storage_problem": None})
+    report = report.model_copy(update={"notices": (), "storage_problem": None, "drift": None})
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
         shorter = report.exit.model_copy(update={"message": report.exit.message[100:]})
         report = report.model_copy(update={"exit": shorter})

@@ -7,11 +7,10 @@ scale is in samples: the trace of the covariance of one sample's gradient, over 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from steadystep.contract.settings import ScalingRule
 from steadystep.contract.steptime import Placement, StepTimeModel, overlapped
-
-ScalingRule = Literal["AdaScale", "AdamScale", "Linear", "SquareRoot"]
 
 _WORTH_A_CHANGE = 1.05
 

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from steadystep.contract.model import JsonModel
-from steadystep.contract.settings import MAX_REPLICAS, MAX_WORKERS_PER_REPLICA, BatchSize
+from steadystep.contract.settings import MAX_GLOBAL_BATCH_SIZE, MAX_REPLICAS, MAX_WORKERS_PER_REPLICA, BatchSize
+from steadystep.contract.steptime import StepTimeModel
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 512 * 1024
@@ -66,6 +67,7 @@ class Generation(JsonModel):
     halt: bool = False  # checkpoint and leave, in place of training
     hold_after: Count | None = None  # from this step on, wait for the next generation
     max_micro_batch_size: BatchSize | None = None
+    nodes: int = Field(default=1, ge=1, le=MAX_REPLICAS)  # the machines that the seats are on
 
 
 class Stop(JsonModel):
@@ -83,6 +85,11 @@ class Progress(JsonModel):
     accumulation_steps: Count
     learning_rate: float | None = None
     loss: float | None = None
+    global_batch_size: Count | None = None  # if it is adaptive
+    noise_scale: float | None = Field(default=None, ge=0, le=MAX_GLOBAL_BATCH_SIZE * 2)
+    step_time: StepTimeModel | None = None
+    work_left: float | None = Field(default=None, ge=0, le=2**63)  # in steps at the base batch
+    seconds_left: Count | None = None
 
 
 class Resize(JsonModel):

@@ -20,6 +20,7 @@ _DEFINING = {
     "steps": "spec.duration.steps",
     "learning_rate": "spec.learningRate",
     "reproducibility": "spec.reproducibility",
+    "adaptive": "spec.batch.adaptive",
     "max_micro_batch_size": "spec.batch.maxMicroSize",
 }
 

@@ -24,7 +24,7 @@ class Schedule:
                 f"a decay of {self._decay_steps} steps is longer than the {remaining} that follow the warm-up",
             )
 
-    def rate_after(self, steps: int) -> float:
+    def rate_after(self, steps: float) -> float:
         """The rate that step `steps + 1` uses."""
         peak, final = self._settings.peak, self._settings.final
         if steps < self.warmup_steps:

@@ -16,6 +16,7 @@ MAX_WORKERS_PER_REPLICA = 64
 
 ScheduleName = Literal["Constant", "Linear", "Cosine", "WarmupStableDecay"]
 Reproducibility = Literal["Rounding", "Bitwise"]
+ScalingRule = Literal["AdaScale", "AdamScale", "Linear", "SquareRoot"]
 ResizeStrategy = Literal["InPlace", "Relaunch", "Recreate"]
 BatchSize = Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH_SIZE)]
 
@@ -38,6 +39,11 @@ class LearningRate(JsonModel):
     decay_steps: int | None = Field(default=None, ge=1)
 
 
+class Adaptive(JsonModel):
+    max_global_batch_size: BatchSize
+    scaling: ScalingRule | None = None  # None: the form of AdaScale that suits the optimizer
+
+
 class Experiment(JsonModel):
     global_batch_size: BatchSize
     max_micro_batch_size: BatchSize | None = None  # None: a worker takes its whole share in one pass
@@ -48,6 +54,7 @@ class Experiment(JsonModel):
     steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
     learning_rate: LearningRate | None = None
     reproducibility: Reproducibility = "Rounding"
+    adaptive: Adaptive | None = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -20,6 +20,13 @@ class StepRecord(JsonModel):
     world_size: int
     time: float
     skipped: SkipReason | None = None  # why the weights were not updated; absent if they were
+    # Only under an adaptive batch:
+    progress: float | None = None  # after this step, in steps at the base batch
+    global_batch_size: int | None = None
+    micro_batch_size: int | None = None
+    accumulation_steps: int | None = None
+    noise_scale: float | None = None
+    lr_factor: float | None = None  # what the schedule's rate was multiplied by, to give `lr`
 
     def to_line(self) -> str:
-        return self.model_dump_json(exclude=None if self.skipped else {"skipped"}) + "\n"
+        return self.model_dump_json(exclude={name for name, value in self if value is None} - {"loss"}) + "\n"

@@ -65,19 +65,21 @@ def _mean(old: Timing, new: Timing) -> Timing:
 class Link(JsonModel):
     """The time to exchange gradients over one kind of link, were nothing else going on."""
 
-    seconds: float = Field(default=0, ge=0, le=1e12)  # between two workers
-    seconds_per_worker: float = Field(default=0, ge=0, le=1e12)  # for each further one
+    seconds: float = Field(default=0, ge=0, le=1e12, description="Between two workers.")
+    seconds_per_worker: float = Field(default=0, ge=0, le=1e12, description="For each further one.")
 
 
 class StepTimeModel(JsonModel):
     """The model of Pollux (Qiao et al., OSDI 2021)."""
 
-    version: Literal[1] = 1
-    pass_seconds: float = Field(ge=0, le=1e12)  # whatever the size of the pass
-    sample_seconds: float = Field(ge=1e-24, le=1e12)
-    within_node: Link = Link()
-    across_nodes: Link = Link()
-    overlap: float = Field(default=1, ge=1, le=10)  # 1: the exchange follows the last pass; 10: nearly hidden in it
+    version: Literal[1] = Field(default=1, description="Of this format.")
+    pass_seconds: float = Field(ge=0, le=1e12, description="Of a pass, whatever its size.")
+    sample_seconds: float = Field(ge=1e-24, le=1e12, description="For each sample in it.")
+    within_node: Link = Field(default=Link(), description="The gradients' exchange on one node.")
+    across_nodes: Link = Field(default=Link(), description="The gradients' exchange on several.")
+    overlap: float = Field(
+        default=1, ge=1, le=10, description="1: the exchange follows the last pass. 10: it is nearly hidden in it."
+    )
 
     def compute_seconds(self, micro_batch_size: float) -> float:
         return self.pass_seconds + self.sample_seconds * micro_batch_size

@@ -29,7 +29,16 @@ class Timeline:
         short_step = 0 if experiment.drop_last else rest
         self._epoch_samples = full_steps * self._batch + short_step
         self.steps_per_epoch = full_steps + bool(short_step)
-        self.total_steps = experiment.steps or (experiment.epochs or 0) * self.steps_per_epoch
+        self.base_steps = experiment.steps or (experiment.epochs or 0) * self.steps_per_epoch
+        self.batch = min(self._batch, samples)  # of a full step
+
+    @property
+    def total_steps(self) -> int:
+        return self.base_steps
+
+    def progress_after(self, steps: int) -> float:
+        """Where the schedule stands."""
+        return steps
 
     def span(self, step: int) -> StepSpan:
         epochs_done, index = divmod(step - 1, self.steps_per_epoch)

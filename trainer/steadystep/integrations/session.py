@@ -228,6 +228,8 @@ class Session:
 def _check_job(options: Options, place: Place) -> None:
     if options.experiment.bitwise:
         raise Refusal("spec.reproducibility: Bitwise needs the loop of steadystep.Run, not a framework's.")
+    if options.experiment.adaptive:
+        raise Refusal("spec.batch.adaptive: an adaptive batch needs the loop of steadystep.Run, not a framework's.")
     if (launched := int(os.environ.get("WORLD_SIZE", place.world_size))) != place.world_size:
         raise Refusal(
             f"{launched} processes were launched, but the framework sees {place.world_size}: each would train alone. "

@@ -4,6 +4,7 @@ import torch
 
 from steadystep.contract.messages import Generation
 from steadystep.contract.steplog import StepRecord
+from steadystep.contract.steptime import Placement
 from steadystep.training.errors import Fenced, GroupBroken
 from steadystep.training.group import Group
 from steadystep.training.membership import Membership
@@ -18,7 +19,7 @@ class Course:
 
     def __init__(self, subject: Subject, reporter: Reporter, device: torch.device) -> None:
         """`device` is that of the tensors which the group will carry."""
-        self._state, self._total_steps = subject.state, subject.timeline.total_steps
+        self._state, self._timeline = subject.state, subject.timeline
         self._reporter, self._link = reporter, reporter.link
         folder = subject.options.output_dir
         self._output = Output(folder, subject.options, subject.state, reporter) if folder else None
@@ -48,7 +49,7 @@ class Course:
                     if missed := membership.join(self._tally, holds_gradient):
                         self.catching_up = True
                         return missed
-                elif membership.concluding or self._state.step >= self._total_steps:
+                elif membership.concluding or self._state.step >= self._timeline.total_steps:
                     self._finish(group)
                     return None
                 elif generation.halt:
@@ -70,7 +71,11 @@ class Course:
     def record(self, record: StepRecord, tally: Tally) -> None:
         self._tally = tally
         self._state.recent_lines.append((record.step, record.to_line()))
-        self._reporter.step_finished(record, tally, self.generation, is_main=self.is_main)
+        placement = Placement(tally.world_size, self.generation.nodes)
+        self._state.stopwatch.step_finished(tally, self.generation.number, placement)
+        if self.is_main:
+            self._reporter.progressed(record, tally, self._state.stopwatch.model, placement)
+        self._reporter.step_finished(record, self.generation, is_main=self.is_main)
         if self.is_main and self._output:
             try:
                 self._output.write_log()
@@ -80,7 +85,7 @@ class Course:
     def after_body(self, tally: Tally) -> None:
         membership, caught_up = self.membership, self.catching_up
         self.catching_up = False
-        if self._state.step >= self._total_steps:
+        if self._state.step >= self._timeline.total_steps:
             return
         stop = tally.stopping and not caught_up
         # One stop is often the first of many, so it is worth a checkpoint even if the others stay.

@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from steadystep.contract import env
 from steadystep.contract.steplog import StepRecord
 from steadystep.training.course import Course
@@ -65,7 +63,7 @@ class Loop:
     def _next_tally(self) -> Tally | None:
         while isinstance(turn := self._next_turn(), Group):
             try:
-                if not (tally := self._stepper.compute(turn)).redo:
+                if not (tally := self._stepper.compute(turn, self._course.generation.nodes)).redo:
                     return tally
             except GroupBroken as fault:
                 self._course.membership.drop_group(fault)
@@ -85,8 +83,7 @@ class Loop:
             self._reporter.warn("SettingsOverridden", f"The job's settings win over {', '.join(options.overridden)}.")
         if not options.output_dir:
             self._reporter.warn("NoOutput", "No output_dir is set, so no log, checkpoint or model is saved.")
-        layers = self._recipe.model.modules()
-        causes = ["BatchNorm"] if any(isinstance(layer, _BatchNorm) and layer.training for layer in layers) else []
+        causes = ["BatchNorm"] if self._stepper.has_batch_norm else []
         causes += ["dropout or other randomness"] if self._stepper.drew_random_numbers else []
         if causes and not options.experiment.bitwise:
             self._reporter.warn(

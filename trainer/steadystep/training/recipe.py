@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from steadystep.contract.timeline import Timeline
+from steadystep.training.adapting import Adapter
 from steadystep.training.device import Placement
 from steadystep.training.loading import Fetcher
 from steadystep.training.options import Options
@@ -34,3 +35,4 @@ class Recipe(Subject):
     placement: Placement
     updater: Updater
     loader_workers: int
+    adapter: Adapter | None

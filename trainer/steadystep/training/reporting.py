@@ -4,8 +4,10 @@ import hashlib
 import logging
 import time
 
+from steadystep.contract.goodput import split_batch
 from steadystep.contract.messages import MAX_RECENT, MAX_TEXT, Generation, LastStep, Notice, Progress, Resize
 from steadystep.contract.steplog import StepRecord
+from steadystep.contract.steptime import Placement, StepTimeModel
 from steadystep.contract.timeline import Timeline
 from steadystep.training.link import Link
 from steadystep.training.vote import Tally
@@ -25,6 +27,7 @@ class Reporter:
         self._notices = 0
         self._warned_of: set[str] = set()
         self._members = ""
+        self._micro_limit: int | None = None
 
     def warn(self, reason: str, message: str) -> None:
         """Goes to the worker's log, and on a cluster to the job's events."""
@@ -60,13 +63,11 @@ class Reporter:
     def resumed(self, step: int, world_size: int) -> None:
         self.link.update(progress=self._progress(step, world_size, 0, 0))
 
-    def step_finished(self, record: StepRecord, tally: Tally, generation: Generation, *, is_main: bool) -> None:
+    def step_finished(self, record: StepRecord, generation: Generation, *, is_main: bool) -> None:
         now, before = time.monotonic(), self.link.last_step
         self.link.last_step = LastStep(time=now, members=self._members, world_size=record.world_size)
         if not is_main:
             return
-        progress = self._progress(record.step, record.world_size, tally.micro_batch_size, tally.accumulation_steps)
-        self.link.update(progress=progress.model_copy(update={"learning_rate": record.lr, "loss": record.loss}))
         if before and before.cause and before.members != self._members:
             resize = Resize(
                 generation=generation.number,
@@ -80,6 +81,25 @@ class Reporter:
         if record.skipped:
             reason, what = _SKIPPED[record.skipped]
             self.warn_once(reason, f"Step {record.step} {what}. The step log marks every such step as skipped.")
+
+    def progressed(self, record: StepRecord, tally: Tally, model: StepTimeModel | None, placement: Placement) -> None:
+        timeline = self._timeline
+        figures: dict[str, object] = {
+            "learning_rate": record.lr,
+            "loss": record.loss,
+            "global_batch_size": record.global_batch_size,
+            "noise_scale": tally.noise_scale,
+            "step_time": model,
+            "work_left": float(timeline.base_steps - timeline.progress_after(record.step)),
+        }
+        if tally.samples >= timeline.batch:  # an epoch's short step says nothing of the limit
+            self._micro_limit = tally.micro_batch_size if tally.accumulation_steps > 1 else None
+        if model:
+            _, micro_size, passes = split_batch(timeline.batch, placement.workers, self._micro_limit)
+            seconds = model.step_seconds(placement, micro_size, passes) * (timeline.total_steps - record.step)
+            figures["seconds_left"] = min(round(seconds), 2**62)
+        progress = self._progress(record.step, record.world_size, tally.micro_batch_size, tally.accumulation_steps)
+        self.link.update(progress=progress.model_copy(update=figures))
 
     def _progress(self, step: int, world_size: int, micro_batch_size: int, accumulation_steps: int) -> Progress:
         return Progress(

@@ -14,6 +14,7 @@ from torch import nn
 from steadystep.contract import env
 from steadystep.contract.settings import Reproducibility
 from steadystep.contract.timeline import Timeline
+from steadystep.training.adapting import Adapter
 from steadystep.training.device import Placement, Precision, choose_device, pin_arithmetic
 from steadystep.training.errors import Refusal
 from steadystep.training.evaluation import MetricFunction, evaluate
@@ -87,15 +88,17 @@ class Run:
             samples = dataset_length(dataset)
             options = resolve_options(arguments, output_dir, samples)
             experiment, extras = options.experiment, state or {}
-            timeline = Timeline(experiment, samples)
+            adapter = Adapter(experiment, samples, optimizer) if experiment.adaptive else None
+            timeline = adapter.timeline if adapter else Timeline(experiment, samples)
             if options.output_dir and env.AGENT not in os.environ:  # in a job, one odd joiner must not fail it
                 check_folder(options.output_dir, experiment)
             if experiment.bitwise:
                 pin_arithmetic()
             placement = Placement(model, choose_device(model), precision)
             placement.move(model, optimizer, extras.values())
-            built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.total_steps)
+            built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
             updater = Updater(optimizer, built, max_grad_norm, placement)
+            parts = updater.stateful_parts | ({"adaptive batch": timeline} if adapter else {})
             self._recipe = Recipe(
                 options=options,
                 timeline=timeline,
@@ -105,8 +108,9 @@ class Run:
                 fetcher=Fetcher(dataset, collate_fn, experiment.seed),
                 placement=placement,
                 updater=updater,
-                state=TrainingState(model, optimizer, updater.stateful_parts, extras),
+                state=TrainingState(model, optimizer, parts, extras),
                 loader_workers=loader_processes(loader_workers, placement.device),
+                adapter=adapter,
             )
 
     @property

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from steadystep.contract.noise import NoiseScale
 from steadystep.training.errors import Refusal
 from steadystep.training.plain_state import plain
+from steadystep.training.stopwatch import Stopwatch
 
 Snapshot = dict[str, Any]
 
@@ -31,6 +33,7 @@ class TrainingState:
         self._other_parameters = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
         self.parameters: list[nn.Parameter] = self._model_parameters + self._other_parameters
         self.step = 0
+        self.noise, self.stopwatch = NoiseScale(), Stopwatch()
         self.is_current = False  # whether this is the job's state, not just what the script built
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
@@ -40,6 +43,8 @@ class TrainingState:
         others = [parameter.data for parameter in self._other_parameters]
         return {
             "step": self.step,
+            "noise": self.noise.state_dict(),
+            "stopwatch": self.stopwatch.state_dict(),
             "trainable": [parameter.requires_grad for parameter in self.parameters],
             "other_parameters": plain(others, "parameters", copy_tensors=copy_tensors),
             "parts": {name: plain(p.state_dict(), name, copy_tensors=copy_tensors) for name, p in self._parts.items()},
@@ -62,6 +67,8 @@ class TrainingState:
             parameter.data.copy_(value)
         for parameter, trainable in zip(self.parameters, snapshot["trainable"], strict=True):
             parameter.requires_grad_(trainable)
+        self.noise.load_state_dict(snapshot["noise"])
+        self.stopwatch.load_state_dict(snapshot["stopwatch"])
         self.step = snapshot["step"]
 
     def layout(self) -> list[str]:

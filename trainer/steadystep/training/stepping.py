@@ -2,17 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from steadystep.contract.balance import Balancer, Speeds
-from steadystep.contract.batch import BatchPlan, cut_share, plan_batch
+from steadystep.contract.batch import BatchPlan
+from steadystep.contract.noise import Measurement
 from steadystep.contract.order import derive_seed
 from steadystep.contract.steplog import StepRecord
+from steadystep.contract.steptime import Placement
+from steadystep.training.dealing import Deal
 from steadystep.training.errors import GroupBroken, Refusal
+from steadystep.training.gradient_norms import GradientNorms, add_up
 from steadystep.training.group import Group
 from steadystep.training.loading import Loader, MicroBatch, Request
 from steadystep.training.losses import as_sum_and_count
@@ -27,6 +33,14 @@ from steadystep.training.vote import Action, Ballot, Intent, Loss, Tally, hold_v
 
 LossFunction = Callable[[Any, Any], Any]
 
+_NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 16, 4  # steps between two that measure the noise
+
+
+class _Passes(NamedTuple):
+    losses: list[Loss]
+    indexes: list[int]
+    squares: list[float]
+
 
 class Stepper:
     def __init__(self, recipe: Recipe, loss_fn: LossFunction, loader: Loader, reporter: Reporter) -> None:
@@ -36,11 +50,14 @@ class Stepper:
         self._buffers = Buffers(recipe.model)
         self._trainable: list[nn.Parameter] = []
         self._reduction = self._new_reduction()
-        self._aimed_at: tuple[object, ...] | None = None
+        self._aimed_at: tuple[int, Deal] | None = None
         self.job_limit = self._experiment.max_micro_batch_size
         self._device_limit = None if self._experiment.bitwise else recipe.options.job.device_micro_batch_size
         self._memory_limit: int | None = None  # found by running out of it
         self._balanced: tuple[Group, Balancer] | None = None
+        self._norms = GradientNorms(recipe.updater.optimizer)
+        self._noise_interval = _ADAPTIVE_NOISE_INTERVAL if recipe.adapter else _NOISE_INTERVAL
+        self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in recipe.model.modules())
         self.holds_gradient = False  # the whole gradient of the next step, which a peer may have applied
         self.drew_random_numbers: bool | None = None  # in its first pass
 
@@ -49,7 +66,8 @@ class Stepper:
         compiled = self._recipe.placement.compiled
         if self._device.type == "cpu" and not compiled:
             return
-        size = len(self._passes(self._plan(1, world_size, None), rank=0)[0])
+        deal = self._deal(0, world_size, None)
+        size = len(deal.passes(1, deal.plan(deal.batch))[0])
         # A second size makes torch.compile treat the batch as variable now, and not at the first resize.
         sizes = (max(size, 3), max(size, 3) - 1) if compiled else (size,)
         self._buffers.remember()
@@ -61,21 +79,22 @@ class Stepper:
                     torch.autograd.backward(total)
         self._undo()
 
-    def compute(self, group: Group) -> Tally:
+    def compute(self, group: Group, nodes: int) -> Tally:
         """Compute and reduce the next step's gradient. Raises GroupBroken, after which the step can be tried again."""
         if self.holds_gradient:
             self._undo()
         step = self._state.step + 1
         balancer = self._balancer_of(group)
-        plan = self._plan(step, group.size, balancer.speeds)
-        passes = self._passes(plan, group.rank)
+        deal = self._deal(group.rank, group.size, balancer.speeds)
+        plan = deal.plan(self._recipe.timeline.span(step).size)
+        passes = deal.passes(step, plan)
         try:
             intent = Intent(group, Action.STEP, self._state.step)
-            self._begin(step, group, plan, balancer.speeds)
+            self._begin(step, group, plan, deal)
             started = time.perf_counter()
-            losses, indexes, out_of_memory = self._make_passes(step, passes)
+            made = self._make_passes(step, passes)
             seconds = time.perf_counter() - started
-            if out_of_memory:
+            if made is None:
                 self._halve(step, passes)
             intent.check()
             used = self._reduction.finish()
@@ -84,42 +103,72 @@ class Stepper:
             raise
         self._buffers.restore()  # until the vote is known, the state is that of the last finished step
         self.holds_gradient = True
-        link, sizes = self._reporter.link, [len(offsets) for offsets in passes]
-        heard = link.generation.number if link.generation else 0
-        ballot = Ballot(heard, link.stopping, out_of_memory, seconds, sizes, losses, used, indexes)
+        link, (losses, indexes, squares) = self._reporter.link, made or _Passes([], [], [])
+        ballot = Ballot(
+            generation=link.generation.number if link.generation else 0,
+            stopping=link.stopping,
+            out_of_memory=made is None,
+            seconds=seconds,
+            micro_sizes=[len(offsets) for offsets in deal.usual_passes(plan)],
+            losses=losses,
+            used=used,
+            indexes=indexes,
+            squares=squares,
+            noise_scale=self._state.noise.value,
+            next_batch=self._batch_after(step, Placement(group.size, nodes)) if group.rank == 0 else 0,
+        )
         tally = hold_vote(group, ballot, plan)
         if self._recipe.options.job.balance and not tally.redo:
-            balancer.observe(plan.shares, tally.seconds, lambda speeds: self._plan(1, group.size, speeds))
+            balancer.observe(plan.shares, tally.seconds, lambda speeds: replace(deal, speeds=speeds).plan(deal.batch))
         return tally
 
     def apply(self, tally: Tally) -> StepRecord:
         step, updater = self._state.step + 1, self._recipe.updater
-        span, rate = self._recipe.timeline.span(step), updater.learning_rate
+        timeline, adapter = self._recipe.timeline, self._recipe.adapter
+        span, progress = timeline.span(step), timeline.progress_after(step - 1)
         self._reduction.install(tally.used)
+        if tally.measured_passes > 1:
+            whole = self._norms.of_step() / self._gradient_factor(step) ** 2
+            self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
         # The optimizer and the loop's body draw the same numbers on every worker, at any size.
         seed_generators(derive_seed("update", self._experiment.seed, step), self._device)
-        skipped = updater.update(span.size / tally.count if tally.count else None)
+        with adapter.scaled_optimizer(tally) if adapter else contextlib.nullcontext():
+            rate = updater.learning_rate
+            skipped = updater.update(span.size / tally.count if tally.count else None)
         if skipped == "overflow":
             self._buffers.restore()
         self._state.step, self.holds_gradient = step, False
-        return tally.as_record(step, span.epoch, rate, skipped)
+        record = tally.as_record(step, span.epoch, rate, skipped)
+        if adapter:
+            record = adapter.advance(record, tally)
+        updater.move_schedule(progress, timeline.progress_after(step))
+        return record
 
-    def _begin(self, step: int, group: Group, plan: BatchPlan, speeds: Speeds) -> None:
+    def _batch_after(self, step: int, placement: Placement) -> int:
+        if (adapter := self._recipe.adapter) is None:
+            return 0
+        limit = min(filter(None, (self.job_limit, self._memory_limit)), default=None)
+        return adapter.batch_after(step, self._state.noise.value, self._state.stopwatch.model, placement, limit)
+
+    def _gradient_factor(self, step: int) -> float:
+        """Dividing by the step's samples is right for means. For counts, `apply` corrects it once they are known."""
+        return self._recipe.updater.loss_scale / self._recipe.timeline.span(step).size
+
+    def _begin(self, step: int, group: Group, plan: BatchPlan, deal: Deal) -> None:
         if list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]:
             self._reduction.discard()
             self._reduction = self._new_reduction()
         self._clear_gradients()
         self._buffers.remember()
         self._reduction.begin(group, plan)
-        place = (group.rank, group.size, speeds, self.job_limit, self._memory_limit)
-        if self._aimed_at != (step, *place):
-            self._loader.aim(self._requests(step, group.rank, group.size, speeds))
-        self._aimed_at = (step + 1, *place)
+        if self._aimed_at != (step, deal):
+            self._loader.aim(deal.requests(self._recipe.timeline, step))
+        self._aimed_at = step + 1, deal
 
-    def _make_passes(self, step: int, passes: list[range]) -> tuple[list[Loss], list[int], bool]:
-        # Dividing by the step's samples is right for means. For counts, `apply` corrects it once they are known.
-        factor = self._recipe.updater.loss_scale / self._recipe.timeline.span(step).size
-        sums, indexes = [], list[int]()
+    def _make_passes(self, step: int, passes: list[range]) -> _Passes | None:
+        """None if memory ran out."""
+        factor, measures = self._gradient_factor(step), step % self._noise_interval == 0
+        sums, indexes, norms = [], list[int](), []
         if not passes:
             self._loader.take()
         try:
@@ -127,12 +176,16 @@ class Stepper:
                 micro_batch = self._loader.take()
                 seed_generators(derive_seed("pass", self._experiment.seed, step, offsets.start), self._device)
                 total, count = self._forward(micro_batch)
-                self._reduction.backward(total.double() * factor, last=offsets is passes[-1])
+                with self._norms.of_backward() if measures and count else contextlib.nullcontext() as parts:
+                    self._reduction.backward(total.double() * factor, last=offsets is passes[-1])
+                if parts is not None:
+                    norms.append((parts, count))
                 sums.append((total.detach(), count))
                 indexes += micro_batch.indexes
         except torch.OutOfMemoryError:
-            return [], [], True
-        return [(total.item(), count) for total, count in sums], indexes, False
+            return None
+        squares = [add_up(parts) / factor**2 / count for parts, count in norms]
+        return _Passes([(total.item(), count) for total, count in sums], indexes, squares)
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
         placement = self._recipe.placement
@@ -177,20 +230,17 @@ class Stepper:
             self._balanced = group, Balancer(group.size)
         return self._balanced[1]
 
-    def _plan(self, step: int, world_size: int, speeds: Speeds) -> BatchPlan:
-        size = self._recipe.timeline.span(step).size
-        return plan_batch(size, world_size, self.job_limit, fixed_cuts=self._experiment.bitwise, speeds=speeds)
-
-    def _passes(self, plan: BatchPlan, rank: int) -> list[range]:
-        passes = plan.micro_batches(rank)
-        if not passes or not (self._device_limit or self._memory_limit):
-            return passes
-        limit = min(filter(None, (self._device_limit or self.job_limit, self._memory_limit)))
-        return cut_share(range(passes[0].start, passes[-1].stop), limit)
-
-    def _requests(self, first_step: int, rank: int, world_size: int, speeds: Speeds) -> Iterator[Request]:
-        timeline = self._recipe.timeline
-        for step in range(first_step, timeline.total_steps + 1):
-            span = timeline.span(step)
-            for offsets in self._passes(self._plan(step, world_size, speeds), rank) or [range(0)]:
-                yield Request.within(span, offsets)
+    def _deal(self, rank: int, world_size: int, speeds: Speeds) -> Deal:
+        bitwise, limits = self._experiment.bitwise, (self._device_limit or self.job_limit, self._memory_limit)
+        # Splitting a pass would change the bits, or what BatchNorm computes. An adaptive run has to know the noise.
+        may_split = not bitwise and (self._experiment.adaptive is not None or not self.has_batch_norm)
+        return Deal(
+            rank=rank,
+            world_size=world_size,
+            batch=self._recipe.timeline.batch,
+            job_limit=self.job_limit,
+            own_limit=min(filter(None, limits)) if self._device_limit or self._memory_limit else None,
+            fixed_cuts=bitwise,
+            speeds=speeds,
+            splits_every=self._noise_interval if may_split else None,
+        )

@@ -26,25 +26,31 @@ class JobSchedule:
         if not rates[0] and any(rates):
             raise Refusal("The first parameter group has a learning rate of 0, so the others have no ratio to it.")
         self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
-        self.load_state_dict({"steps": 0})
+        self.move_to(0)
 
     def step(self) -> None:
-        self.load_state_dict({"steps": self._steps + 1})
+        self.move_to(self._steps + 1)
 
     def get_last_lr(self) -> list[float]:
         return [float(group["lr"]) for group in self._optimizer.param_groups]
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, float]:
         return {"steps": self._steps}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._steps = state["steps"]
-        rate = self._schedule.rate_after(self._steps)
-        for group, ratio in zip(self._optimizer.param_groups, self._ratios, strict=True):
-            if isinstance(group.get("lr"), torch.Tensor):
-                group["lr"].fill_(rate * ratio)
-            else:
-                group["lr"] = rate * ratio
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.move_to(state["steps"])
+
+    def move_to(self, steps: float) -> None:
+        self._steps: float = steps
+        set_rates(self._optimizer, [self._schedule.rate_after(steps) * ratio for ratio in self._ratios])
+
+
+def set_rates(optimizer: Optimizer, rates: list[float]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if isinstance(group.get("lr"), torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
 
 
 def build_scheduler(
@@ -87,7 +93,7 @@ class Updater:
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._scheduler = scheduler
         self._max_grad_norm = max_grad_norm
         self._device = placement.device
@@ -97,12 +103,12 @@ class Updater:
     def stateful_parts(self) -> dict[str, Any]:
         """In the order in which they must be loaded: the scheduler has the last word on the rate."""
         scaler = self._scaler if self._scaler.is_enabled() else None
-        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler, "loss_scale": scaler}
+        parts = {"optimizer": self.optimizer, "scheduler": self._scheduler, "loss_scale": scaler}
         return {name: part for name, part in parts.items() if part is not None}
 
     @property
     def learning_rate(self) -> float:
-        return learning_rate(self._optimizer)
+        return learning_rate(self.optimizer)
 
     @property
     def loss_scale(self) -> float:
@@ -110,23 +116,28 @@ class Updater:
 
     def update(self, correction: float | None) -> SkipReason | None:
         """Apply the gradient times `correction`; None means that there is nothing to apply."""
-        skipped = "no-targets" if correction is None else self._step_optimizer(correction)
-        if self._scheduler:
-            step_scheduler(self._scheduler)
-        return skipped
+        return "no-targets" if correction is None else self._step_optimizer(correction)
+
+    def move_schedule(self, before: float, after: float) -> None:
+        """Both in steps of progress."""
+        if isinstance(self._scheduler, JobSchedule):
+            self._scheduler.move_to(after)
+        elif self._scheduler:
+            for _ in range(int(before), int(after)):
+                step_scheduler(self._scheduler)
 
     def _step_optimizer(self, correction: float) -> SkipReason | None:
-        parameters = [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         if not parameters:
             raise Refusal("The loss does not depend on any parameter that the optimizer trains.")
         if correction != 1:
             torch._foreach_mul_([parameter.grad for parameter in parameters], correction)
         scale = self.loss_scale
         self._scaler.scale(torch.zeros((), device=self._device))  # the scaler sets itself up on first use
-        self._scaler.unscale_(self._optimizer)
+        self._scaler.unscale_(self.optimizer)
         if self._max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
         # An overflow on one worker is in everyone's sum, so all skip the same updates.
-        self._scaler.step(self._optimizer)
+        self._scaler.step(self.optimizer)
         self._scaler.update()
         return "overflow" if self.loss_scale < scale else None

@@ -69,6 +69,10 @@ class Ballot:
     losses: Sequence[Loss]  # one for each pass
     used: Sequence[bool]  # for each trainable parameter, whether it got a gradient
     indexes: Sequence[int]
+    squares: Sequence[float] = ()  # in a step that measures the noise: each pass's squared gradient norm over its count
+    # The main worker's word holds for all: two kinds of device might not agree on these to the last bit.
+    noise_scale: float | None = None
+    next_batch: int = 0
 
 
 class Tally(BaseModel):
@@ -88,6 +92,10 @@ class Tally(BaseModel):
     seconds: tuple[float, ...]  # by rank
     samples: int
     data_digest: str
+    squares: float
+    measured_passes: int
+    noise_scale: float | None
+    next_batch: int
 
     def as_record(self, step: int, epoch: int, rate: float, skipped: SkipReason | None) -> StepRecord:
         loss = self.loss_sum / self.count if self.count else math.nan
@@ -105,20 +113,24 @@ class Tally(BaseModel):
 
 
 def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
-    header = [
-        ballot.generation,
-        ballot.stopping,
-        ballot.out_of_memory,
-        max(ballot.micro_sizes, default=0),
-        len(ballot.micro_sizes),
-        ballot.seconds,
-        len(ballot.indexes),
-    ]
+    header = {
+        "generation": ballot.generation,
+        "stopping": ballot.stopping,
+        "out_of_memory": ballot.out_of_memory,
+        "micro_size": max(ballot.micro_sizes, default=0),
+        "passes": len(ballot.micro_sizes),
+        "seconds": ballot.seconds,
+        "samples": len(ballot.indexes),
+        "squares": sum(ballot.squares),
+        "measured_passes": len(ballot.squares),
+        "noise_scale": math.nan if ballot.noise_scale is None else ballot.noise_scale,
+        "next_batch": ballot.next_batch,
+    }
     # Losses travel pass by pass, so that their exact sum is the same however the passes were dealt.
     slots = plan.accumulation_steps
     losses = ballot.losses if len(ballot.losses) <= slots else [sum_losses(ballot.losses)]
     fields: list[tuple[Sequence[float], int]] = [
-        (header, len(header)),
+        (list(header.values()), len(header)),
         ([value for loss in losses for value in loss], 2 * slots),
         (ballot.used, len(ballot.used)),
         (ballot.indexes, max(plan.shares)),
@@ -127,22 +139,28 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
     rows = group.gather(torch.from_numpy(np.array(row, dtype=np.float64))).numpy()
     headers, all_losses, used, indexes = np.split(rows, np.cumsum([width for _, width in fields[:-1]]), axis=1)
 
-    _, stopping, redo, micro_batch_size, passes, _, _ = map(int, headers.max(axis=0))
-    fetched = [int(index) for own, count in zip(indexes, headers[:, -1], strict=True) for index in own[: int(count)]]
+    by_rank = dict(zip(header, headers.T.tolist(), strict=True))
+    fetched = [
+        int(index) for own, count in zip(indexes, by_rank["samples"], strict=True) for index in own[: int(count)]
+    ]
     loss_sum, count = sum_losses(all_losses.reshape(-1, 2).tolist())
     return Tally(
-        generation=int(headers[:, 0].min()),
-        stopping=bool(stopping),
-        redo=bool(redo),
+        generation=int(min(by_rank["generation"])),
+        stopping=any(by_rank["stopping"]),
+        redo=any(by_rank["out_of_memory"]),
         world_size=group.size,
-        micro_batch_size=micro_batch_size,
-        accumulation_steps=passes,
+        micro_batch_size=int(max(by_rank["micro_size"])),
+        accumulation_steps=int(max(by_rank["passes"])),
         loss_sum=loss_sum,
         count=count,
         used=used.any(axis=0).tolist(),
-        seconds=headers[:, -2].tolist(),
+        seconds=by_rank["seconds"],
         samples=len(fetched),
         data_digest=data_digest(fetched),
+        squares=sum(by_rank["squares"]),
+        measured_passes=int(sum(by_rank["measured_passes"])),
+        noise_scale=None if math.isnan(by_rank["noise_scale"][0]) else by_rank["noise_scale"][0],
+        next_batch=int(by_rank["next_batch"][0]),
     )
 
 

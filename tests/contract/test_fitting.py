@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadystep.contract.fitting import fit
 from steadystep.contract.steptime import Link, Placement, StepTimeModel, Timing, Timings
-from steadystep_operator.allocation.fitting import fit
 
 TRUTH = StepTimeModel(
     pass_seconds=0.05,

@@ -1,0 +1,59 @@
+"""Squared gradient norms for the noise scale. They are only read: no gradient is changed or copied."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+_FLOOR = 1e-3  # of a tensor's mean second moment: a weight that has hardly had a gradient must not drown the rest
+
+
+def is_adam_like(optimizer: torch.optim.Optimizer) -> bool:
+    return "betas" in optimizer.defaults and "eps" in optimizer.defaults
+
+
+class GradientNorms:
+    """Under Adam and its kin, of the gradient as that optimizer scales it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    @contextlib.contextmanager
+    def of_backward(self) -> Iterator[list[torch.Tensor]]:
+        """Yields a list that gets the parts of the squared norm of this backward pass alone."""
+        parts: list[torch.Tensor] = []
+
+        def note(parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                parts.append(self._square(parameter, group, gradient))
+
+        with contextlib.ExitStack() as hooks:
+            for parameter, group in self._trained():
+                hooks.callback(parameter.register_hook(functools.partial(note, parameter, group)).remove)
+            yield parts
+
+    def of_step(self) -> float:
+        return add_up([self._square(p, group, p.grad) for p, group in self._trained() if p.grad is not None])
+
+    def _trained(self) -> Iterator[tuple[nn.Parameter, dict[str, object]]]:
+        return ((p, group) for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad)
+
+    def _square(self, parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor) -> torch.Tensor:
+        wide = torch.promote_types(gradient.dtype, torch.float32)
+        state = self._optimizer.state.get(parameter, {})
+        second, betas = state.get("exp_avg_sq"), group.get("betas")
+        if isinstance(second, torch.Tensor) and second.shape == gradient.shape and isinstance(betas, Sequence):
+            second = second.to(wide)
+            gradient = second.clamp(min=second.mean() * _FLOOR + 1e-16).rsqrt_().mul_(gradient)
+            weight: float = 1 - float(betas[1]) ** float(state.get("step", 1e9))  # its bias correction
+        else:
+            # A weight that Adam has not yet seen has no scale to be measured in.
+            weight = 0 if not state and is_adam_like(self._optimizer) else 1
+        norm: torch.Tensor = torch.linalg.vector_norm(gradient, dtype=wide)
+        return norm.double().square() * weight
+
+
+def add_up(parts: list[torch.Tensor]) -> float:
+    return torch.stack(parts).sum().item() if parts else 0.0
