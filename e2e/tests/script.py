@@ -16,12 +16,12 @@ class Script:
     claim: Claim
     image: str
 
-    def start(self, name, *, replicas, env=None, program="train.py", priority=None, **spec):
+    def start(self, name, *, replicas, env=None, program="train.py", runner="python", priority=None, **spec):
         variables = {"HURRY": "$(STEADYSTEP_OUTPUT_DIR)/hurry", **(env or {})}
         trainer = {
             "name": "trainer",
             "image": self.image,
-            "command": ["python", f"/script/{program}"],
+            "command": [runner, f"/script/{program}"],
             "env": [{"name": key, "value": value} for key, value in variables.items()],
             "volumeMounts": [{"name": "script", "mountPath": "/script"}],
         }

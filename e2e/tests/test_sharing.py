@@ -41,3 +41,17 @@ def test_an_urgent_job_shrinks_a_running_one_which_grows_back_unchanged(script, 
     print(json.dumps(status["resizes"], indent=1))
     assert [(one["cause"], one["toWorldSize"]) for one in status["resizes"]][-2:] == [("preemption", 3), ("scale", 4)]
     script.assert_same_bits(ordinary, undisturbed)
+
+
+def test_a_job_that_scales_well_gets_more_than_one_that_does_not(script, four_gpus):
+    spec = {"replicas": 2, "reproducibility": "Rounding"}
+    well = script.start("scales-well", env={"HURRY": "/", "SECONDS_A_SAMPLE": "0.1"}, **spec)
+    badly = script.start("scales-badly", **spec)  # its time goes by in the loop's body, at any size
+    for job in (well, badly):
+        job.wait_until("its steps have been timed", lambda status: "stepTime" in status)
+        job.scale(GPUS)
+
+    badly.wait_until_training(1)
+    status = well.wait_until_training(3)
+    print(status["stepTime"], badly.status()["stepTime"], sep="\n")
+    assert status["secondsLeft"] > 0

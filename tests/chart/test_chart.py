@@ -36,6 +36,7 @@ WHERE_JOBS_RUN = allow(
     trainingjobs_status="patch update",
     trainingjobs_finalizers="update",
     pods="get create delete",
+    services="create",
     persistentvolumeclaims="get",
     events="create patch",
 )

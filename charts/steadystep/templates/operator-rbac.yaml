@@ -49,6 +49,9 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create]
   {{- if .Values.networkPolicy.enabled }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

@@ -13,6 +13,7 @@ import steadystep
 
 def loss_fn(model, batch):
     inputs, targets = batch
+    time.sleep(float(os.environ.get("SECONDS_A_SAMPLE", 0)) * len(inputs))  # as a host waits for its GPU
     return nn.functional.mse_loss(model(inputs), targets)
 
 

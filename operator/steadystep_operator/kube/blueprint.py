@@ -7,7 +7,7 @@ from pydantic import Field
 from steadystep.contract import env
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import CheckpointPolicy
-from steadystep_operator.api.template import PodTemplate, command_problem
+from steadystep_operator.api.template import PodTemplate
 from steadystep_operator.api.trainingjob import PRODUCT_LABEL, TrainingJob
 from steadystep_operator.kube.options import Options
 from steadystep_operator.kube.pods import AGENT_PROGRAM
@@ -45,7 +45,7 @@ def output_key(job: TrainingJob) -> str | None:
 
 def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
     container = job.spec.trainer_container()
-    if problem := command_problem(container):
+    if problem := job.spec.command_problem():
         return Problem("InvalidCommand", problem)
     if not container.image and not options.trainer_image:
         return Problem("NoImage", "the trainer container has no image, and the operator has no --trainer-image")
@@ -61,21 +61,18 @@ def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
 
 def _draw(job: TrainingJob, options: Options) -> Blueprint:
     template = job.spec.template or PodTemplate()
-    container = template.trainer_container()
+    container = job.spec.trainer_container()
     spec = template.spec.model_dump(exclude_none=True)
-    trainer = container.model_dump(exclude_none=True, exclude={"args"})
+    trainer = container.model_dump(exclude_none=True)
     index = template.spec.trainer_index
     spec["containers"][index : index + 1] = [trainer]
 
     if not container.image:
         _use_bundled_image(spec, trainer, options)
-    # The agent fills in $(VAR) itself, so the kubelet must leave it alone.
-    trainer["command"] = [AGENT_PROGRAM, "--", *map(env.escape, container.argv)]
+    if not job.spec.recreates:
+        _put_agent_first(trainer)
     trainer.setdefault("terminationMessagePath", "/dev/termination-log")
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    ports = trainer.setdefault("ports", [])
-    if all(port.get("containerPort") != env.AGENT_PORT for port in ports):
-        ports.append({"name": "steadystep", "containerPort": env.AGENT_PORT})
     spec["restartPolicy"] = "Never"
     spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
     _ask_for_gpus(spec, trainer, job.spec.gpus_per_replica, options.gpu_resource)
@@ -98,6 +95,14 @@ def _draw(job: TrainingJob, options: Options) -> Blueprint:
         within=job.spec.placement.within,
         derived_env=job.spec.derived_env(),
     )
+
+
+def _put_agent_first(trainer: Json) -> None:
+    # The agent fills in $(VAR) itself, so the kubelet must leave it alone.
+    trainer["command"] = [AGENT_PROGRAM, "--", *map(env.escape, [*trainer["command"], *trainer.pop("args")])]
+    ports = trainer.setdefault("ports", [])
+    if all(port.get("containerPort") != env.AGENT_PORT for port in ports):
+        ports.append({"name": "steadystep", "containerPort": env.AGENT_PORT})
 
 
 def _use_bundled_image(spec: Json, trainer: Json, options: Options) -> None:

@@ -8,12 +8,13 @@ from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.demand import STARVING_SECONDS, with_releases, with_waiting
+from steadystep_operator.kube.gang import gang_has_succeeded, with_gang
 from steadystep_operator.kube.jobs import Memory
 from steadystep_operator.kube.manifest import Launch
 from steadystep_operator.kube.observation import UNSCHEDULABLE_SECONDS, Observation
 from steadystep_operator.kube.pods import Worker
 from steadystep_operator.kube.problem import Event
-from steadystep_operator.kube.progress import with_notices, with_progress, with_storage_health
+from steadystep_operator.kube.progress import with_drift, with_notices, with_progress, with_storage_health
 from steadystep_operator.kube.rollback import with_resumption, with_roster
 from steadystep_operator.kube.stall import stall_deadline, with_pace
 from steadystep_operator.kube.status import final_status, live_status
@@ -35,11 +36,13 @@ class Decision:
 
 
 def decide(seen: Observation, grant: Grant) -> Decision:
-    seen, notices = with_notices(with_storage_health(with_progress(seen)))
-    if has_succeeded(seen.members):
+    seen, notices = with_notices(with_drift(with_storage_health(with_progress(seen))))
+    if gang_has_succeeded(seen) if seen.job.spec.recreates else has_succeeded(seen.members):
         return _conclude(seen, notices, succeeded=True)
     if seen.memory.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
         return _conclude(seen, notices, succeeded=False)
+    if seen.job.spec.recreates:
+        return _decide_for_gang(seen, grant)
 
     seen, target = with_releases(seen, grant)
     seen = with_waiting(seen, grant)
@@ -66,6 +69,17 @@ def leftovers(pods: Iterable[Worker], memory: Memory) -> tuple[Worker, ...]:
     """The pods of a finished job that still hold room. Those that have ended, or are ending, stay for their logs."""
     return tuple(
         pod for pod in pods if not pod.terminating and (pod.lingering or (pod.live and pod.name not in memory.ended))
+    )
+
+
+def _decide_for_gang(seen: Observation, grant: Grant) -> Decision:
+    seen, launches = with_gang(with_waiting(seen, grant), grant)
+    kept = seen.memory.roster.members
+    return Decision(
+        status=live_status(seen, grant),
+        removals=tuple(pod for name, pod in seen.pods.items() if name not in kept and not pod.terminating),
+        launches=launches,
+        recheck_seconds=_next_deadline(seen),
     )
 
 

@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from steadystep.contract.batch import exact_sizes
 from steadystep.contract.messages import Cause
-from steadystep_operator.allocation.snapshot import Grant, Request
+from steadystep_operator.allocation.snapshot import Forecast, Grant, Request
 from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.coordination.roster import Target
 from steadystep_operator.kube.observation import Observation
@@ -28,7 +29,7 @@ class Demand:
         return held == self.request.wanted and not 0 < held < self.request.minimum
 
 
-def demand_of(seen: Observation) -> Demand:
+def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
     memory, blueprint = seen.memory, seen.memory.blueprint
     held = {pod.name: pod.node for pod in _kept(seen)}
     spec = blueprint.spec if blueprint else {"containers": []}
@@ -48,6 +49,8 @@ def demand_of(seen: Observation) -> Demand:
         within=blueprint.within if blueprint else None,
         starving=memory.waiting_since is not None and seen.now >= memory.waiting_since + STARVING_SECONDS,
         movable=_is_movable(seen),
+        sizes=_exact_sizes(seen, max(seen.wanted, len(held))) if seen.job.spec.recreates else None,
+        forecast=forecast,
     )
     return Demand(request, pod_footprint(spec, seen.priority.name), seen.job.spec.placement.wake_autoscaler)
 
@@ -101,6 +104,10 @@ def _kept(seen: Observation) -> list[Worker]:
     return [pod for pod in held if pod.name not in surplus]
 
 
+def _exact_sizes(seen: Observation, most: int) -> frozenset[int]:
+    return frozenset(exact_sizes(seen.job.spec.batch.global_size, seen.job.spec.workers_per_replica, most))
+
+
 def _may_grow(seen: Observation) -> bool:
     return seen.obstacle is None and not training_finished(seen.members)
 
@@ -111,6 +118,7 @@ def _is_movable(seen: Observation) -> bool:
         seen.now >= seen.memory.regrouped_at + UNMOVED_SECONDS
         and _may_grow(seen)
         and not roster.halt
+        and not seen.job.spec.recreates
         and is_settled(roster, seen.members)
         and len(seen.held) == len(roster.members)
     )

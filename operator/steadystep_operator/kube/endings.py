@@ -34,7 +34,7 @@ def _fault(seen: Observation, pod: Worker) -> Exit | None:
     if pod.disrupted or member.stopping or not member.wanted or pod.name in seen.memory.roster.leavers:
         return None
     ending = (pod.ending and pod.ending.exit) or reported_exit(member)
-    if ending and ending.code == 0 and not member.in_phase("finished", "left"):
+    if ending and ending.code == 0 and not member.in_phase("finished", "left") and not seen.job.spec.recreates:
         return Exit(code=1, message="the command ended before training had finished; does it call Run.train?")
     return ending
 

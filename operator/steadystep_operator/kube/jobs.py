@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import Field, ValidationError
 
+from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
 from steadystep_operator.api.problems import describe
 from steadystep_operator.api.status import JobStatus
@@ -32,6 +33,14 @@ class Pace(JsonModel):
     slowest_step_seconds: float = 0
 
 
+class Recreation(JsonModel):
+    """Under Recreate, the pods that ran last, while they are being replaced."""
+
+    cause: Cause
+    replicas: int
+    since: float
+
+
 class Memory(JsonModel):
     """status.internal. With the pods, it is all that a restarted operator needs."""
 
@@ -50,6 +59,7 @@ class Memory(JsonModel):
     waited_seconds: float = 0  # before that
     preempted_from: int | None = None  # the size that was taken from it, until it has that again
     regrouped_at: float = 0  # when the roster was issued
+    recreation: Recreation | None = None
     last_resize: int = 0  # the generation of the newest one in status
     notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
 

@@ -1,4 +1,4 @@
-"""Makes what a job owns: its pods, from its blueprint, and its NetworkPolicy."""
+"""Makes what a job owns: its pods, from its blueprint, its NetworkPolicy and its Service."""
 
 import copy
 import hashlib
@@ -42,6 +42,8 @@ def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: 
     # By affinity, not nodeName, so that kube-scheduler still has its say.
     narrow_affinity(spec, "matchFields", {"key": "metadata.name", "operator": "In", "values": [launch.node]})
     spec.pop("nodeName", None)
+    if job.spec.recreates:
+        spec |= {"hostname": name, "subdomain": _service_name(job)}
 
     annotations = {
         "kubectl.kubernetes.io/default-container": trainer["name"],
@@ -72,12 +74,7 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": {
-            "name": unique_name(job),
-            "namespace": job.metadata.namespace,
-            "labels": labels,
-            "ownerReferences": [owner_reference(job)],
-        },
+        "metadata": _owned(job, unique_name(job)),
         "spec": {
             "podSelector": {"matchLabels": labels},
             "policyTypes": ["Ingress"],
@@ -87,6 +84,17 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
             ],
         },
     }
+
+
+def headless_service(job: TrainingJob) -> Json:
+    """Under Recreate, gives the first pod a name that the others can be told before it has an address."""
+    spec = {"clusterIP": "None", "selector": {JOB_LABEL: job.metadata.name}, "publishNotReadyAddresses": True}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _owned(job, _service_name(job)), "spec": spec}
+
+
+def _owned(job: TrainingJob, name: str) -> Json:
+    labels, owners = {JOB_LABEL: job.metadata.name}, [owner_reference(job)]
+    return {"name": name, "namespace": job.metadata.namespace, "labels": labels, "ownerReferences": owners}
 
 
 def unique_name(job: TrainingJob) -> str:
@@ -100,12 +108,14 @@ def owner_reference(job: TrainingJob) -> Json:
 
 
 def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: str) -> list[Json]:
-    experiment = job.spec.experiment()
+    spec, experiment = job.spec, job.spec.experiment()
     limit = blueprint.product_limits.get(launch.product or "")
+    if spec.recreates and blueprint.product_limits:  # all its workers make the same passes, on whatever device
+        limit = min(filter(None, [*blueprint.product_limits.values(), experiment.max_micro_batch_size]))
     on_device = experiment.model_copy(update={"max_micro_batch_size": limit}) if limit else experiment
     settings = JobSettings(
         job_id=job.metadata.uid,
-        experiment=experiment,
+        experiment=on_device if spec.recreates else experiment,
         checkpoint=blueprint.checkpoint,
         shared_output=job.spec.checkpoint.claim_name is not None,
         balance=blueprint.balance,
@@ -114,15 +124,28 @@ def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: st
         derived_env=blueprint.derived_env,
     )
     values = {
-        **env.plan_env(on_device, launch.replicas, job.spec.workers_per_replica, launch.node_rank),
+        **env.plan_env(on_device, launch.replicas, spec.workers_per_replica, launch.node_rank, exact=spec.recreates),
         env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
         env.SETTINGS: settings.model_dump_json(),
+    }
+    if spec.recreates:
+        first = f"{pod_name(job, launch.serial - launch.node_rank)}.{_service_name(job)}"
+        values |= env.torchrun_env(
+            launch.replicas, spec.workers_per_replica, launch.node_rank, first, env.TORCHRUN_PORT
+        )
+        return _literal(values)
+    values |= {
         env.TOKEN: token,
         env.MEMBER: pod_name(job, launch.serial),
         env.NODE_RANK: str(launch.node_rank),
         env.REPORT_FILE: str(blueprint.spec["containers"][blueprint.trainer]["terminationMessagePath"]),
     }
-    return [
-        *({"name": name, "value": env.escape(value)} for name, value in values.items()),
-        {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-    ]
+    return [*_literal(values), {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]
+
+
+def _literal(values: dict[str, str]) -> list[Json]:
+    return [{"name": name, "value": env.escape(value)} for name, value in values.items()]
+
+
+def _service_name(job: TrainingJob) -> str:
+    return f"tj-{unique_name(job)}"  # it must begin with a letter

@@ -12,6 +12,7 @@ from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.placement import GpuTotals
+from steadystep_operator.kube.progress import SCHEDULE_DRIFT
 
 Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
 _Figure = tuple[str, str, Callable[[TrainingJobSpec, JobStatus], float | None]]
@@ -26,9 +27,16 @@ _GAUGES: tuple[_Figure, ...] = (
     ("total_steps", "The length of the run.", lambda _, status: status.total_steps),
     ("learning_rate", "The rate that the last step used.", lambda _, status: status.learning_rate),
     ("loss", "The loss of the last step.", lambda _, status: status.loss),
-    ("global_batch_size", "Samples in one step.", lambda spec, _: spec.batch.global_size),
+    (
+        "global_batch_size",
+        "Samples in one step.",
+        lambda spec, status: status.global_batch_size or spec.batch.global_size,
+    ),
     ("micro_batch_size", "The largest pass of any worker.", lambda _, status: status.micro_batch_size),
     ("accumulation_steps", "The most passes of any worker in a step.", lambda _, status: status.accumulation_steps),
+    ("noise_scale", "The gradient noise scale, in samples.", lambda _, status: status.noise_scale),
+    ("remaining_seconds", "The time left at the present size.", lambda _, status: status.seconds_left),
+    ("schedule_drift", "1 once training has left the plan.", lambda _, status: bool(status.condition(SCHEDULE_DRIFT))),
     ("last_checkpoint_step", "The step of the newest checkpoint.", lambda _, status: status.last_checkpoint),
     (
         "resize_pause_seconds",

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from steadystep_operator.allocation.snapshot import HOST
+from steadystep_operator.allocation.snapshot import HOST, Forecast
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Coordinator, Replica
 from steadystep_operator.kube.blueprint import Blueprint, draw_blueprint
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.endings import with_endings
+from steadystep_operator.kube.forecast import Forecaster
+from steadystep_operator.kube.gang import gang_members
 from steadystep_operator.kube.jobs import Memory, StoredJob
 from steadystep_operator.kube.observation import (
     AGENT_SILENT,
@@ -44,6 +46,7 @@ class Observer:
         self.coordinator = Coordinator(on_news)
         self.claim: Claim | None = None
         self._cache = cache
+        self._forecaster = Forecaster()
         self._locks = locks
         self._options = options
         self._refusal: _Refusal | None = None
@@ -64,7 +67,12 @@ class Observer:
         pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
         drawn = self._draw(job)
         memory = with_blueprint(stored.memory, drawn if isinstance(drawn, Blueprint) else None, pods)
-        replicas = [self._replica(pod, memory, now) for pod in pods]
+        if job.spec.recreates:
+            members = gang_members(
+                pods, memory.roster, lambda pod: self._is_down(pod, memory) or is_turned_down(pod, now)
+            )
+        else:
+            members = self.coordinator.observe([self._replica(pod, memory, now) for pod in pods], memory.roster)
         priority, unplaceable = self._priority(memory.blueprint, pods)
         unplaceable = unplaceable or self._unknown_key(memory.blueprint)
         seen = Observation(
@@ -73,13 +81,18 @@ class Observer:
             status=status,
             memory=memory,
             pods={pod.name: pod for pod in pods},
-            members=self.coordinator.observe(replicas, memory.roster),
+            members=members,
             priority=priority,
             obstacle=drawn if isinstance(drawn, Problem) and memory.blueprint is None else unplaceable,
             now=now,
         )
         seen = replace(seen, obstacle=seen.obstacle or self._obstacle(seen))
         return with_setbacks(with_endings(seen))
+
+    def forecast(self, seen: Observation) -> Forecast | None:
+        nodes = filter(None, (self._cache.node(pod.node) for pod in seen.pods.values()))
+        gpus = max((node.empty.capacity.get(self._options.gpu_resource, 0) for node in nodes), default=0) // 1000
+        return self._forecaster.forecast(seen, most_on_a_node=max(1, gpus // seen.job.spec.workers_per_replica))
 
     def _draw(self, job: TrainingJob) -> Blueprint | Problem:
         if self._drawn is None or self._drawn[0] != job.metadata.generation:
@@ -128,8 +141,12 @@ class Observer:
     def _replica(self, pod: Worker, memory: Memory, now: float) -> Replica:
         node = self._cache.node(pod.node)
         waiting = pod.endpoint is None and pod.ending is None
-        setback = memory.setbacks.get(pod.node)
-        # A node that has died looks ready for most of a minute, and may have been given this pod meanwhile.
-        is_down = not (node and node.empty.ready) or (setback is not None and setback.reason == AGENT_SILENT)
         domain = node.domain(self._options.topology_keys) if node else ()
-        return as_replica(pod, memory, domain, misplaced=waiting and (is_down or is_turned_down(pod, now)))
+        return as_replica(
+            pod, memory, domain, misplaced=waiting and (self._is_down(pod, memory) or is_turned_down(pod, now))
+        )
+
+    def _is_down(self, pod: Worker, memory: Memory) -> bool:
+        """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
+        node, setback = self._cache.node(pod.node), memory.setbacks.get(pod.node)
+        return not (node and node.empty.ready) or (setback is not None and setback.reason == AGENT_SILENT)

@@ -52,7 +52,7 @@ class Worker:
     created: float = 0
     priority: int = 0
     holds_room: bool = True
-    endpoint: Endpoint | None = None  # once its agent has been started
+    endpoint: Endpoint | None = None  # once its container has been started
     ending: Ending | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
     deadline: float | None = None  # of its deletion
@@ -137,7 +137,7 @@ def _read_placeholder(body: Json) -> Placeholder | None:
 def _read_worker(body: Json) -> Worker | None:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     owner = _owning_job(metadata)
-    trainer = next((one for one in spec["containers"] if _token(one)), None)
+    trainer = next((one for one in spec["containers"] if _variable(one, env.SETTINGS)), None)
     if owner is None or trainer is None or JOB_LABEL not in metadata.get("labels", {}):
         return None
     annotations = metadata.get("annotations", {})
@@ -159,7 +159,7 @@ def _read_worker(body: Json) -> Worker | None:
         created=created,
         priority=spec.get("priority", 0),
         holds_room=not _has_ended(body),
-        endpoint=Endpoint(status["podIP"], _token(trainer)) if is_up else None,
+        endpoint=Endpoint(status["podIP"], _variable(trainer, env.TOKEN)) if is_up else None,
         ending=_ending(status, state),
         lingering="terminated" in state and any("terminated" not in other for other in states.values()),
         deadline=unix_time(metadata.get("deletionTimestamp")),
@@ -171,8 +171,8 @@ def _read_worker(body: Json) -> Worker | None:
     )
 
 
-def _token(container: Json) -> str:
-    return next((str(one.get("value", "")) for one in container.get("env", ()) if one["name"] == env.TOKEN), "")
+def _variable(container: Json, name: str) -> str:
+    return next((str(one.get("value", "")) for one in container.get("env", ()) if one["name"] == name), "")
 
 
 def _number(text: str) -> int:

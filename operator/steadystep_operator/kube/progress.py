@@ -9,6 +9,7 @@ from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.problem import Event, Problem
 
 STORAGE_HEALTHY = "StorageHealthy"
+SCHEDULE_DRIFT = "ScheduleDrift"
 _STORAGE_REASONS = ("CheckpointFailed", "StepLogFailed", "StorageNotShared")
 _FAST_CHANGING = (
     "step",
@@ -19,6 +20,11 @@ _FAST_CHANGING = (
     "micro_batch_size",
     "accumulation_steps",
     "last_checkpoint",
+    "global_batch_size",
+    "noise_scale",
+    "work_left",
+    "seconds_left",
+    "step_time",
 )
 
 
@@ -41,7 +47,7 @@ def with_progress(seen: Observation) -> Observation:
     if progress := newest_progress(group):
         has_stepped = progress.learning_rate is not None  # or the group has only just formed
         known = set(_FAST_CHANGING) if has_stepped else {"step", "total_steps"}
-        figures = progress.model_dump(by_alias=False, include=known)
+        figures = {name: value for name, value in progress if name in known}
         # A counter, to Prometheus: it must not fall when the job goes back to a checkpoint.
         status = status.model_copy(update={**figures, "samples": max(progress.samples, status.samples or 0)})
     if checkpoints := [report.last_checkpoint for report in reports if report.last_checkpoint is not None]:
@@ -80,6 +86,15 @@ def with_storage_health(seen: Observation) -> Observation:
     if notice:
         why = Problem(notice.reason if notice.reason in _STORAGE_REASONS else "StorageFailed", notice.message)
     return replace(seen, status=with_condition(seen.status, STORAGE_HEALTHY, notice is None, why, seen.now))
+
+
+def with_drift(seen: Observation) -> Observation:
+    """It stays, even through a restart: the steps that drifted have been made."""
+    drift = next((member.report.drift for member in seen.seated if member.report and member.report.drift), None)
+    if drift is None or seen.status.condition(SCHEDULE_DRIFT):
+        return seen
+    why = Problem("OffPlan", drift)
+    return replace(seen, status=with_condition(seen.status, SCHEDULE_DRIFT, True, why, seen.now))
 
 
 def with_notices(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:

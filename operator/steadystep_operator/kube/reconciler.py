@@ -18,7 +18,7 @@ from steadystep_operator.kube.demand import demand_of
 from steadystep_operator.kube.followed import FollowedJob
 from steadystep_operator.kube.gateway import ApiError, Gateway
 from steadystep_operator.kube.jobs import JobRef, Memory, StoredJob
-from steadystep_operator.kube.manifest import Launch, network_policy, pod_manifest, pod_name
+from steadystep_operator.kube.manifest import Launch, headless_service, network_policy, pod_manifest, pod_name
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.options import Options
@@ -143,7 +143,7 @@ class Reconciler:
     def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allotment | None]:
         followed = self._follow(stored)
         seen = followed.observer.observe(stored, job, with_figures_of(followed.status, stored.status), self._clock())
-        return seen, self.placement.submit(demand_of(seen))
+        return seen, self.placement.submit(demand_of(seen, followed.observer.forecast(seen)))
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
@@ -194,7 +194,7 @@ class Reconciler:
         uid, namespace = job.metadata.uid, job.metadata.namespace
         observer = self._followed[uid].observer
         self._queue.add(uid)
-        if problem := await self._close_ports(job):
+        if problem := await self._lay_network(job):
             observer.launch_refused(job, problem, self._clock())
             return
         for launch in launches:
@@ -233,14 +233,17 @@ class Reconciler:
             await self._post(ref, followed.placeholder_refused(str(error), seen.now))
             self._queue.add(ref.uid)
 
-    async def _close_ports(self, job: TrainingJob) -> Problem | None:
-        """Before every launch, so that no pod starts without the policy even if someone has deleted it."""
-        if peer := self._options.network_policy_peer:
+    async def _lay_network(self, job: TrainingJob) -> Problem | None:
+        """Before every launch, so that no pod starts without these even if someone has deleted them."""
+        peer = self._options.network_policy_peer
+        wanted = [("networkpolicies", network_policy(job, peer), "NetworkPolicyRefused")] if peer else []
+        wanted += [("services", headless_service(job), "ServiceRefused")] if job.spec.recreates else []
+        for plural, manifest, reason in wanted:
             try:
-                await self._gateway.create("networkpolicies", network_policy(job, peer))
+                await self._gateway.create(plural, manifest)
             except ApiError as error:
                 if error.status in _REFUSALS:
-                    return Problem("NetworkPolicyRefused", str(error))
+                    return Problem(reason, str(error))
                 if error.status != HTTPStatus.CONFLICT:
                     raise
         return None

@@ -49,7 +49,12 @@ def live_status(seen: Observation, grant: Grant) -> JobStatus:
 
 def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
     if succeeded:
-        why = Problem("Completed", f"training finished at step {seen.status.step or 0}")
+        evidence = (
+            "every pod exited with 0"
+            if seen.job.spec.recreates
+            else f"training finished at step {seen.status.step or 0}"
+        )
+        why = Problem("Completed", evidence)
     else:
         failures = seen.memory.failures
         exhausted = _OUT_OF_MEMORY if seen.memory.out_of_memory else "BackoffLimitExceeded"
@@ -75,9 +80,10 @@ def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
     known = max((resize.generation for resize in old.resizes), default=0)
     for resize in new.resizes:
         if resize.generation > known:
+            when = "" if resize.after_step is None else f" after step {resize.after_step}"
             yield Event(
                 "Resized",
-                f"from {resize.from_world_size} to {resize.to_world_size} workers after step {resize.after_step} "
+                f"from {resize.from_world_size} to {resize.to_world_size} workers{when} "
                 f"({resize.cause}), with a pause of {resize.pause_seconds:.2f} s",
             )
     if new.phase != old.phase and new.phase == "Succeeded":
@@ -100,7 +106,8 @@ def _phase(seen: Observation, grant: Grant) -> JobPhase:
     if training_finished(seen.members):
         return "Running"
     if not seen.seated:
-        return "Pending" if seen.wanted else "Suspended"
+        is_between_gangs = seen.memory.recreation is not None and grant.size > 0
+        return "Resizing" if is_between_gangs else "Pending" if seen.wanted else "Suspended"
     if before and any(member.report is None for member in seen.seated):
         return before  # the operator has just started, and has not heard from everyone yet
     if not is_settled(roster, seen.members):

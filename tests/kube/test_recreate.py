@@ -1,0 +1,97 @@
+"""Jobs whose pods have no agent."""
+
+from support.documents import template
+from support.operator_rig import name_of, variables_of
+
+JOB = {
+    "resizeStrategy": "Recreate",
+    "batch": {"globalSize": 20, "maxMicroSize": 4},
+    "checkpoint": {"claimName": "runs"},
+    "template": template(command=["torchrun"], args=["train.py", "--batch=$(STEADYSTEP_MICRO_BATCH_SIZE)"]),
+}
+
+
+def run(scene, count, name="lm"):
+    pods = scene.pods(count, name)
+    for number, pod in enumerate(pods, start=1):
+        scene.node_of(pod)
+        scene.set_containers(pod, {"trainer": {"running": {}}}, phase="Running", podIP=f"127.0.0.{number}")
+    scene.status(name, phase="Running", replicas=count)
+    return pods
+
+
+def started(scene, replicas, name="lm", gpus=8, **spec):
+    scene.add_node("a", gpus)
+    scene.add_claim()
+    scene.apply(name, replicas=replicas, **JOB | spec)
+    return run(scene, replicas, name)
+
+
+def test_a_scale_replaces_every_pod_with_fresh_env_and_only_once_the_old_ones_have_gone(scene):
+    before = started(scene, 2, "7b-run", backoffLimit=0)
+    trainer, figures = before[1]["spec"]["containers"][0], variables_of(before[1])
+    assert (trainer["command"], trainer["args"][1]) == (["torchrun"], "--batch=$(STEADYSTEP_MICRO_BATCH_SIZE)")
+    assert [figures[f"STEADYSTEP_{name}"] for name in ("MICRO_BATCH_SIZE", "ACCUMULATION_STEPS")] == ["2", "5"]
+    (service,) = scene.server.request("GET", f"{scene.core}/services")["items"]
+    assert figures["PET_MASTER_ADDR"] == f"{before[0]['spec']['hostname']}.{name_of(service)}"
+    assert (service["spec"]["clusterIP"], before[0]["spec"]["subdomain"]) == ("None", name_of(service))
+
+    scene.scale(4, "7b-run")
+    scene.status("7b-run", phase="Resizing")
+    scene.pods(0, "7b-run")
+    scene.end(before[0], 0)  # as a script that saves on SIGTERM does
+    scene.vanish(before[0])
+    assert scene.status("7b-run", phase="Resizing")["internal"]["nextSerial"] == 2
+    scene.vanish(before[1])
+    after = [variables_of(pod) for pod in run(scene, 4, "7b-run")]
+
+    assert [(one["PET_NODE_RANK"], one["PET_NNODES"]) for one in after] == [(rank, "4") for rank in "0123"]
+    assert {(one["STEADYSTEP_MICRO_BATCH_SIZE"], one["STEADYSTEP_ACCUMULATION_STEPS"]) for one in after} == {("1", "5")}
+    status = scene.status("7b-run", failures=0)
+    assert [(one["cause"], one["fromWorldSize"], one["toWorldSize"]) for one in status["resizes"]] == [("scale", 2, 4)]
+
+
+def test_only_sizes_that_divide_the_batch_are_granted_and_status_says_so(scene):
+    before = started(scene, 2)
+    scene.scale(3)
+    assert "wants 3 replicas, has 2" in scene.status(phase="Running", replicas=2)["message"]
+    assert list(map(name_of, scene.pods(2))) == list(map(name_of, before))
+
+
+def test_it_succeeds_when_every_pod_has_exited_with_0(scene):
+    first, second = started(scene, 2)
+    scene.end(first, 0)
+    scene.scale(4)
+    assert scene.status(failures=0)["phase"] != "Succeeded"
+    assert len(scene.pods(2)) == 2
+    scene.end(second, 0)
+    scene.status(phase="Succeeded")
+
+
+def test_a_lost_pod_costs_no_retry_though_its_peer_fails_but_a_failure_does(scene):
+    lost, peer = started(scene, 2, backoffLimit=0)
+    scene.vanish(lost)
+    scene.pods(0)
+    scene.end(peer, 1, message="Connection closed by peer")
+    scene.vanish(peer)
+    _, second = run(scene, 2)
+    assert scene.status(failures=0)["resizeCounts"] == {"failure": 1}
+
+    scene.end(second, 1, message="ZeroDivisionError")
+    assert "ZeroDivisionError" in scene.status(phase="Failed")["message"]
+
+
+def test_it_pauses_at_zero_and_gives_way_to_an_urgent_job(scene):
+    started(scene, 4, gpus=4)
+    scene.add_priority_class("urgent", 1000)
+    urgent = template()
+    urgent["spec"]["priorityClassName"] = "urgent"
+    scene.apply("urgent", template=urgent)
+    scene.clear_leavers(4)
+    run(scene, 2)
+    assert scene.status(failures=0)["resizeCounts"] == {"preemption": 1}
+    scene.pods(1, "urgent")
+
+    scene.scale(0)
+    scene.clear_leavers(2)
+    scene.status(phase="Suspended", replicas=0)
