@@ -17,6 +17,7 @@ demo: $(VENV)
 	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/resized --resize 80:3,160:2
 	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/fixed
 	$(BIN)/steadystep compare $(RUNS)/resized $(RUNS)/fixed
+	$(BIN)/steadystep plot $(RUNS)/resized $(RUNS)/fixed --output $(RUNS)/plot.png
 
 test: $(VENV)
 	@$(MAKE) --no-print-directory tools \

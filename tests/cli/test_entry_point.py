@@ -1,29 +1,62 @@
 import json
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
+import typer
 
+from steadystep_operator.cli.main import app
 from steadystep_operator.cli.terminal import printable
-from support.apiserver import ApiServer, free_port
+from support.apiserver import ROOT, ApiServer, free_port
 from support.command_line import steadystep
+
+COMMANDS = typer.main.get_command(app).commands
 
 
 def test_version():
     assert steadystep("--version").out == f"steadystep {version('steadystep')}\n"
 
 
-def test_help_lists_the_commands():
-    assert {"plan", "run", "compare", "operator"} <= set(steadystep("--help").out.split())
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_is_listed_whole_and_has_examples_that_parse(name):
+    assert f"{name} {COMMANDS[name].help}" in " ".join(steadystep("--help").out.split())
+    examples = steadystep(name, "--help").out.partition("Examples:\n")[2].splitlines()
+    assert examples
+    for program, command, *arguments in map(shlex.split, examples):
+        assert (program, command) == ("steadystep", name)
+        COMMANDS[name].make_context(name, arguments)
 
 
-def test_no_extra_is_imported_until_a_command_needs_it():
-    script = "import sys, json, steadystep_operator.cli.main; print(json.dumps(list(sys.modules)))"
-    modules = json.loads(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
-    assert not {"torch", "numpy", "kopf", "kubernetes", "aiohttp", "prometheus_client"} & set(modules)
+def test_the_manual_has_each_command_and_option():
+    pages = {"operator": "operator.md", "simulate": "simulate.md"}
+    for name, command in COMMANDS.items():
+        assert f"| [`{name}`]" in (ROOT / "docs/cli.md").read_text()
+        page = (ROOT / "docs" / pages.get(name, "cli.md")).read_text()
+        options = [option.opts for option in command.params if option.opts[0].startswith("-")]
+        assert not [words for words in options if not any(re.search(rf"(?<![-\w]){one}\b", page) for one in words)]
+
+
+@pytest.mark.parametrize(("words", "offered"), [("pl", ["plan", "plot"]), ("status --w", ["--watch"])])
+def test_a_shell_can_complete_commands_and_options(words, offered):
+    line = {"COMP_WORDS": f"steadystep {words}", "COMP_CWORD": str(len(words.split()))}
+    variables = {**os.environ, "_STEADYSTEP_COMPLETE": "complete_bash", **line}
+    done = subprocess.run([Path(sys.executable).with_name("steadystep")], env=variables, capture_output=True, text=True)
+    assert done.stdout.split() == offered
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["plan", ROOT / "examples/demo.yaml"]])
+def test_no_extra_is_imported_until_a_command_needs_it(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "steadystep_operator.cli.main", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    packages = set(re.findall(r"\| +(\w+)", imports))
+    assert "typer" in packages
+    assert not {"torch", "numpy", "kopf", "kubernetes", "aiohttp", "prometheus_client", "matplotlib"} & packages
 
 
 def test_a_missing_extra_is_named(monkeypatch):

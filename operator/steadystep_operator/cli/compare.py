@@ -12,12 +12,12 @@ from pydantic import ValidationError
 
 from steadystep.contract.model import JsonModel
 from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo
-from steadystep.contract.steplog import STEP_LOG, StepRecord
-from steadystep_operator.cli.errors import UsageError
+from steadystep.contract.steplog import StepRecord
+from steadystep_operator.cli.errors import UsageError, first_problem
+from steadystep_operator.cli.step_reading import read_steps
 from steadystep_operator.cli.terminal import printable
 
 DEFAULT_TOLERANCE = 1e-4
-_MAX_LINE_BYTES = 64 * 1024
 
 Stored = TypeVar("Stored", bound=JsonModel)
 
@@ -101,23 +101,6 @@ def _loss_gap(first: float | None, second: float | None) -> float:
     return abs(first - second)
 
 
-def read_steps(folder: Path) -> Iterator[StepRecord]:
-    path = folder / STEP_LOG
-    try:
-        with path.open("rb") as log:
-            for number, line in enumerate(iter(lambda: log.readline(_MAX_LINE_BYTES), b""), start=1):
-                if not line.strip():
-                    continue
-                try:
-                    yield StepRecord.model_validate_json(line.removeprefix(b"\xef\xbb\xbf"))
-                except ValidationError as error:
-                    raise UsageError(f"{path}, line {number}: {_first_problem(error)}") from None
-    except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(f"{folder}: not a run's output folder, as it has no {STEP_LOG}") from None
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
-
-
 def _stored(path: Path, model: type[Stored]) -> Stored | None:
     try:
         return model.model_validate_json(path.read_bytes())
@@ -126,10 +109,4 @@ def _stored(path: Path, model: type[Stored]) -> Stored | None:
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
     except ValidationError as error:
-        raise UsageError(f"{path}: {_first_problem(error)}") from None
-
-
-def _first_problem(error: ValidationError) -> str:
-    detail = error.errors()[0]
-    field = ".".join(map(str, detail["loc"]))
-    return f"{field}: {detail['msg']}" if field else detail["msg"]
+        raise UsageError(f"{path}: {first_problem(error)}") from None

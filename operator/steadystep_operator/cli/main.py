@@ -10,21 +10,25 @@ from steadystep.contract.settings import SettingError
 from steadystep_operator.api.jobfile import JobFileError
 from steadystep_operator.cli.compare import compare
 from steadystep_operator.cli.errors import UsageError
+from steadystep_operator.cli.examples import EXAMPLES, FIRST_STEPS, epilog
+from steadystep_operator.cli.logs import logs
 from steadystep_operator.cli.operator import operator
 from steadystep_operator.cli.plan import plan
+from steadystep_operator.cli.plot import plot
 from steadystep_operator.cli.run import run
 from steadystep_operator.cli.simulate import simulate
+from steadystep_operator.cli.status import status
 from steadystep_operator.cli.terminal import printable
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
+    epilog=epilog(FIRST_STEPS),
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, compare, simulate, operator):
-    app.command()(command)
+for command in (plan, run, status, logs, plot, compare, simulate, operator):
+    app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,12 +8,11 @@ import typer
 
 from steadystep_operator.allocation.snapshot import HOST, MAX_TOPOLOGY_KEYS
 from steadystep_operator.cli.errors import UsageError, require_extra
+from steadystep_operator.cli.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_WORD, check_namespace
+from steadystep_operator.cli.operator_log import LogFormat, start_logging
 from steadystep_operator.kube.options import LeaseName, OperatorPods, Options, StartupError
 
 _DEFAULTS = Options()
-_DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
-_DNS_SUBDOMAIN = rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"
-_LABEL_WORD = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 
 
 class PullPolicy(StrEnum):
@@ -57,11 +56,11 @@ def operator(
         str, typer.Option(help="The address that serves /metrics, /healthz and /readyz.")
     ] = _DEFAULTS.metrics_host,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="Their port.")] = _DEFAULTS.metrics_port,
+    log_format: Annotated[LogFormat, typer.Option(help="json writes one object to a line.")] = LogFormat.TEXT,
 ) -> None:
     """Run the operator, in a pod or against KUBECONFIG."""
     for name in namespace or ():
-        if not re.fullmatch(_DNS_LABEL, name):
-            raise UsageError(f"--namespace: {name!r} is not the name of a namespace; repeat the option for several")
+        check_namespace(name, "; repeat the option for several")
     require_extra("operator")
     from steadystep_operator.kube.service import serve
 
@@ -77,6 +76,7 @@ def operator(
         metrics_host=metrics_host,
         metrics_port=metrics_port,
     )
+    start_logging(log_format)
     try:
         serve(options)
     except StartupError as error:
@@ -86,7 +86,7 @@ def operator(
 def _topology_keys(given: list[str]) -> tuple[str, ...]:
     keys = given[:-1] if given[-1] == HOST else given
     for key in keys:
-        if not re.fullmatch(rf"(?:{_DNS_SUBDOMAIN}/)?{_LABEL_WORD}", key):
+        if not re.fullmatch(rf"(?:{DNS_SUBDOMAIN}/)?{LABEL_WORD}", key):
             raise UsageError(f"--topology-key: {key!r} is not the key of a label; repeat the option for several")
     if HOST in keys or len(set(keys)) < len(keys):
         raise UsageError(f"--topology-key: give each key once, widest first; only the last may be {HOST}")
@@ -96,13 +96,13 @@ def _topology_keys(given: list[str]) -> tuple[str, ...]:
 
 
 def _lease_name(text: str) -> LeaseName:
-    if match := re.fullmatch(rf"({_DNS_LABEL})/({_DNS_SUBDOMAIN})", text):
+    if match := re.fullmatch(rf"({DNS_LABEL})/({DNS_SUBDOMAIN})", text):
         return LeaseName(*match.groups())
     raise UsageError(f"--lease: {text!r} is not NAMESPACE/NAME, such as steadystep-system/steadystep")
 
 
 def _operator_pods(text: str) -> OperatorPods:
-    if match := re.fullmatch(rf"({_DNS_LABEL})/((?:{_DNS_SUBDOMAIN}/)?{_LABEL_WORD})=({_LABEL_WORD})", text):
+    if match := re.fullmatch(rf"({DNS_LABEL})/((?:{DNS_SUBDOMAIN}/)?{LABEL_WORD})=({LABEL_WORD})", text):
         return OperatorPods(*match.groups())
     raise UsageError(
         f"--network-policy-peer: {text!r} is not NAMESPACE/LABEL=VALUE, "

@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from steadystep.contract.messages import Progress, Resize
-from steadystep_operator.cli.terminal import printable
+from steadystep_operator.cli.terminal import last_state, printable
 
 _LINE_SECONDS = 5.0
 
@@ -44,7 +44,7 @@ class LiveDisplay(PlainDisplay):
         self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def show_worker_line(self, line: str) -> None:
-        self.say(line.rstrip("\r").rpartition("\r")[2])  # of a script's own progress bar, the last state
+        self.say(last_state(line))
 
     def progress(self, progress: Progress) -> None:
         self._bar.update(

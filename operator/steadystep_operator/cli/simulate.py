@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from steadystep_operator.cli.errors import UsageError, require_extra
+from steadystep_operator.cli.pictures import check_picture, writing
 from steadystep_operator.cli.plan import Format
 from steadystep_operator.cli.terminal import printable
 from steadystep_operator.simulation.rules import PolicyName, Rules
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from steadystep_operator.simulation.outcome import Outcome
 
 _DEFAULTS = Rules()
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def _seconds(text: str) -> typer.models.OptionInfo:
@@ -56,10 +56,8 @@ def simulate(
     """Replay a workload through the operator's allocator, for capacity planning."""
     if 0 < interval < 1:
         raise UsageError(f"--interval: {interval:g} is less than a second; 0 allocates whenever something happens")
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise UsageError(f"--plot: {plot} must end in one of {', '.join(_PICTURES)}")
-    if plot and not plot.parent.is_dir():
-        raise UsageError(f"--plot: there is no folder {plot.parent}")
+    if plot:
+        check_picture("--plot", plot)
     require_extra("plot" if plot else "simulate")
     from steadystep_operator.simulation.replay import replay
     from steadystep_operator.simulation.workload import read_workload
@@ -74,10 +72,8 @@ def simulate(
     if plot:
         from steadystep_operator.simulation.drawing import draw
 
-        try:
+        with writing("--plot", plot):
             draw(outcome, plot)
-        except OSError as error:
-            raise UsageError(f"--plot: {plot}: {error.strerror}") from None
 
 
 def _describe(outcome: "Outcome") -> Iterator[str]:

@@ -200,7 +200,7 @@ class Gateway:
         if response.status == HTTPStatus.TOO_MANY_REQUESTS:
             await asyncio.sleep(_retry_after(response.headers.get("Retry-After", "")))
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-            raise ApiError(response.status, _refusal(data))
+            raise ApiError(response.status, refusal(data))
         return data
 
 
@@ -208,7 +208,7 @@ def _retry_after(header: str) -> float:
     return min(float(header), _MAX_RETRY_AFTER_SECONDS) if header.isdecimal() else 1
 
 
-def _refusal(data: bytes) -> str:
+def refusal(data: bytes) -> str:
     try:
         return str(json.loads(data)["message"])
     except (KeyError, TypeError, ValueError):

@@ -30,8 +30,6 @@ _LIST_RETRY_SECONDS = 3
 
 
 def serve(options: Options) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("kopf").setLevel(logging.ERROR)  # it warns that signals do not reach its thread
     # By default each page of a list sets off collections that go through the whole cache.
     gc.set_threshold(50_000, 20, 20)
     # After each system call the loop waits this long for the watches' thread to give up the interpreter.

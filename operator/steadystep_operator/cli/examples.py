@@ -1,0 +1,35 @@
+"""The examples at the foot of each command's help."""
+
+EXAMPLES = {
+    "plan": (
+        "steadystep plan job.yaml",
+        "steadystep plan job.yaml --replicas 8 -o json",
+        "steadystep plan job.yaml --replicas 4 --for accelerate",
+    ),
+    "run": (
+        "steadystep run job.yaml --output runs/lm",
+        "steadystep run job.yaml --output runs/lm --resize 80:3,160:2",
+    ),
+    "status": ("steadystep status", "steadystep status lm -n vision", "steadystep status lm --watch"),
+    "logs": ("steadystep logs lm", "steadystep logs lm -n vision --follow"),
+    "plot": (
+        "steadystep plot runs/lm",
+        "steadystep plot runs/resized runs/fixed -o both.svg",
+        "steadystep plot runs/lm --tensorboard boards --follow",
+    ),
+    "compare": ("steadystep compare runs/resized runs/fixed", "steadystep compare runs/a runs/b --tolerance 1e-3"),
+    "simulate": (
+        "steadystep simulate workload.csv --profiles profiles --nodes 4",
+        "steadystep simulate workload.csv --profiles profiles --policy fair --plot gpus.png",
+    ),
+    "operator": (
+        "steadystep operator --trainer-image registry.example/steadystep-trainer:0.1.0",
+        "steadystep operator --namespace vision --lease ops/steadystep --log-format json",
+    ),
+}
+FIRST_STEPS = tuple(EXAMPLES[command][0] for command in ("plan", "run", "plot", "status"))
+
+
+def epilog(examples: tuple[str, ...]) -> str:
+    """A paragraph that begins with a backspace is not wrapped."""
+    return "\n".join(("\b", "Examples:", *(f"  {example}" for example in examples)))
