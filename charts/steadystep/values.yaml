@@ -11,6 +11,8 @@ operator:
   nodeSelector: {}
   tolerations: []
   priorityClassName: ""
+  # Or json, for one object to a line.
+  logFormat: text
 
 trainer:
   # Required: the Dockerfile's `trainer` target. A job with no template runs it.
@@ -38,3 +40,15 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+
+prometheusRule:
+  # The alerts of files/alerts.yaml. Needs the Prometheus Operator.
+  enabled: false
+  labels: {}
+
+grafanaDashboard:
+  # files/dashboard.json, in a ConfigMap for Grafana's sidecar.
+  enabled: false
+  # Where the sidecar looks. Empty means the release's namespace.
+  namespace: ""
+  labels: {grafana_dashboard: "1"}

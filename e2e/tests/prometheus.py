@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import time
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,14 @@ class Prometheus:
     address: str
 
     def query(self, expression):
-        url = f"http://{self.address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        return self._ask("query", query=expression)
+
+    def graph(self, expression, since):
+        """What a panel would draw, from a Unix time until now."""
+        return self._ask("query_range", query=expression, start=since, end=time.time(), step=1)
+
+    def _ask(self, endpoint, **parameters):
+        url = f"http://{self.address}/api/v1/{endpoint}?{urllib.parse.urlencode(parameters)}"
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as response:
             return json.load(response)["data"]["result"]
 
@@ -31,7 +39,7 @@ class Prometheus:
     def history(self, selector):
         """Every scraped value of one series, by time."""
         (series,) = self.query(f"{selector}[1h]")
-        return {time: float(value) for time, value in series["values"]}
+        return {moment: float(value) for moment, value in series["values"]}
 
 
 def labels(job):

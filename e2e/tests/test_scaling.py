@@ -1,13 +1,20 @@
 """The example job, scaled from 2 to 4 to 3 replicas while it trains."""
 
+import contextlib
+import json
 import math
+import subprocess
+import sys
+import time
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 
 from e2e.harness.cluster import GPU_RESOURCE
-from e2e.harness.programs import wait_for
+from e2e.harness.locations import REPOSITORY
+from e2e.harness.programs import HarnessError, run, spawn, wait_for
 from e2e.harness.release import OPERATOR_NAMESPACE, RELEASE
 from e2e.tests.jobs import EXAMPLE, Job
 from e2e.tests.prometheus import labels
@@ -15,6 +22,7 @@ from e2e.tests.prometheus import labels
 pytestmark = pytest.mark.timeout(1200)
 
 STEPS = 1000
+DASHBOARD = REPOSITORY / "charts/steadystep/files/dashboard.json"
 
 
 def cosine(step):
@@ -28,16 +36,32 @@ def distinct(values):
     return [value for value, _ in groupby(values)]
 
 
+def steadystep(job, command, *options):
+    program = (sys.executable, "-m", "steadystep_operator.cli.main")
+    return job.namespace.access.command(*program, command, job.name, f"--namespace={job.namespace.name}", *options)
+
+
 @dataclass(frozen=True)
 class Scaled:
     job: Job
     workers: dict[int, list]  # at each size
     status: dict
+    applied: float
+    summary: str  # from `steadystep status`, at the last size
+    follower: subprocess.Popen  # `steadystep logs --follow`, since before the job had pods
+    followed: Path
+    followed_live: str  # what it had printed while the job still trained
 
 
 @pytest.fixture(scope="module")
-def scaled(namespace, claim, prometheus):
-    job = Job(namespace, "gpt")
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def scaled(namespace, claim, prometheus, tmp_path_factory, cleanup):
+    job, applied = Job(namespace, "gpt"), time.time()
 
     def observe(replicas):
         job.wait_until_training(replicas)
@@ -45,15 +69,25 @@ def scaled(namespace, claim, prometheus):
         return job.workers()
 
     namespace.kubectl("apply", f"--filename={EXAMPLE}")
+    followed = tmp_path_factory.mktemp("logs") / "followed"
+    follower = spawn(followed, *steadystep(job, "logs", "--follow"))
+    cleanup.callback(follower.wait)
+    cleanup.callback(follower.kill)
     job.wait_until("it runs", lambda status: status.get("phase") == "Running")
     with job.slowed_down(job.workers()[0]):
         workers = {2: observe(2)}
         for replicas in (4, 3):
             job.scale(replicas)
             workers[replicas] = observe(replicas)
+        for worker in workers[3]:
+            # Only the main worker prints. What is written to process 1's output goes into a container's log.
+            namespace.kubectl("exec", worker.pod, "--", "sh", "-c", f"echo hello from {worker.pod} >/proc/1/fd/1")
+        with contextlib.suppress(HarnessError):  # that is for one test to fail on, not all
+            wait_for("live lines", lambda: followed.read_text().count("hello from") >= 3, timeout=30)
+        live, summary = followed.read_text(), run(*steadystep(job, "status"))
     status = job.wait_until_succeeded()
     wait_for("a scrape of the last step", lambda: prometheus.value(f"steadystep_job_step{labels(job)}") == STEPS)
-    return Scaled(job, workers, status)
+    return Scaled(job, workers, status, applied, summary, follower, followed, live)
 
 
 def test_it_succeeds_with_each_step_logged_once(scaled, claim):
@@ -87,10 +121,48 @@ def test_prometheus_has_the_resizes(scaled, prometheus):
     assert [(series["metric"]["cause"], series["value"][1]) for series in counts] == [("scale", "2")]
 
 
+def test_every_query_of_the_dashboard_has_data(scaled, prometheus):
+    variables = {"$namespace": scaled.job.namespace.name, "$trainingjob": scaled.job.name, "$__rate_interval": "15s"}
+    empty = []
+    for panel in json.loads(DASHBOARD.read_text())["panels"]:
+        for query in (target["expr"] for target in panel["targets"]):
+            for name, value in variables.items():
+                query = query.replace(name, value)
+            values = [value for series in prometheus.graph(query, scaled.applied) for _, value in series["values"]]
+            empty += [] if any(math.isfinite(float(value)) for value in values) else [query]
+    assert not empty
+
+
+def test_status_shows_where_the_workers_are(scaled):
+    rows = [line.split() for line in scaled.summary.splitlines()]
+    assert all([worker.pod, worker.node, "training"] in [row[:3] for row in rows] for worker in scaled.workers[3])
+    assert "Running, with 3 of 3 replicas" in scaled.summary
+    assert [row[3:7] for row in rows if "->" in row] == [["2", "->", "4", "scale"], ["4", "->", "3", "scale"]]
+
+
+def test_logs_merges_the_pods_by_time(scaled):
+    lines = run(*steadystep(scaled.job, "logs")).splitlines()
+    greetings = [f"[{worker.pod}] hello from {worker.pod}" for worker in scaled.workers[3]]
+    assert [line for line in lines if "hello from" in line] == greetings
+    first, last = (next(line for line in lines if words in line) for words in (" parameters, ", "final: held-out loss"))
+    assert lines.index(first) < lines.index(greetings[0]) < lines.index(greetings[-1]) < lines.index(last)
+
+
+def test_following_picks_up_joiners_and_ends_with_the_job(scaled):
+    assert all(f"[{worker.pod}] hello from {worker.pod}\n" in scaled.followed_live for worker in scaled.workers[3])
+    assert scaled.follower.wait(60) == 0, scaled.followed.read_text()
+    stayers = tuple(f"[{worker.pod}] " for worker in scaled.workers[3])
+    followed, kept = (
+        sorted(line for line in text.splitlines() if line.startswith(stayers))
+        for text in (scaled.followed.read_text(), run(*steadystep(scaled.job, "logs")))
+    )
+    assert followed == kept, "each line, and only once"
+
+
 def test_the_scraped_learning_rate_lies_on_the_schedule(scaled, prometheus):
     steps = prometheus.history(f"steadystep_job_step{labels(scaled.job)}")
     rates = prometheus.history(f"steadystep_job_learning_rate{labels(scaled.job)}")
-    curve = {int(steps[time]): rate for time, rate in rates.items() if steps[time]}
+    curve = {int(steps[moment]): rate for moment, rate in rates.items() if steps[moment]}
     assert curve == pytest.approx({step: cosine(step) for step in curve}, rel=1e-9)
     grown, shrunk = (resize["afterStep"] for resize in scaled.status["resizes"])
     assert {(step > grown) + (step > shrunk) for step in curve} == {0, 1, 2}, "points at all three sizes"

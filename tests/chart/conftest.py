@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,13 @@ import yaml
 from support.apiserver import program
 
 REPOSITORY = Path(__file__).parents[2]
+
+
+class HelmLoader(yaml.SafeLoader):
+    """Helm writes 1e-24 with no point, which is a number to Kubernetes and a string to PyYAML."""
+
+
+HelmLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+e[-+]\d+$"), "123456789")
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +49,7 @@ def render(helm, images):
         result = helm("template", release, values=images | values)
         assert result.returncode == 0, result.stderr
         objects = {}
-        for manifest in filter(None, yaml.safe_load_all(result.stdout)):
+        for manifest in filter(None, yaml.load_all(result.stdout, HelmLoader)):
             objects.setdefault(manifest["kind"], []).append(manifest)
         return objects
 

@@ -110,6 +110,7 @@ def test_progress_reaches_status_and_metrics_and_leaves_with_the_job(scene):
         "samples_total": 700,
         "failures_total": 0,
         "schedule_drift": 0,
+        "checkpoint_interval_seconds": 600,
     }
     assert scene.operator.metrics()["steadystep_operator_reconcile_duration_seconds_count"] > 0
 

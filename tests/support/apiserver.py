@@ -29,7 +29,7 @@ def program(name: str) -> str:
     found = shutil.which(name, path=ROOT / ".tools/bin") or shutil.which(name)
     if found:
         return found
-    return unavailable(f"needs {name}: {'install it' if name == 'openssl' else 'run `make tools`'}")
+    return unavailable(f"needs {name}: {'install it' if name in ('openssl', 'promtool') else 'run `make tools`'}")
 
 
 def free_port() -> int:

@@ -46,6 +46,7 @@ spec:
             {{- if .Values.networkPolicy.enabled }}
             - --network-policy-peer={{ .Release.Namespace }}/app.kubernetes.io/instance={{ .Release.Name }}
             {{- end }}
+            - --log-format={{ .Values.operator.logFormat | default "text" }}
             - --metrics-host=0.0.0.0
             - --metrics-port=8080
             {{- range .Values.namespaces }}

@@ -43,6 +43,16 @@ _GAUGES: tuple[_Figure, ...] = (
         "The pause of the last resize, with one ordinary step in it.",
         lambda _, status: status.resizes[-1].pause_seconds if status.resizes else None,
     ),
+    (
+        "checkpoint_interval_steps",
+        "Steps between checkpoints, if they go by steps.",
+        lambda spec, _: None if spec.recreates else spec.checkpoint.every_steps,
+    ),
+    (
+        "checkpoint_interval_seconds",
+        "Time between checkpoints, if they go by time.",
+        lambda spec, _: None if spec.recreates else spec.checkpoint_policy().every_seconds,
+    ),
 )
 _COUNTERS: tuple[_Figure, ...] = (
     ("samples", "Samples trained on.", lambda _, status: status.samples or 0),

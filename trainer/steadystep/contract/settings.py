@@ -79,6 +79,11 @@ class CheckpointPolicy(JsonModel):
     every_minutes: float | None = Field(default=None, gt=0)
     keep: int = Field(default=3, ge=1)
 
+    @property
+    def every_seconds(self) -> float | None:
+        minutes = self.every_minutes or (None if self.every_steps else DEFAULT_CHECKPOINT_MINUTES)
+        return minutes and minutes * 60
+
 
 class JobSettings(JsonModel):
     """What a job tells its workers when they start."""

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
-from steadystep.contract.settings import DEFAULT_CHECKPOINT_MINUTES
 from steadystep.training.errors import Fenced, Refusal
 from steadystep.training.options import Options
 from steadystep.training.plain_state import weights_sha256
@@ -78,8 +77,7 @@ class Output:
         policy = self._options.job.checkpoint
         if policy.every_steps and self._state.step % policy.every_steps == 0:
             return True
-        minutes = policy.every_minutes or (None if policy.every_steps else DEFAULT_CHECKPOINT_MINUTES)
-        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        return policy.every_seconds is not None and time.monotonic() - self._saved_at >= policy.every_seconds
 
     def save_in_background(self) -> None:
         """Blocks only to copy the state, and while the checkpoint before is still being written."""
