@@ -21,10 +21,10 @@ def test_success_keeps_the_ended_pods_and_removes_one_that_never_joined(scene):
     agents = scene.train(2)
     scene.scale(3)
     scene.pods(3)
+    agents[1].say(phase="finished")
+    scene.pods(2)  # the operator has heard, so the main worker's exit cannot overtake this
     for agent in agents:
-        agent.say(phase="finished")
-    for agent in agents:
-        agent.say(exit=Exit(code=0))
+        agent.say(phase="finished", exit=Exit(code=0))
     scene.server.kubectl("wait", "-n", scene.namespace, "tj/lm", "--for=condition=Succeeded", "--timeout=60s")
     assert [name_of(pod) for pod in scene.pods(2)] == [agent.name for agent in agents]
     assert scene.event("Succeeded")["type"] == "Normal"

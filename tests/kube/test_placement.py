@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from steadystep.contract import env
 from steadystep_operator.allocation.snapshot import Policy, Request
 from steadystep_operator.kube.budget import LAG_SECONDS
 from steadystep_operator.kube.cache import Cache
@@ -15,8 +16,8 @@ from steadystep_operator.kube.resources import pod_needs
 from steadystep_operator.kube.room import STEADY_SECONDS
 
 GPUS = "requests.nvidia.com/gpu"
-TOKEN = {"name": "STEADYSTEP_INTERNAL_TOKEN", "value": "secret"}
-ONE_GPU = {"containers": [{"name": "trainer", "env": [TOKEN], "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
+SETTINGS = {"name": env.SETTINGS, "value": "{}"}
+ONE_GPU = {"containers": [{"name": "trainer", "env": [SETTINGS], "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
 
 
 class Cluster:
