@@ -1,21 +1,13 @@
 import json
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
-import yaml
 
+from steadystep_operator.api.manifests import parse_manifests
 from support.apiserver import program
 
 REPOSITORY = Path(__file__).parents[2]
-
-
-class HelmLoader(yaml.SafeLoader):
-    """Helm writes 1e-24 with no point, which is a number to Kubernetes and a string to PyYAML."""
-
-
-HelmLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+e[-+]\d+$"), "123456789")
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +41,7 @@ def render(helm, images):
         result = helm("template", release, values=images | values)
         assert result.returncode == 0, result.stderr
         objects = {}
-        for manifest in filter(None, yaml.load_all(result.stdout, HelmLoader)):
+        for manifest in filter(None, parse_manifests(result.stdout.encode())):
             objects.setdefault(manifest["kind"], []).append(manifest)
         return objects
 

@@ -118,6 +118,11 @@ def test_what_stands_in_the_way_is_said_in_one_line(scene, viewer, tmp_path, com
     assert "credentials" in refusal(command, "lm", "--kubeconfig", scene.server.kubeconfig("stranger", "wrong"))
     closed = scene.server.kubeconfig(proxy_port=free_port())
     assert "no answer from the API server" in refusal(command, "lm", "--kubeconfig", closed)
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": str(tmp_path / "login")}
+    (tmp_path / "kubeconfig").write_text(
+        json.dumps(viewer | {"users": [{**viewer["users"][0], "user": {"exec": plugin}}]})
+    )
+    assert "credentials cannot be had" in refusal(command, "lm")
     for text in ("", "[1]", "{", "a: 1"):
         (tmp_path / "kubeconfig").write_text(text)
         assert "KUBECONFIG" in refusal(command, "lm")

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ class Cluster:
             raise ClusterError(f"no cluster to ask; check KUBECONFIG, --kubeconfig and --context ({error})") from None
         configuration.retries = False
         configuration.keep_alive = True  # or a log whose connection has died would seem merely quiet
+        logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of each connection beyond its pool
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)  # only where the kubeconfig asks for that
         self.namespace = namespace or own_namespace
         self._client = ApiClient(configuration)
 
@@ -124,8 +127,22 @@ def _configure(configuration: Configuration, kubeconfig: Path | None, context: s
         config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
         return _POD_NAMESPACE.read_text().strip()
     paths = paths or str(default)
-    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of each connection beyond its pool
-    config.load_kube_config(paths, context, configuration, persist_config=False)  # type: ignore[no-untyped-call]
+    with _logged_errors_raised():
+        config.load_kube_config(paths, context, configuration, persist_config=False)  # type: ignore[no-untyped-call]
     merged = config.kube_config.KubeConfigMerger(paths).config  # type: ignore[no-untyped-call]
     chosen = merged["contexts"].get_with_name(context or merged["current-context"])
     return str(chosen["context"].safe_get("namespace") or "default")
+
+
+@contextlib.contextmanager
+def _logged_errors_raised() -> Iterator[None]:
+    """If a credential plugin fails, the client only logs that, and goes on as nobody."""
+    errors = BufferingHandler(capacity=100)
+    errors.setLevel(logging.ERROR)
+    logging.root.addHandler(errors)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(errors)
+    if errors.buffer:
+        raise ClusterError(f"the kubeconfig's credentials cannot be had: {errors.buffer[0].getMessage()}")

@@ -26,6 +26,7 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.errors import UsageError
 from steadystep_operator.cli.frameworks import Framework, settings_for
 from steadystep_operator.cli.terminal import printable
+from steadystep_operator.cli.wording import count
 
 
 class Format(StrEnum):
@@ -131,10 +132,10 @@ def _forecasts(job: TrainingJob, replicas: int) -> list[SizeForecast] | None:
 
 def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
     experiment, gpus = job.spec.experiment(), job.spec.gpus_per_replica
-    devices = _count(gpus, "GPU") if gpus else "1 CPU process"
+    devices = count(gpus, "GPU") if gpus else "1 CPU process"
     yield f"Job            {job.metadata.name}"
-    yield f"Size           {_count(figures.replicas, 'replica')} of {devices}: {_count(figures.world_size, 'worker')}"
-    yield f"Global batch   {_count(figures.global_batch_size, 'sample')} in each step"
+    yield f"Size           {count(figures.replicas, 'replica')} of {devices}: {count(figures.world_size, 'worker')}"
+    yield f"Global batch   {count(figures.global_batch_size, 'sample')} in each step"
     if adaptive := job.spec.batch.adaptive:
         yield f"{'':<15}at first, then up to {adaptive.max_global_size}: the figures below are for the start"
     yield f"Accumulation   {figures.accumulation_steps}"
@@ -155,7 +156,7 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
                 timedelta(seconds=min(left, 10**13))
                 for left in (one.seconds_left_on_one_node, one.seconds_left_across_nodes)
             )
-            yield f"{_count(one.replicas, 'replica'):<15}{near!s:<14} {far}"
+            yield f"{count(one.replicas, 'replica'):<15}{near!s:<14} {far}"
         yield ""
     yield "Environment of the first pod"
     yield from (f"  {name}={value}" for name, value in figures.env.items())
@@ -164,13 +165,13 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
 def _length(experiment: Experiment) -> str:
     if experiment.samples is None:
         if experiment.epochs:
-            return f"{_count(experiment.epochs, 'epoch')}; set spec.data.samples to see that in steps"
-        return _count(experiment.steps or 0, "step")
+            return f"{count(experiment.epochs, 'epoch')}; set spec.data.samples to see that in steps"
+        return count(experiment.steps or 0, "step")
     timeline = Timeline(experiment, experiment.samples)
-    text = f"{_count(timeline.total_steps, 'step')}, {timeline.steps_per_epoch} to an epoch"
+    text = f"{count(timeline.total_steps, 'step')}, {timeline.steps_per_epoch} to an epoch"
     last = timeline.span(timeline.steps_per_epoch).size
     if last < experiment.global_batch_size:
-        text += f"; an epoch ends with a step of {_count(last, 'sample')}"
+        text += f"; an epoch ends with a step of {count(last, 'sample')}"
     return text
 
 
@@ -182,11 +183,7 @@ def _schedule(experiment: Experiment, warmup_steps: int | None) -> str:
     if rate.schedule != "Constant":
         text = f"{rate.schedule} from {rate.peak:g} to {rate.final:g}"
     if rate.decay_steps:
-        text += f" over the last {_count(rate.decay_steps, 'step')}"
+        text += f" over the last {count(rate.decay_steps, 'step')}"
     if warmup_steps is None:
         return f"{text}, after a warm-up of {rate.warmup_fraction:g} of the run"
-    return f"{text}, after a warm-up of {_count(warmup_steps, 'step')}" if warmup_steps else text
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{text}, after a warm-up of {count(warmup_steps, 'step')}" if warmup_steps else text

@@ -14,7 +14,7 @@ _DEFAULT_PICTURE = Path("plot.png")
 
 
 def plot(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The runs' output folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' output folders.")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help=f"A PNG, SVG or PDF. By default, {_DEFAULT_PICTURE}."),

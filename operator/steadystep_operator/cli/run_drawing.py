@@ -48,7 +48,7 @@ def draw(runs: Mapping[str, Curves], path: Path) -> None:
         figure = Figure(figsize=(10, 0.6 + 1.2 * len(panels)), layout="constrained")
         grid = figure.subplots(len(panels) // 2, 2, sharex=True, squeeze=False)
         for axes, panel in zip(grid.flat, panels, strict=True):
-            lines = [_draw_curve(axes, panel, run, number) for number, run in enumerate(runs.values())]
+            lines = [_draw_curve(axes, panel, run, number, len(runs)) for number, run in enumerate(runs.values())]
             _mark_resizes(axes, runs, labelled=panel.quantity == "loss")
             _finish(axes, panel)
         for axes in grid[-1]:
@@ -62,18 +62,19 @@ def _colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
-def _draw_curve(axes: Axes, panel: _Panel, run: Curves, number: int) -> Line2D:
-    """The first run is broad and pale, so that one that matches it is seen to lie on it."""
+def _draw_curve(axes: Axes, panel: _Panel, run: Curves, number: int, runs: int) -> Line2D:
+    """The first of several runs is broad and pale, so that one that matches it is seen to lie on it."""
     width = max(min(panel.least_width, len(run.steps) // 20), math.ceil(len(run.steps) / _MAX_POINTS))
     points, colour = thinned(run.steps, run.values[panel.quantity], width), _colour(number)
+    is_ground = runs > 1 and number == 0
     if width > 1:
-        axes.fill_between(points.steps, points.low, points.high, color=colour, alpha=0.13, linewidth=0)
+        axes.fill_between(points.steps, points.low, points.high, color=colour, alpha=0.18, linewidth=1)
     (line,) = axes.plot(
         points.steps,
         points.middle,
         color=colour,
-        linewidth=1.1 if number else 3.2,
-        alpha=1 if number else 0.6,
+        linewidth=3.2 if is_ground else 1.2,
+        alpha=0.6 if is_ground else 1,
         drawstyle="steps-pre" if panel.is_count else "default",
         marker="o" if np.count_nonzero(~np.isnan(points.middle)) == 1 else "",
     )

@@ -24,7 +24,7 @@ class _View:
 
 
 def status(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="By default, a table of all jobs.")] = None,
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="By default, a table of all jobs.")] = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until the job ends.")] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
