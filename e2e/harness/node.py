@@ -97,6 +97,8 @@ def _configure_kubelet(home: Path) -> Path:
         "cgroupDriver": "cgroupfs",
         "cgroupsPerQOS": False,
         "enforceNodeAllocatable": [],
+        # Without pod cgroups, this feature crashes the kubelet when a pod that is starting is deleted by force.
+        "featureGates": {"InPlacePodVerticalScaling": False},
         "evictionHard": {"memory.available": "10Mi", "nodefs.available": "0%", "imagefs.available": "0%"},
         "failCgroupV1": False,
         "failSwapOn": False,
