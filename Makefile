@@ -10,7 +10,7 @@ TOOLS := .tools/installed
 # A job's command is `python`, which must be the one that has Steadystep.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test chaos lint tools e2e cluster cluster-shell cluster-down
+.PHONY: demo test chaos bench lint tools e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(VENV)
@@ -27,6 +27,10 @@ test: $(VENV)
 chaos: SEED ?= 1
 chaos: $(VENV)
 	$(BIN)/pytest -n 2 tests/chaos --chaos-seed=$(SEED) --chaos-jobs=20 --chaos-resizes=200 -rP $(ARGS)
+
+bench: $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --requirement benchmarks/peers/requirements.txt
+	$(BIN)/python benchmarks/peers $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check
