@@ -12,6 +12,7 @@ from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.cli.progress import PlainDisplay
 from steadystep_operator.local.job import LocalJob
 from steadystep_operator.local.launching import Launcher
+from steadystep_operator.local.replica_env import ReplicaEnv
 from support.jobs import Finished, finish, read_log, wait_until
 from support.training import Lab, mishap, script
 
@@ -87,8 +88,7 @@ class Mischief:
                 worker.kill()
 
     def scale(self):
-        self.job._size = self.draw.choice([size for size in (2, 3, 4) if size != self.job._size])
-        self.job._news.set()
+        self.job.scale(self.draw.choice([size for size in (2, 3, 4) if size != self.job._size]))
 
     def two_at_once(self):
         for fault in self.draw.choices([self.kill, self.freeze, self.terminate, self.scale], k=2):
@@ -102,7 +102,7 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, 
     spec = load_job(lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), **JOB)).spec
 
     async def play():
-        job = LocalJob(spec, [], Launcher(spec, lab.output, [], 4, None), PlainDisplay())
+        job = LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, lab.output, 4), [], None), PlainDisplay())
         mischief = Mischief(lab, job, draw)
         async with asyncio.timeout(500), asyncio.TaskGroup() as tasks:
             tasks.create_task(mischief.play())

@@ -77,6 +77,16 @@ class Wide(Regression):
         return torch.optim.SGD(self.model.parameters(), lr=1e-3)
 
 
+class WideWithMomentum(Wide):
+    def make_model(self):
+        model = super().make_model()
+        model[1].weight.data = model[1].weight.data.t()  # so that it is not contiguous
+        return model
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
+
+
 class UnitGradient(Regression):
     def make_model(self):
         model = nn.Linear(1, 1, bias=False)

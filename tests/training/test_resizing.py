@@ -110,3 +110,12 @@ def test_random_layouts_resizes_and_stops(lab, seed):
     assert len(seen) == per_epoch * epochs
     for epoch in range(epochs):
         assert len(set(seen[epoch * per_epoch : (epoch + 1) * per_epoch])) == per_epoch
+
+
+def test_joiners_draw_a_large_state_from_several_peers(lab):
+    problem = script("WideWithMomentum")
+    run = lab.run(problem, 8, replicas=2, duration={"steps": 4}, resize="2:4")
+
+    assert_same_experiment(run, plain_loop(problem, batches_of(50, 8, steps=4)))
+    for rank in (2, 3):
+        assert {peer for note in lab.notes("received") if note["rank"] == rank for peer in note["senders"]} == {0, 1}

@@ -95,12 +95,14 @@ if script.get("shuffled"):
     problem.dataset.reverse()
 
 
-def transfer_with_mishaps(*arguments, broadcast=Group.broadcast_bytes):
-    mishap("transfer")
-    return broadcast(*arguments)
+def transfer_with_mishaps(group, outgoing, incoming, trade=Group.trade):
+    if outgoing or incoming:
+        mishap("transfer")
+        note("received", senders=[parcel.peer for parcel in incoming])
+    return trade(group, outgoing, incoming)
 
 
-Group.broadcast_bytes = transfer_with_mishaps
+Group.trade = transfer_with_mishaps
 os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
 if "device_limit" in script:  # as the operator would set it for this pod's GPU product
     settings = json.loads(os.environ["STEADYSTEP_INTERNAL_SETTINGS"]) | {"deviceMicroBatchSize": script["device_limit"]}

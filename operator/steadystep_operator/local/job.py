@@ -76,6 +76,11 @@ class LocalJob:
                 replica.remove()
             await self._launcher.wait_for_all()
 
+    def scale(self, replicas: int) -> None:
+        self._size = replicas
+        self._resizes.clear()
+        self._news.set()
+
     async def _reconcile(self) -> Literal["Succeeded", "Suspended", "Failed"] | None:
         members = self._coordinator.observe([replica.as_replica() for replica in self._replicas.values()], self._roster)
         self._show(members)
@@ -164,6 +169,5 @@ class LocalJob:
                 replica.remove()
         else:
             self._display.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
-        self._stopped_by, self._size = number, 0
-        self._resizes.clear()
-        self._news.set()
+        self._stopped_by = number
+        self.scale(0)

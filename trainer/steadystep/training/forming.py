@@ -1,16 +1,15 @@
 """Brings the members of a new group to one state."""
 
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from pydantic import BaseModel, ConfigDict
 
 from steadystep.training.agreement import Blueprint
 from steadystep.training.errors import GroupBroken, Refusal
 from steadystep.training.group import Group
 from steadystep.training.state import TrainingState
+from steadystep.training.transfer import Roles, transfer
 from steadystep.training.vote import Tally
 
 
@@ -55,10 +54,12 @@ def reconcile(
         concluding = resume()
         state.is_current = True
     receivers = [r for r, other in enumerate(standings) if r != source and not (is_level(other) or missed_one(other))]
-    if receivers:
-        payload = group.broadcast_bytes(_pack(state, concluding) if group.rank == source else None, source)
-        if group.rank in receivers:
-            concluding = _unpack(payload, state)
+    holders = [rank for rank, other in enumerate(standings) if rank == source or is_level(other)]
+    while receivers:
+        # In waves, each of which helps to serve the next: or one worker would have to send to hundreds.
+        wave = receivers[: len(holders) + 1]
+        concluding = transfer(group, Roles(source, holders, wave), state, concluding)
+        holders, receivers = holders + wave, receivers[len(wave) :]
     return Outcome(ahead.tally if missed_one(own) else None, concluding, source, standings)
 
 
@@ -71,21 +72,6 @@ def _check_alike(group: Group, standings: Sequence[Standing], source: int, bluep
         raise Refusal(difference)
     # A job that is under way is not failed outright for one bad joiner: that costs it a retry.
     raise RuntimeError(difference) if group.rank in odd else GroupBroken(difference)
-
-
-def _pack(state: TrainingState, concluding: bool) -> memoryview:
-    buffer = io.BytesIO()
-    torch.save((state.snapshot(copy_tensors=False), list(state.recent_lines), concluding), buffer)
-    return buffer.getbuffer()
-
-
-def _unpack(payload: memoryview, state: TrainingState) -> bool:
-    snapshot, lines, concluding = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
-    state.load(snapshot)
-    state.recent_lines.clear()
-    state.recent_lines.extend(lines)
-    state.is_current = True
-    return bool(concluding)
 
 
 def _or_minus_one(step: int | None) -> int:

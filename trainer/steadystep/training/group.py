@@ -7,9 +7,10 @@ without touching global state.
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,12 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _GLOO_POLL = timedelta(milliseconds=20)
 _NCCL_POLL_SECONDS = 1e-4
 _CHUNK_BYTES = 64 * 2**20
+
+
+class Parcel(NamedTuple):
+    data: torch.Tensor  # on the host
+    peer: int
+    tag: int
 
 
 class Group:
@@ -95,6 +102,19 @@ class Group:
             self.wait()
         return buffer
 
+    def trade(self, outgoing: Sequence[Parcel], incoming: Sequence[Parcel]) -> None:
+        """Send and receive between pairs of workers, all at once."""
+        if not outgoing and not incoming:
+            return
+        gloo = self._backends["cpu"]
+        try:
+            works = [gloo.recv([data], peer, tag) for data, peer, tag in incoming]
+            works += [gloo.send([data], peer, tag) for data, peer, tag in outgoing]
+        except RuntimeError as error:
+            raise GroupBroken(str(error)) from None
+        self._in_flight.append((_Waiter(works, gloo), False))
+        self.wait()
+
     def wait(self, operations: int | None = None) -> None:
         """Wait for the oldest operations that were started; by default for all."""
         if self._fault:
@@ -125,6 +145,31 @@ class Group:
             self._in_flight.append((getattr(self._backends[tensor.device.type], operation)(*arguments), tensor.is_cuda))
         except RuntimeError as error:
             self._fault = str(error)  # for `wait` to raise: this may be running inside the user's backward pass
+
+
+class _Waiter:
+    """A timed wait for one of gloo's sends or receives would close its connection, so a thread waits without one."""
+
+    def __init__(self, works: list[Any], backend: Any) -> None:
+        self._outcome: futures.Future[None] = futures.Future()
+        threading.Thread(target=self._wait_for, args=(works, backend), daemon=True).start()
+
+    def is_completed(self) -> bool:
+        return self._outcome.done()
+
+    def wait(self, timeout: timedelta = _COLLECTIVE_TIMEOUT) -> bool:
+        if futures.wait([self._outcome], timeout.total_seconds()).done:
+            self._outcome.result()
+        return self._outcome.done() and self._outcome.exception() is None
+
+    def _wait_for(self, works: list[Any], _kept_alive: Any) -> None:
+        try:
+            for work in works:
+                work.wait(_COLLECTIVE_TIMEOUT)
+        except RuntimeError as error:
+            self._outcome.set_exception(RuntimeError(str(error)))  # with no traceback, which would hold the sockets
+        else:
+            self._outcome.set_result(None)
 
 
 def make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from steadystep.training.errors import Refusal
+from steadystep.training.outline import identity
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _MAPPINGS: dict[type, type] = {OrderedDict: OrderedDict, Counter: Counter}
@@ -41,10 +42,9 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
     def copy_of(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
-        identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights stay one tensor
-        if identity not in copies:
-            copies[identity] = tensor.detach().to("cpu", copy=True)
-        return copies[identity]
+        if (key := identity(tensor)) not in copies:  # tied weights stay one tensor
+            copies[key] = tensor.detach().to("cpu", copy=True)
+        return copies[key]
 
     return convert(value, path)
 

@@ -1,0 +1,70 @@
+"""A snapshot as JSON, with its tensors taken out so that they can travel as they lie in memory."""
+
+import base64
+import json
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+
+
+def take_apart(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Takes what `plain` gives. The tensors are named by their paths, and one that occurs twice by its first."""
+    tensors: dict[str, torch.Tensor] = {}
+    names: dict[object, str] = {}
+
+    def outline(value: Any, path: tuple[object, ...]) -> Any:
+        kind = type(value).__name__
+        if isinstance(value, torch.Tensor):
+            dense = value.to_dense()
+            name = names.setdefault(identity(dense), json.dumps(path, default=str))
+            tensors[name] = dense
+            return ["tensor", name, value.is_sparse]
+        if kind in _SEQUENCES:
+            return [kind, [outline(item, (*path, index)) for index, item in enumerate(value)]]
+        if kind in _MAPPINGS:
+            items = [[outline(key, path), outline(item, (*path, repr(key)))] for key, item in value.items()]
+            return [kind, items, outline(getattr(value, "_metadata", None), path)]
+        if isinstance(value, bytes):
+            return [kind, base64.b64encode(value).decode()]
+        return [kind, str(value)] if isinstance(value, complex | torch.dtype | torch.device) else value
+
+    return outline(value, ()), tensors
+
+
+def put_together(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    match outline:
+        case ["tensor", name, is_sparse]:
+            return tensors[name].to_sparse() if is_sparse else tensors[name]
+        case [kind, items] if kind in _SEQUENCES:
+            return _SEQUENCES[kind]([put_together(item, tensors) for item in items])
+        case [kind, items, metadata]:
+            mapping = _MAPPINGS[kind]({put_together(key, tensors): put_together(item, tensors) for key, item in items})
+            if metadata:
+                vars(mapping)["_metadata"] = put_together(metadata, tensors)
+            return mapping
+        case ["bytes", text]:
+            return base64.b64decode(text)
+        case ["complex", text]:
+            return complex(text)
+        case ["dtype", text]:
+            return dtype_named(text)
+        case ["device", text]:
+            return torch.device(text)
+    return outline
+
+
+def identity(tensor: torch.Tensor) -> Sequence[object]:
+    """Equal for two views of the same elements, such as tied weights."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, name.removeprefix("torch."), None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r:.40} is no dtype")
+    return dtype
