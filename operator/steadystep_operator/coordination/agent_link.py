@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -46,6 +47,8 @@ class AgentLink:
         self.ready_seconds = 0.0
         self._on_change = on_change
         self._silence_left = SILENCE_SECONDS if expected else _FIRST_ANSWER_SECONDS
+        self._line = b""  # that the report was read from
+        self._quiet_seconds = 0.0  # on the present connection
         self._generation: Generation | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._tasks = [asyncio.create_task(self._stay_connected()), asyncio.create_task(self._keep_time())]
@@ -84,21 +87,25 @@ class AgentLink:
             writer.write(encode(Hello(token=self.endpoint.token)))
             if self._generation:
                 writer.write(encode(self._generation))
-            self._writer = writer
+            self._writer, self._quiet_seconds, due = writer, 0, 0.0
             try:
-                while (line := await asyncio.wait_for(reader.readline(), SILENCE_SECONDS / 2)).endswith(b"\n"):
+                # Heartbeats are most of an operator's work, so one sets no timer.
+                while (line := await reader.readline()).endswith(b"\n"):
                     if self._receive(line).exit:
                         return  # hanging up tells the agent that its last report has arrived
-                    await asyncio.sleep(_SECONDS_A_REPORT + len(line) * _SECONDS_A_BYTE)
+                    if (early := due - time.monotonic()) > 0:
+                        await asyncio.sleep(early)
+                    due = time.monotonic() + _SECONDS_A_REPORT + len(line) * _SECONDS_A_BYTE
             finally:
                 self._writer = None
 
     def _receive(self, line: bytes) -> Report:
-        report = decode(line)
+        report = self.report if self.report and line == self._line else decode(line)
         if not isinstance(report, Report):
             raise ValueError(f"expected a report, not a {report.kind}")
-        is_news = report != self.report or self.silent
-        self.report, self._silence_left = report, SILENCE_SECONDS
+        is_news = (report is not self.report and report != self.report) or self.silent
+        self.report, self._line = report, line
+        self._silence_left, self._quiet_seconds = SILENCE_SECONDS, 0
         if is_news:
             self._on_change()
         return report
@@ -109,6 +116,9 @@ class AgentLink:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             before = self._deadlines_passed()
             self._silence_left -= HEARTBEAT_SECONDS
+            self._quiet_seconds += HEARTBEAT_SECONDS
+            if self._writer and self._quiet_seconds > SILENCE_SECONDS / 2:
+                self._writer.transport.abort()  # and dial again
             if self.report and self.report.phase == "ready":
                 self.ready_seconds += HEARTBEAT_SECONDS
             if self._deadlines_passed() != before:
