@@ -96,8 +96,8 @@ if script.get("shuffled"):
 
 
 def transfer_with_mishaps(group, outgoing, incoming, trade=Group.trade):
-    if outgoing or incoming:
-        mishap("transfer")
+    mishap("transfer")
+    if incoming:
         note("received", senders=[parcel.peer for parcel in incoming])
     return trade(group, outgoing, incoming)
 
