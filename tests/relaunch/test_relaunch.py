@@ -16,6 +16,9 @@ import steadystep
 figures = [sys.argv[1], os.environ["DERIVED"], own.WORLD_SIZE, os.environ["STEADYSTEP_ACCELERATE_TOTAL_STEPS"]]
 if os.environ["RANK"] == "0":
     print("launch", json.dumps([*figures, library.IMPORTED_BY != os.getpid()]))
+assert os.path.isabs(__file__)
+log = open("launches.txt", "a")  # never closed
+log.write(os.environ["WORLD_SIZE"])
 torch.manual_seed(0)
 model = torch.nn.Linear(2, 1)
 run = steadystep.Run(model, torch.optim.Adam(model.parameters()), torch.randn(30, 2), loader_workers=0)
@@ -44,9 +47,10 @@ def launches(run):
     return [json.loads(line[7:]) for line in run.text.splitlines() if line.startswith("launch ")]
 
 
-def test_each_launch_has_fresh_figures_and_only_a_shell_pays_for_imports_again(project):
+def test_each_launch_has_fresh_figures_and_only_a_shell_pays_for_imports_again(project, tmp_path):
     argument = "$(STEADYSTEP_ACCUMULATION_STEPS)"
     warm = project(["python", "train.py", argument], "warm", "3:2,6:1")
+    assert (tmp_path / "launches.txt").read_text() == "1221"
     cold = project(["sh", "-c", f"python train.py {argument} && echo all done"], "cold", "3:1")
 
     alone, pair = ["2", "nodes=1", "1", "9"], ["1", "nodes=2", "2", "18"]

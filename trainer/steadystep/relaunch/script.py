@@ -2,12 +2,15 @@
 
 import atexit
 import contextlib
+import gc
+import io
 import os
 import runpy
 import signal
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
@@ -38,7 +41,16 @@ def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
         atexit._run_exitfuncs()
         sys.stdout.flush()
         sys.stderr.flush()
+    _flush_open_files()
     os._exit(code)
+
+
+def _flush_open_files() -> None:
+    """Looks only at what this launch has made: the preloaded objects are frozen."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
 
 
 def _execute(command: Sequence[str]) -> NoReturn:
@@ -62,7 +74,7 @@ def _run(python: PythonCommand) -> None:
     if python.is_module:
         runpy.run_module(python.target, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(python.target, run_name="__main__")
+        runpy.run_path(str(Path(python.target).absolute()), run_name="__main__")
 
 
 def _exit_code(leaving: SystemExit) -> int:
