@@ -24,6 +24,11 @@ def test_a_failure_restarts_all_and_spends_a_retry(tmp_path):
     assert "Failed: a replica exited with code 3" in text
 
 
+def test_what_a_failed_replica_leaves_running_is_ended(tmp_path):
+    job = job_file(tmp_path, ["sh", "-c", "sleep 600 & exit 3"], **SPEC)
+    assert "exited with code 3" in finish(start(run_command(job, tmp_path)), tmp_path, expect=1).text  # the pipe ends
+
+
 def test_a_stop_is_passed_on(tmp_path):
     waiting = f"import pathlib, signal; pathlib.Path({str(tmp_path / 'up')!r}).touch(); signal.pause()"
     process = start(run_command(job_file(tmp_path, [sys.executable, "-c", waiting], **SPEC), tmp_path))

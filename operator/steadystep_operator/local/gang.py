@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 
 from steadystep.contract import env
@@ -16,6 +17,7 @@ from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 Gang = list[asyncio.subprocess.Process]
 
 _GRACE_SECONDS = 40  # torchrun gives its workers 30
+_POLL_SECONDS = 0.05
 
 
 async def run_gang(
@@ -36,6 +38,8 @@ async def run_gang(
             say(f"A replica failed; retry {retry} of {spec.backoff_limit}")
         try:
             await _start(gang, spec, variables, gpus)
+            if stops:  # it came while they were being started
+                _signal(gang, signal.SIGTERM)
             code = await _first_failure(gang)
         finally:
             await _end(gang)
@@ -70,22 +74,34 @@ async def _start(gang: Gang, spec: TrainingJobSpec, variables: ReplicaEnv, gpus:
 
 
 async def _first_failure(gang: Gang) -> int:
-    for ending in asyncio.as_completed([process.wait() for process in gang]):
-        if code := await ending:
-            return code
+    """A replica that is done leaves the gang: by the end, its group's number might be another's."""
+    running = {asyncio.ensure_future(process.wait()): process for process in gang}
+    while running:
+        ended, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        for process in map(running.pop, ended):
+            if process.returncode:
+                return process.returncode
+            await _end([process])
+            gang.remove(process)
     return 0
 
 
 async def _end(gang: Gang) -> None:
-    _signal(gang, signal.SIGTERM)
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*(process.wait() for process in gang)), _GRACE_SECONDS)
-    _signal(gang, signal.SIGKILL)
+    """With all that its replicas have started, which may still be saving, or would train beside the next try."""
+    deadline, left = time.monotonic() + _GRACE_SECONDS, _signal(gang, signal.SIGTERM)
+    while left and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+        left = _signal(left, 0)
+    _signal(left, signal.SIGKILL)
+    await asyncio.gather(*(process.wait() for process in gang))
     gang.clear()
 
 
-def _signal(gang: Gang, number: signal.Signals) -> None:
+def _signal(gang: Gang, number: int) -> Gang:
+    """Returns the replicas of which any process is left."""
+    reached = []
     for process in gang:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, number)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+            reached.append(process)
+    return reached
