@@ -36,6 +36,7 @@ def test_a_scale_replaces_every_pod_with_fresh_env_and_only_once_the_old_ones_ha
     assert figures["PET_MASTER_ADDR"] == f"{before[0]['spec']['hostname']}.{name_of(service)}"
     assert (service["spec"]["clusterIP"], before[0]["spec"]["subdomain"]) == ("None", name_of(service))
 
+    scene.edit("7b-run", template=template(command=["torchrun"], args=["other.py"]))
     scene.scale(4, "7b-run")
     scene.status("7b-run", phase="Resizing")
     scene.pods(0, "7b-run")
@@ -43,7 +44,9 @@ def test_a_scale_replaces_every_pod_with_fresh_env_and_only_once_the_old_ones_ha
     scene.vanish(before[0])
     assert scene.status("7b-run", phase="Resizing")["internal"]["nextSerial"] == 2
     scene.vanish(before[1])
-    after = [variables_of(pod) for pod in run(scene, 4, "7b-run")]
+    pods = run(scene, 4, "7b-run")
+    after = list(map(variables_of, pods))
+    assert pods[0]["spec"]["containers"][0]["args"][0] == "train.py", "an edit of the template waits for a pause"
 
     assert [(one["PET_NODE_RANK"], one["PET_NNODES"]) for one in after] == [(rank, "4") for rank in "0123"]
     assert {(one["STEADYSTEP_MICRO_BATCH_SIZE"], one["STEADYSTEP_ACCUMULATION_STEPS"]) for one in after} == {("1", "5")}
@@ -66,6 +69,28 @@ def test_it_succeeds_when_every_pod_has_exited_with_0(scene):
     assert len(scene.pods(2)) == 2
     scene.end(second, 0)
     scene.status(phase="Succeeded")
+
+
+def test_a_pause_does_not_wait_for_the_peer_of_a_pod_that_has_exited(scene):
+    first, _ = started(scene, 2)
+    scene.end(first, 0)
+    scene.scale(0)
+    scene.status(phase="Suspended")
+
+
+def test_a_killed_pod_costs_no_retry_though_its_peer_is_seen_to_fail_with_it(scene):
+    killed, peer = started(scene, 2, backoffLimit=0)
+    scene.operator.kill()
+    scene.end(killed, 137)
+    scene.end(peer, 1, message="Connection closed by peer")
+    scene.operator.start()
+    scene.status(phase="Resizing", failures=0)
+
+
+def test_without_a_claim_a_resize_says_that_the_output_is_lost(scene):
+    started(scene, 2, checkpoint={})
+    scene.scale(4)
+    assert "spec.checkpoint.claimName" in scene.event("RestartedFromZero")["message"]
 
 
 def test_a_lost_pod_costs_no_retry_though_its_peer_fails_but_a_failure_does(scene):

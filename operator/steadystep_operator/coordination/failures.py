@@ -9,6 +9,10 @@ _INCIDENT_SECONDS = 30.0
 _KILLED = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
 
 
+def was_killed(ending: Exit) -> bool:
+    return ending.code in _KILLED and not ending.permanent
+
+
 class Failures(JsonModel):
     """Save this with the roster. Times are Unix seconds."""
 
@@ -30,7 +34,7 @@ class Failures(JsonModel):
         if ending.code == 0 or self.permanent:
             return self
         # A fault in the script ends all replicas at about the same time, and is one failure.
-        killed = ending.code in _KILLED and not ending.permanent
+        killed = was_killed(ending)
         same_incident = ended <= self.time or (started < self.time and ended - self.time < _INCIDENT_SECONDS)
         # Peers survive a kill, so a script that fails after a free one has a fault of its own.
         follows_free_kill = self.retry_at <= self.time and not killed

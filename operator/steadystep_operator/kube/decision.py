@@ -8,7 +8,7 @@ from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.demand import STARVING_SECONDS, with_releases, with_waiting
-from steadystep_operator.kube.gang import gang_has_succeeded, with_gang
+from steadystep_operator.kube.gang import gang_has_succeeded, warnings_between, with_gang
 from steadystep_operator.kube.jobs import Memory
 from steadystep_operator.kube.manifest import Launch
 from steadystep_operator.kube.observation import UNSCHEDULABLE_SECONDS, Observation
@@ -72,11 +72,12 @@ def leftovers(pods: Iterable[Worker], memory: Memory) -> tuple[Worker, ...]:
     )
 
 
-def _decide_for_gang(seen: Observation, grant: Grant) -> Decision:
-    seen, launches = with_gang(with_waiting(seen, grant), grant)
+def _decide_for_gang(before: Observation, grant: Grant) -> Decision:
+    seen, launches = with_gang(with_waiting(before, grant), grant)
     kept = seen.memory.roster.members
     return Decision(
         status=live_status(seen, grant),
+        events=warnings_between(before, seen),
         removals=tuple(pod for name, pod in seen.pods.items() if name not in kept and not pod.terminating),
         launches=launches,
         recheck_seconds=_next_deadline(seen),

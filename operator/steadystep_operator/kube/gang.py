@@ -6,6 +6,7 @@ from dataclasses import replace
 from steadystep.contract.messages import Cause, Phase, Report
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.status import MAX_RESIZES, ResizeRecord
+from steadystep_operator.coordination.failures import was_killed
 from steadystep_operator.coordination.membership import is_settled
 from steadystep_operator.coordination.roster import Member, Roster
 from steadystep_operator.kube.conditions import timestamp
@@ -13,6 +14,14 @@ from steadystep_operator.kube.jobs import Recreation
 from steadystep_operator.kube.manifest import Launch, pod_name
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.problem import Event
+
+_OUTPUT_LOST = Event(
+    "RestartedFromZero",
+    "the pods are being replaced, and without spec.checkpoint.claimName their output goes with them: "
+    "the script starts over, unless it saves elsewhere",
+    warning=True,
+)
 
 
 def gang_members(pods: Sequence[Worker], roster: Roster, is_misplaced: Callable[[Worker], bool]) -> dict[str, Member]:
@@ -23,12 +32,15 @@ def gang_members(pods: Sequence[Worker], roster: Roster, is_misplaced: Callable[
         pod.terminating or pod.disrupted or is_misplaced(pod) for pod in seated
     )
 
+    killed = {pod.name for pod in seated if pod.ending and pod.ending.exit and was_killed(pod.ending.exit)}
+    answerable = (killed or set(roster.members)) if is_whole else set()
+
     def member(pod: Worker) -> Member:
         phase: Phase = "training" if pod.endpoint or pod.ending else "starting"
         report = Report(phase=phase, generation=roster.number)
         # One that is done keeps its seat until all are.
         is_lost = pod.ending is not None and not (pod.name in roster.members and _is_done(pod))
-        return Member(pod.name, report, wanted=is_whole and pod.name in roster.members, lost=is_lost)
+        return Member(pod.name, report, wanted=pod.name in answerable, lost=is_lost)
 
     return {pod.name: member(pod) for pod in pods}
 
@@ -61,6 +73,11 @@ def with_gang(seen: Observation, grant: Grant) -> tuple[Observation, tuple[Launc
     return replace(seen, memory=seen.memory.model_copy(update=changes)), launches
 
 
+def warnings_between(before: Observation, after: Observation) -> tuple[Event, ...]:
+    is_replaced = before.memory.recreation is None and after.memory.recreation is not None
+    return (_OUTPUT_LOST,) if is_replaced and after.job.spec.checkpoint.claim_name is None else ()
+
+
 def _is_done(pod: Worker) -> bool:
     """A script that is told to stop may well exit with 0."""
     ending = pod.ending.exit if pod.ending else None
@@ -71,7 +88,7 @@ def _cause_to_disband(seen: Observation, grant: Grant) -> Cause | None:
     roster, seated = seen.memory.roster, seen.seated
     if len(seated) < len(roster.members) or not all(member.wanted for member in seated):
         return "drain" if any(seen.pods[member.name].disrupted for member in seated) else "failure"
-    if any(_is_done(seen.pods[name]) for name in roster.members):
+    if seen.wanted and any(_is_done(seen.pods[name]) for name in roster.members):
         return None  # it is about to finish
     if grant.releases:
         return grant.cause or "scale"

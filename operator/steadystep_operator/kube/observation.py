@@ -63,6 +63,8 @@ def with_blueprint(memory: Memory, drawn: Blueprint | None, pods: Sequence[Worke
     """Take up the job's present template, unless a group is training with an earlier one."""
     if drawn == memory.blueprint or any(pod.live and pod.name in memory.roster.members for pod in pods):
         return memory
+    if memory.blueprint and memory.recreation and memory.recreation.cause != "failure":
+        return memory  # a resize under Recreate is no pause
     return memory.model_copy(update={"blueprint": drawn, "revision": memory.revision + 1})
 
 
