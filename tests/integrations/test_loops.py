@@ -1,7 +1,10 @@
 """Each framework's loop against a plain torch loop. Under Recreate they start as under torchrun, from a warm python."""
 
+import json
 import re
+import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +34,22 @@ def python():
 @pytest.fixture
 def lab(tmp_path, python):
     return Lab(tmp_path, python, FRAMEWORK_WORKER)
+
+
+@pytest.fixture
+def stock(tmp_path, python):
+    return Lab(tmp_path, python, str(Path(__file__).with_name("stock_scripts.py")))
+
+
+@pytest.fixture
+def outside_a_job(stock, python):
+    def run(*variables, **settings):
+        env = {"SCRIPT": json.dumps({**settings, "notes": str(stock.folder / "notes")})}
+        command = [*python, str(Path(__file__).with_name("stock_scripts.py"))]
+        processes = [start(command, cwd=stock.folder, env=env | own) for own in variables or [{}]]
+        return [finish(process, stock.output) for process in processes][0]  # noqa: RUF015
+
+    return run
 
 
 def of_main(lab, kind, field):
@@ -99,6 +118,52 @@ def test_a_break_saves_and_succeeds(lab):
     run = lab.run(problem, 8, 2, replicas=2, duration={"steps": 10}, **RECREATE)
     assert_same_experiment(run, plain_loop(problem, batches_of(50, 8, steps=3)))
     assert len(lab.notes("after")) == 2
+
+
+@pytest.mark.parametrize("micro", [4, 2])
+def test_a_break_before_a_steps_work_and_a_peek_at_a_prepared_loader_leave_whole_steps(outside_a_job, micro):
+    run = outside_a_job(name="accelerate_loop", micro=micro)
+    assert run.column("samples") == [4, 4, 4]
+    assert "steadystep: warning" not in run.text
+
+
+def test_a_classifier_stops_early_at_the_same_step_after_a_resume_at_an_epochs_end(stock):
+    spec = {**RECREATE, "duration": {"steps": 40}}
+    stock.run({"name": "classifier", "stop_in": 6}, 8, 2, expect=1, **spec)
+    run = stock.run({"name": "classifier"}, 8, 2, replicas=2, **spec)
+
+    assert [note["step"] for note in stock.notes("evaluated")] == [0, 3, 6, 9]
+    biases = [note["bias"] for note in stock.notes("steps")]
+    assert (run.weights["bias"].tolist(), stock.notes("best")[0]["bias"]) == (biases[8], biases[2])
+    assert "has already trained" in stock.notes("refusals")[0]["text"]
+    assert "steadystep: warning" not in run.text
+
+
+def test_lightning_schedules_validates_and_keeps_its_best_checkpoint_by_step_at_any_size(stock):
+    spec = {**RECREATE, "duration": {"steps": 24}}
+    stock.run({"name": "lightning_with_its_defaults", "stop_in": 7}, 4, 1, expect=1, **spec)
+    run = stock.run({"name": "lightning_with_its_defaults"}, 4, 2, replicas=2, **spec)
+
+    assert stock.notes("configured") == [{"epochs": 4, "steps": 24}] * 2
+    assert [note["step"] for note in stock.notes("validated")] == [3, 6, 9, 12, 15]
+    assert run.column("lr") == [0.1 / 2 ** (done // 2) for done in range(15)]
+    assert stock.notes("best") == [{"path": str(run.output / "lightning/epoch=0-step=3.ckpt"), "batches": 12}]
+
+
+def test_outside_a_job_lightning_keeps_to_its_arguments_or_says_why_not(stock, outside_a_job):
+    run = outside_a_job(name="lightning_outside_a_job", overflow_in=2)
+
+    assert [line.get("skipped") for line in run.log] == [None, "overflow", None, None, None, None]
+    for note, cause in zip(stock.notes("refusals"), ["SubsetRandomSampler", "batch_size", "limit_train"], strict=True):
+        assert cause in note["text"]
+
+
+def test_lightning_trains_on_the_processes_that_it_starts_itself(outside_a_job):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [{**meeting, "WORLD_SIZE": "2", "NODE_RANK": "0", "LOCAL_RANK": rank} for rank in "01"]  # and no RANK
+    run = outside_a_job(*ranks, name="lightning_outside_a_job")
+    assert (run.column("samples"), run.column("worldSize")) == ([8] * 3, [2] * 3)
 
 
 def test_bitwise_is_refused(lab):

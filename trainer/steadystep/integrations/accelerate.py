@@ -59,6 +59,8 @@ class Run:
             dataset, collate_fn, place_of(accelerator), arguments, output_dir, loader_workers
         )
         accelerator.gradient_accumulation_steps = session.feed.passes_per_step
+        # Or a prepared DataLoader that was left at its last batch would make every later pass end a step.
+        accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
         with session.refusals_reported():
             check_data_parallel(accelerator)
             rates = Rates(

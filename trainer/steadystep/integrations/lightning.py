@@ -1,14 +1,17 @@
 """Steadystep in the Lightning `Trainer`."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from steadystep.contract import env
 from steadystep.integrations.epochs import Epochs
@@ -17,6 +20,7 @@ from steadystep.integrations.rates import Rates
 from steadystep.integrations.session import Session
 from steadystep.training.errors import Refusal
 from steadystep.training.linking import refusals_reported
+from steadystep.training.refusals import dataset_length
 
 __all__ = ["Trainer"]
 
@@ -53,20 +57,18 @@ class Trainer(pl.Trainer):
     ) -> None:
         with refusals_reported():
             _check(self, model, ckpt_path)
-        if isinstance(train_dataloaders, pl.LightningDataModule):
-            train_dataloaders, datamodule = None, train_dataloaders
-        owner: Any = datamodule or model
-        stock = owner.train_dataloader if train_dataloaders is None else lambda: train_dataloaders
-        self._steps = steps = _Steps(self, stock)
-        # A method is called only after `setup`, which is where a dataset is usually made.
-        owner.train_dataloader = steps.dataloader
-        self.strategy.training_step = functools.partial(steps.weighed, self.strategy.training_step)
+        source: Any = self.fit_loop._data_source
+        strategy: Any = self.strategy
+        self._steps = steps = _Steps(self, source.dataloader)
+        source.dataloader = steps.dataloader
+        strategy.setup_optimizers = functools.partial(steps.set_up_optimizers, strategy.setup_optimizers)
+        strategy.training_step = functools.partial(steps.weighed, strategy.training_step)
         self.callbacks.insert(0, steps)
         try:
-            super().fit(model, None, val_dataloaders, datamodule, **options)
+            super().fit(model, train_dataloaders, val_dataloaders, datamodule, **options)
         finally:
             self.callbacks.remove(steps)
-            del owner.train_dataloader, self.strategy.training_step
+            del source.dataloader, strategy.setup_optimizers, strategy.training_step
 
 
 def _check(trainer: Trainer, model: pl.LightningModule, ckpt_path: Any) -> None:
@@ -74,10 +76,29 @@ def _check(trainer: Trainer, model: pl.LightningModule, ckpt_path: Any) -> None:
         raise Refusal("Leave out ckpt_path: a run resumes by itself from its output folder.")
     if type(trainer.strategy) not in (DDPStrategy, SingleDeviceStrategy):
         raise Refusal(f"{type(trainer.strategy).__name__} is not supported: use the strategy ddp, or auto.")
+    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        raise Refusal("A strategy that spawns or forks its processes is not supported: use ddp.")
     if not model.automatic_optimization:
         raise Refusal("Manual optimization is not supported: a step must be one update of one optimizer.")
-    if trainer.limit_train_batches != 1.0 or trainer.reload_dataloaders_every_n_epochs:
-        raise Refusal("limit_train_batches and reload_dataloaders_every_n_epochs would change the job's data order.")
+    takes_all = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1  # an int counts
+    if not takes_all or trainer.reload_dataloaders_every_n_epochs:
+        raise Refusal(
+            "limit_train_batches, fast_dev_run, overfit_batches and reload_dataloaders_every_n_epochs "
+            "would change the job's data order."
+        )
+
+
+def _check_loader(loader: Any) -> None:
+    if not isinstance(loader, DataLoader):
+        raise Refusal(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
+    dataset_length(loader.dataset)
+    if loader.batch_size is None:
+        raise Refusal("The training DataLoader needs a batch_size, and no batch_sampler: the job forms the batches.")
+    if type(loader.sampler) not in (SequentialSampler, RandomSampler, DistributedSampler):
+        raise Refusal(
+            f"The training DataLoader's {type(loader.sampler).__name__} would not be used: each epoch takes every "
+            "sample of the dataset once. To train on some of them, make the dataset a Subset."
+        )
 
 
 class _Steps(pl.Callback):
@@ -86,12 +107,18 @@ class _Steps(pl.Callback):
     def __init__(self, trainer: Trainer, stock: Callable[[], Any]) -> None:
         self._trainer, self._stock = trainer, stock
         self._passes_behind = 0  # of the epoch in which this process took the run up
+        self._stock_passes = trainer.accumulate_grad_batches
+
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
+        """By default they go to the logger's folder. That is new in each launch, so the best would be forgotten."""
+        for callback in trainer.checkpoint_callbacks if env.OUTPUT_DIR in os.environ else ():
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = str(Path(os.environ[env.OUTPUT_DIR], "lightning"))
 
     def dataloader(self) -> Epochs:
         trainer, stock = self._trainer, self._stock()
         with refusals_reported():
-            if not isinstance(stock, DataLoader):
-                raise Refusal(f"The training data must be one DataLoader, not a {type(stock).__name__}.")
+            _check_loader(stock)
         self.session = session = Session(
             stock.dataset,
             stock.collate_fn,
@@ -104,7 +131,17 @@ class _Steps(pl.Callback):
         trainer.accumulate_grad_batches = session.feed.passes_per_step
         trainer.fit_loop.epoch_loop.max_steps = timeline.total_steps
         trainer.fit_loop.max_epochs = timeline.span(timeline.total_steps).epoch
+        if trainer._val_check_time_interval is None:
+            trainer.val_check_interval = self._steps_between_validations() * session.feed.passes_per_step
         return Epochs(session, self._catch_up)
+
+    def set_up_optimizers(self, stock: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
+        trainer.fit_loop.setup_data()  # first, since a schedule is often built from max_epochs or max_steps
+        stock(trainer)
+        for config in trainer.lr_scheduler_configs:
+            if config.interval == "step":  # its frequency counts passes, but is looked at only as a step ends
+                steps = config.frequency // math.gcd(config.frequency, self._stock_passes)
+                config.frequency = steps * self.session.feed.passes_per_step if steps > 1 else 1
 
     def weighed(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.session.begin_pass()
@@ -135,6 +172,8 @@ class _Steps(pl.Callback):
         _set(loop.epoch_loop.batch_progress.total, done * session.feed.passes_per_step)
         for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
             _set(tracker, epochs)
+        for callback in trainer.checkpoint_callbacks:
+            callback._last_global_step_saved = done
         trainer.should_stop |= session.finished
 
     def on_after_backward(self, trainer: Any, module: pl.LightningModule) -> None:
@@ -153,12 +192,24 @@ class _Steps(pl.Callback):
         _set(loop.epoch_loop.batch_progress.current, self._passes_behind)
         loop._data_fetcher.fetched, self._passes_behind = self._passes_behind, 0
 
-    def _experiment(self, stock: DataLoader[Any]) -> dict[str, Any]:
-        trainer, micro = self._trainer, stock.batch_size or 1
+    def _steps_between_validations(self) -> int:
+        """Lightning counts passes, of which a step has more or fewer at another size."""
+        trainer, epoch = self._trainer, self.session.timeline.steps_per_epoch
+        interval = trainer.val_check_interval
+        steps = max(1, interval // self._stock_passes if isinstance(interval, int) else int(interval * epoch))
+        return steps if trainer.check_val_every_n_epoch is None else min(steps, epoch)
+
+    def _experiment(self, stock: Any) -> dict[str, Any]:
+        trainer, batch = self._trainer, stock.batch_size * self._stock_passes * self._trainer.world_size
+        steps_per_epoch = (math.floor if stock.drop_last else math.ceil)(len(stock.dataset) / batch)
+        epochs = trainer.max_epochs or 0
+        ends_by_epochs = epochs > 0 and not 0 < trainer.max_steps < epochs * steps_per_epoch
+        if not ends_by_epochs and trainer.max_steps <= 0:
+            raise Refusal("Outside a job, set max_epochs or max_steps: a run needs a length.")
         return {
-            "global_batch_size": micro * trainer.accumulate_grad_batches * trainer.world_size,
-            "max_micro_batch_size": micro,
-            **({"steps": trainer.max_steps} if trainer.max_steps > 0 else {"epochs": trainer.max_epochs}),
+            "global_batch_size": batch,
+            "max_micro_batch_size": stock.batch_size,
+            **({"epochs": epochs} if ends_by_epochs else {"steps": trainer.max_steps}),
             "seed": int(os.environ.get("PL_GLOBAL_SEED", "0")),
             "drop_last": stock.drop_last,
         }

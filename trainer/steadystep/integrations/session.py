@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ from steadystep.training.state import TrainingState
 from steadystep.training.updating import learning_rate
 from steadystep.training.vote import Ballot, Tally, hold_vote
 
+_COMPLETED: dict[Path, Link] = {}  # by this process
+
 
 class Session:
     """After `start`, for each batch: `begin_pass`, `weigh`, backward, `end_pass`. For each step: `end_step`."""
@@ -54,6 +57,12 @@ class Session:
             samples = dataset_length(dataset)
             self.options = resolve_options(arguments, output_dir, samples)
             _check_job(self.options, place)
+            if (folder := self.options.output_dir) and folder in _COMPLETED:
+                self._link = _COMPLETED[folder]  # an agent hears a process only once
+                raise Refusal(
+                    f"This script has already trained to the end in {folder}, and would only load that result. "
+                    "Each run needs an output folder of its own, and a job has only one."
+                )
             self.timeline = Timeline(self.options.experiment, samples)
             processes = loader_processes(loader_workers, place.device)
             self.feed = Feed(self.options, self.timeline, dataset, collate, place, processes)
@@ -83,10 +92,10 @@ class Session:
         with self.refusals_reported():
             check_model(model)
             check_optimizer(rates.optimizer)
-            self._rates, self._scales_loss = rates, scaler is not None
+            self._rates, self._scaler = rates, scaler
             parts = rates.stateful_parts | ({"loss_scale": scaler} if scaler else {})
             self._state = TrainingState(model, rates.optimizer, parts, extras)
-            self._link = open_link()
+            self._link = open_link((self._place.rank, self._place.world_size))
             self._reporter = Reporter(self._link, self.timeline)
             subject = Subject(self.options, self.timeline, self.dataset, self._state, self._place.device)
             self._course = Course(subject, self._reporter, CPU)
@@ -101,7 +110,7 @@ class Session:
         while not self.finished:
             step = self.steps_done + 1
             self._rates.begin(step)
-            self._started = time.perf_counter()
+            self._started, self._first_scale = time.perf_counter(), self._loss_scale
             for one_pass, batch in self.feed.batches(step):
                 self._waiting.append(one_pass)
                 yield batch
@@ -141,7 +150,7 @@ class Session:
         if (tally := self._tally) is None:
             return
         step = self.steps_done + 1
-        overflowed = self._scales_loss and not self._rates.updates
+        overflowed = self._loss_scale < self._first_scale  # a fused optimizer is stepped even so, and skips by itself
         skipped: SkipReason | None = "no-targets" if not tally.count else "overflow" if overflowed else None
         self._guard(step, tally, skipped=skipped is not None)
         self._rates.advance()
@@ -151,11 +160,16 @@ class Session:
         self._tally, self._ended, self._made, self._begun = None, tally, [], 0
 
     def conclude(self) -> None:
-        """Complete the run at the last step that was made."""
+        """Complete the run at the last step that was made. One that has only begun is dropped."""
         if not self.finished:
-            self.end_step()
+            if self._tally or self._rates.updates:
+                self.end_step()
             self._course.membership.concluding, self._ended = True, None
             self._carry_on()
+
+    @property
+    def _loss_scale(self) -> float:
+        return float(self._scaler.get_scale()) if self._scaler else 1.0
 
     def _carry_on(self) -> None:
         if self.finished:
@@ -172,6 +186,8 @@ class Session:
         assert not isinstance(turn, Tally), "a process is in one generation, so it never has to catch up"
         self._group, self.finished = turn, turn is None
         if self.finished:
+            if self.options.output_dir:
+                _COMPLETED[self.options.output_dir] = self._reporter.link
             self._reporter.link.restore_signals()
             self._course.close()
             self.feed.close()
@@ -201,7 +217,7 @@ class Session:
         gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
         if count and count != samples and gradients:
             torch._foreach_mul_(gradients, samples / count)
-        elif not count and not self._scales_loss:  # a loss scaler insists on gradients
+        elif not count and not self._scaler:  # a loss scaler insists on gradients
             for parameter in self._state.parameters:
                 parameter.grad = None
 

@@ -39,6 +39,7 @@ class Trainer(transformers.Trainer):
     """
 
     _session: Session
+    _awaits_data = False
     lr_scheduler: Any
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -50,13 +51,19 @@ class Trainer(transformers.Trainer):
                 raise Refusal("auto_find_batch_size and several GPUs in one process are not supported.")
         # First, so that the user's callbacks see the counters of the job and not of this process.
         self.callback_handler.callbacks.insert(0, steps := _Steps(self))
+        self._awaits_data = True
         try:
             return super().train(None, *args, **kwargs)
         finally:
+            self._awaits_data = False
             self.remove_callback(steps)
 
     def get_train_dataloader(self) -> Any:
+        """The job's batches for `train`. A script that asks, to count them or look at one, gets the stock loader."""
         args, stock = self.args, super().get_train_dataloader()  # it knows which columns to drop
+        if not self._awaits_data:
+            return stock
+        self._awaits_data = False
         self._session = session = Session(
             stock.dataset,
             stock.collate_fn,
@@ -72,7 +79,7 @@ class Trainer(transformers.Trainer):
         return Epochs(session)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        settings = self._session.options.experiment.learning_rate
+        settings = self.is_in_train and self._session.options.experiment.learning_rate
         if settings and self.lr_scheduler is None:
             with self._session.refusals_reported():
                 self.lr_scheduler = JobSchedule(optimizer or self.optimizer, Schedule(settings, num_training_steps))
@@ -94,6 +101,10 @@ class Trainer(transformers.Trainer):
             self.accelerator.backward = backward
         session.end_pass()
         return torch.tensor(session.loss, device=self.args.device)  # the Trainer adds up what the passes return
+
+    def _load_best_model(self) -> None:
+        self._session.conclude()  # the run's checkpoint must hold the weights of its step
+        super()._load_best_model()
 
     def _experiment(self, samples: int) -> dict[str, Any]:
         args = self.args
@@ -121,6 +132,7 @@ class _Steps(transformers.TrainerCallback):
         session.start(model, rates, trainer.accelerator.scaler, {"trainer": _History(trainer)})
         state.global_step = trainer._globalstep_last_logged = trainer._initial_global_step = session.steps_done
         state.epoch = state.global_step / session.timeline.steps_per_epoch
+        args.eval_on_start &= not session.steps_done  # or each resize would cost early stopping some patience
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
@@ -130,7 +142,7 @@ class _Steps(transformers.TrainerCallback):
         trainer._session.end_step()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop:  # before load_best_model_at_end replaces the weights
+        if control.should_training_stop:  # before the last evaluation, which may be long
             self._trainer._session.conclude()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -62,13 +62,14 @@ class FixedLink(Link):
 
     elastic = False
 
-    def __init__(self) -> None:
+    def __init__(self, seat: tuple[int, int] | None = None) -> None:
+        """`seat` is the rank and the size that a framework has settled on; not all of them set torchrun's env."""
         super().__init__()
         self.generation = Generation(number=1, seats=(), cause="start")
-        self._size = int(os.environ.get("WORLD_SIZE", "1"))
+        self._rank, self._size = seat or (int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))
 
     def rank_in(self, generation: Generation) -> int:
-        return int(os.environ.get("RANK", "0")) if self._size > 1 else 0
+        return self._rank if self._size > 1 else 0
 
     def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
         if self._size == 1:

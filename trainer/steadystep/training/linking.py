@@ -14,10 +14,10 @@ from steadystep.training.link import FixedLink, Link
 from steadystep.training.relaunch_link import RelaunchLink
 
 
-def open_link() -> Link:
+def open_link(seat: tuple[int, int] | None = None) -> Link:
     if env.LAUNCH in os.environ:
         return RelaunchLink()
-    return AgentLink() if env.AGENT in os.environ else FixedLink()
+    return AgentLink() if env.AGENT in os.environ else FixedLink(seat)
 
 
 @contextlib.contextmanager
