@@ -76,9 +76,9 @@ def test_the_tree_rounds_alike_however_its_leaves_are_dealt(count, cuts):
         return by_definition(part[:half]) + by_definition(part[half:])
 
     ends = [0, *sorted(min(cut, count) for cut in cuts), count]
-    whole = TreeSum(leaves, 64)
+    whole = TreeSum(leaves, 64, 1)
     for run in map(range, ends, ends[1:]):
-        own = TreeSum(leaves, 64)
+        own = TreeSum(leaves, 64, 1)
         for leaf in run:
             own.add(Subtree(leaf, 1), leaves[leaf].clone())
         assert [subtree for subtree, _ in own._stack] == subtrees(run)
@@ -86,3 +86,9 @@ def test_the_tree_rounds_alike_however_its_leaves_are_dealt(count, cuts):
             whole.add(subtree, vector)
 
     assert torch.equal(whole._root(), by_definition(leaves))
+
+
+def test_a_gradient_of_many_megabytes_too(new_lab):
+    spec = {"duration": {"steps": 2}, "reproducibility": "Bitwise"}
+    alone, three = (new_lab().run(script("Wide"), 7, 1, replicas=replicas, **spec) for replicas in (1, 3))
+    assert three.weight_bytes == alone.weight_bytes

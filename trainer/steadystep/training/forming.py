@@ -50,6 +50,8 @@ def reconcile(
         return standing.holds_gradient and ahead.tally is not None and _or_minus_one(standing.step) + 1 == ahead.step
 
     concluding = own.concluding
+    if group.rank == source:
+        state.spare.clear()
     if ahead.step is None and group.rank == source:
         concluding = resume()
         state.is_current = True

@@ -24,6 +24,7 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _GLOO_POLL = timedelta(milliseconds=20)
 _NCCL_POLL_SECONDS = 1e-4
 _CHUNK_BYTES = 64 * 2**20
+_FEW_WORKERS, _WORTH_NOT_COPYING = 8, 2**20
 
 
 class Parcel(NamedTuple):
@@ -75,14 +76,23 @@ class Group:
         self._start("allgather", row, [list(rows.unbind())], [row], _patient(c10d.AllgatherOptions()))
         return rows
 
-    def exchange(self, outgoing: torch.Tensor, rows_from: list[int]) -> torch.Tensor:
-        """Send outgoing[r] to rank r. Returns the rows that came, in rank order."""
-        incoming = outgoing.new_empty((sum(rows_from), outgoing.shape[-1]))
-        rows_to = [outgoing.shape[1]] * self.size
-        options = _patient(c10d.AllToAllOptions())
-        self._start("alltoall_base", outgoing, incoming, outgoing.flatten(0, 1), rows_from, rows_to, options)
-        self.wait()
+    def start_exchange(self, outgoing: torch.Tensor, senders: Sequence[bool]) -> torch.Tensor:
+        """Each of the senders sends outgoing[r] to rank r. Returns a tensor that will hold what came, in rank order."""
+        incoming = outgoing.new_empty((sum(senders), outgoing.shape[1]))
+        rows_from, rows_to = list(map(int, senders)), [int(senders[self.rank])] * self.size
+        outgoing = outgoing[: sum(rows_to)]
+        self._start("alltoall_base", outgoing, incoming, outgoing, rows_from, rows_to, _patient(c10d.AllToAllOptions()))
         return incoming
+
+    def gather_into(self, rows: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
+        """As `gather`, but it may use the memory of `rows`."""
+        if rows.is_cuda or self.size > _FEW_WORKERS or row.nbytes < _WORTH_NOT_COPYING:
+            return self.gather(row)
+        rows[self.rank].copy_(row)
+        for rank, part in enumerate(rows):  # gloo's own gather copies everything twice
+            self.start_broadcast(part, rank)
+        self.wait()
+        return rows
 
     def gather(self, row: torch.Tensor) -> torch.Tensor:
         rows = self.start_gather(row)
@@ -132,11 +142,8 @@ class Group:
         """Let go of the sockets, which is how peers hear of it."""
         held: list[Any] = [self._in_flight, *self._backends.values()]
         self._backends, self._in_flight = {}, []
-        if held[0]:
-            # Freeing a backend waits for its operations, and those may be waiting for a frozen peer.
-            threading.Thread(target=_free, args=(held,), daemon=True).start()
-        else:
-            _free(held)
+        # Freeing a backend takes 20 ms. It also waits for its operations, and those may be waiting for a frozen peer.
+        threading.Thread(target=_free, args=(held,), daemon=bool(held[0])).start()
 
     def _start(self, operation: str, tensor: torch.Tensor, *arguments: Any) -> None:
         if self.size == 1:

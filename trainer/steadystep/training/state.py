@@ -9,6 +9,7 @@ from torch import nn
 
 from steadystep.contract.noise import NoiseScale
 from steadystep.training.errors import Refusal
+from steadystep.training.gradient_norms import is_adam_like
 from steadystep.training.plain_state import plain
 from steadystep.training.stopwatch import Stopwatch
 
@@ -33,11 +34,18 @@ class TrainingState:
         self._other_parameters = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
         self.parameters: list[nn.Parameter] = self._model_parameters + self._other_parameters
         self.step = 0
+        self.spare: list[torch.Tensor] = []
         self.noise, self.stopwatch = NoiseScale(), Stopwatch()
         self.is_current = False  # whether this is the job's state, not just what the script built
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
         self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint
+
+    def set_memory_aside(self) -> None:
+        """For the moments that a peer will send: a transfer into untouched memory takes three times as long."""
+        moments = 2 if is_adam_like(self._optimizer) else bool(self._optimizer.defaults.get("momentum"))
+        if not self._optimizer.state:
+            self.spare = [torch.zeros_like(p) for p in self.parameters * moments if p.requires_grad and p.is_cpu]
 
     def snapshot(self, *, copy_tensors: bool) -> Snapshot:
         others = [parameter.data for parameter in self._other_parameters]

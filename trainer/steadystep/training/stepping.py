@@ -33,6 +33,7 @@ from steadystep.training.vote import Action, Ballot, Intent, Loss, Tally, hold_v
 
 LossFunction = Callable[[Any, Any], Any]
 
+_SMALL_MODEL_BYTES = 2**24
 _NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 16, 4  # steps between two that measure the noise
 
 
@@ -62,9 +63,12 @@ class Stepper:
         self.drew_random_numbers: bool | None = None  # in its first pass
 
     def warm_up(self, world_size: int) -> None:
-        """Compile kernels with throwaway passes, so that the job does not wait for them."""
-        compiled = self._recipe.placement.compiled
-        if self._device.type == "cpu" and not compiled:
+        """Compile kernels and touch memory with throwaway passes, so that the job does not wait for that."""
+        compiled, is_small = (
+            self._recipe.placement.compiled,
+            sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES,
+        )
+        if self._device.type == "cpu" and is_small and not compiled:
             return
         deal = self._deal(0, world_size, None)
         size = len(deal.passes(1, deal.plan(deal.batch))[0])
@@ -78,6 +82,7 @@ class Stepper:
                 if total.requires_grad:
                     torch.autograd.backward(total)
         self._undo()
+        self._state.set_memory_aside()
 
     def compute(self, group: Group, nodes: int) -> Tally:
         """Compute and reduce the next step's gradient. Raises GroupBroken, after which the step can be tried again."""

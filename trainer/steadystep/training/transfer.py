@@ -44,8 +44,15 @@ class _Slot:
     def new(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype_named(self.dtype), device="cpu")
 
+    def taken_from(self, spare: list[torch.Tensor]) -> torch.Tensor:
+        index = next((index for index, tensor in enumerate(spare) if self.fits(tensor)), None)
+        return self.new() if index is None else spare.pop(index)
+
     def fits(self, tensor: torch.Tensor) -> bool:
-        return (str(tensor.dtype), list(tensor.shape), list(tensor.stride())) == (self.dtype, self.shape, self.strides)
+        return list(tensor.shape) == self.shape and (str(tensor.dtype), list(tensor.stride())) == (
+            self.dtype,
+            self.strides,
+        )
 
     def bytes_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """On the host. They are the tensor's own if it lies there as the slot says."""
@@ -70,10 +77,12 @@ def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool)
         _send(group, roles, slots, own)
         return concluding
 
-    state.is_current = False
+    spare, state.spare, state.is_current = state.spare, [], False
     weights = {identity(parameter) for parameter in state.parameters}
     try:
-        tensors = _receive(group, roles, slots, {name: one for name, one in own.items() if identity(one) in weights})
+        tensors = _receive(
+            group, roles, slots, {name: one for name, one in own.items() if identity(one) in weights}, spare
+        )
     except GroupBroken:
         for parameter in state.parameters:  # a peer that was only frozen may yet write to where they lay
             parameter.data = parameter.data.clone()
@@ -99,7 +108,7 @@ def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, 
 
 
 def _receive(
-    group: Group, roles: Roles, slots: Sequence[_Slot], weights: Mapping[str, torch.Tensor]
+    group: Group, roles: Roles, slots: Sequence[_Slot], weights: Mapping[str, torch.Tensor], spare: list[torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     tensors = {}
     if small := _small(slots):
@@ -112,7 +121,8 @@ def _receive(
         parcels = []
         for tag, slot, senders in batch:
             weight = weights.get(slot.name)
-            tensors[slot.name] = weight if weight is not None and weight.is_cpu and slot.fits(weight) else slot.new()
+            fits = weight is not None and weight.is_cpu and slot.fits(weight)
+            tensors[slot.name] = weights[slot.name] if fits else slot.taken_from(spare)
             parcels.append(Parcel(slot.bytes_of(tensors[slot.name]), senders[group.rank], tag))
         group.trade([], parcels)
         for _, slot, _ in batch:

@@ -9,7 +9,7 @@ from steadystep.contract.batch import BatchPlan
 from steadystep.training.group import Group
 from steadystep.training.reduction.buffers import Buffers
 from steadystep.training.reduction.running_statistics import RunningStatistics
-from steadystep.training.reduction.tree import Subtree, TreeSum
+from steadystep.training.reduction.tree import TreeSum
 
 
 class BitwiseReduction:
@@ -29,23 +29,23 @@ class BitwiseReduction:
         self._own_passes = iter(self._passes_of[group.rank])
         self._used = [False] * len(self._parameters)
         self._totals = []
-        self._trees = [TreeSum(same[0], sum(p.numel() for p in same)) for same in self._by_type.values()]
+        self._trees = [TreeSum(same[0], sum(p.numel() for p in same), group.size) for same in self._by_type.values()]
         if self._statistics.length:
             like = torch.empty(0, dtype=torch.float64, device=self._device)
-            self._trees.append(TreeSum(like, self._statistics.length))
+            self._trees.append(TreeSum(like, self._statistics.length, group.size))
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         if loss.requires_grad:
             torch.autograd.backward(loss)
         number = next(self._own_passes)
         leaves = [
-            torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in same])
+            [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in same]
             for same in self._by_type.values()
         ]
         if self._statistics.length:
-            leaves.append(self._statistics.term(number, self._passes_of[-1].stop))
-        for tree, leaf in zip(self._trees, leaves, strict=True):
-            tree.add(Subtree(number, 1), leaf)
+            leaves.append([self._statistics.term(number, self._passes_of[-1].stop)])
+        for tree, parts in zip(self._trees, leaves, strict=True):
+            tree.add_leaf(number, parts)
         for index, parameter in enumerate(self._parameters):
             self._used[index] |= parameter.grad is not None
             parameter.grad = None

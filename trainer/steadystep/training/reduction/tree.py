@@ -29,9 +29,13 @@ def subtrees(leaves: range) -> list[Subtree]:
 
 
 class TreeSum:
-    def __init__(self, like: torch.Tensor, length: int) -> None:
+    def __init__(self, like: torch.Tensor, length: int, workers: int) -> None:
         self._like, self._length = like, length
+        self._padded_length = -(-length // workers) * workers  # so that it falls into equal slices
         self._stack: list[tuple[Subtree, torch.Tensor]] = []
+
+    def add_leaf(self, number: int, parts: Sequence[torch.Tensor]) -> None:
+        self.add(Subtree(number, 1), torch.cat([*parts, self._like.new_zeros(self._padded_length - self._length)]))
 
     def add(self, subtree: Subtree, vector: torch.Tensor) -> None:
         """Subtrees must come from left to right. Takes ownership of the vector."""
@@ -44,17 +48,20 @@ class TreeSum:
         """The sum of all workers' leaves."""
         if group.size == 1:
             return self._root()
-        slice_length = -(-self._length // group.size)
-        outgoing = self._like.new_zeros((group.size, len(self._stack), slice_length))
-        for row, (_, vector) in enumerate(self._stack):
-            for rank, part in enumerate(vector.split(slice_length)):
-                outgoing[rank, row, : len(part)] = part
+        own = [vector.view(group.size, -1) for _, vector in self._stack]
+        spare = own[0] if own else self._like.new_empty((group.size, self._padded_length // group.size))
         self._stack.clear()
         theirs = [subtrees(leaves) for leaves in leaves_of]
-        incoming = group.exchange(outgoing, [len(own) for own in theirs])
-        for subtree, part in zip((subtree for own in theirs for subtree in own), incoming, strict=True):
-            self.add(subtree, part)
-        return group.gather(self._root()).view(-1)[: self._length]
+        # One exchange for everyone's first subtree, one for their second, and so on: so none has to be copied.
+        slices: dict[Subtree, torch.Tensor] = {}
+        for turn in range(max(map(len, theirs))):
+            senders = [turn < len(one) for one in theirs]
+            incoming = group.start_exchange(own[turn] if turn < len(own) else spare, senders)
+            slices.update(zip((one[turn] for one in theirs if turn < len(one)), incoming, strict=True))
+        group.wait()
+        for subtree in sorted(slices):
+            self.add(subtree, slices[subtree])
+        return group.gather_into(spare, self._root()).view(-1)[: self._length]
 
     def _root(self) -> torch.Tensor:
         _, total = self._stack.pop()
