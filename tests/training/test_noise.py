@@ -50,6 +50,6 @@ def test_it_passes_to_a_joiner_and_through_a_checkpoint(new_lab):
 
 
 def test_a_lone_pass_is_not_split_where_that_would_change_the_result(lab):
-    run = lab.run(script("KnownNoise", 2000), BATCH, BATCH, duration={"steps": 70}, reproducibility="Bitwise")
+    run = lab.run(script("KnownNoise", 20 * BATCH), BATCH, BATCH, duration={"steps": 70}, reproducibility="Bitwise")
     assert {len(note["batch"]) for note in lab.notes("passes")} == {BATCH}
     assert estimate(run) is None
