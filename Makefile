@@ -10,7 +10,7 @@ TOOLS := .tools/installed
 # A job's command is `python`, which must be the one that has Steadystep.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test chaos bench lint tools e2e cluster cluster-shell cluster-down
+.PHONY: demo test chaos bench lint tools images e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(VENV)
@@ -22,7 +22,7 @@ demo: $(VENV)
 test: $(VENV)
 	@$(MAKE) --no-print-directory tools \
 		|| echo "Going on. Tests whose programs are not on PATH will be skipped, and listed at the end."
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 chaos: SEED ?= 1
 chaos: $(VENV)
@@ -49,6 +49,9 @@ else
 e2e: $(VENV) $(TOOLS)
 	$(BIN)/python -m e2e test $(ARGS)
 endif
+
+images: $(VENV) $(TOOLS)
+	$(BIN)/python -m e2e images
 
 cluster: $(VENV) $(TOOLS)
 	$(BIN)/python -m e2e up

@@ -99,10 +99,14 @@ def _local_machine() -> Iterator[None]:
         yield
 
 
-def _bring_up(cluster: LocalCluster, *, outlive_us: bool) -> Access:
+def _prepare_images() -> None:
     print("Building the images, which takes some minutes the first time", flush=True)
     build_images()
     unpack_images([PAUSE_IMAGE, LOCAL_IMAGES.operator, LOCAL_IMAGES.trainer])
+
+
+def _bring_up(cluster: LocalCluster, *, outlive_us: bool) -> Access:
+    _prepare_images()
     print("Starting the cluster", flush=True)
     access = cluster.start(outlive_us=outlive_us)
     print("Installing the chart", flush=True)
@@ -129,6 +133,7 @@ def main() -> int:
     test.add_argument("--kubeconfig", type=Path, help="use this cluster, and start none")
     test.add_argument("--operator-image", help="with --kubeconfig")
     test.add_argument("--trainer-image", help="with --kubeconfig")
+    actions.add_parser("images", help="only build the images, which the other actions would do first")
     actions.add_parser("up", help="start a cluster with Steadystep, and leave it running")
     actions.add_parser("enter", help="run a command or a shell there").add_argument("command", nargs=argparse.REMAINDER)
     actions.add_parser("down", help="remove it")
@@ -146,6 +151,10 @@ def main() -> int:
                 return test_on_given_cluster(options.kubeconfig, images, rest)
             case "test":
                 return test_on_own_cluster(rest)
+            case "images":
+                with _local_machine():
+                    _prepare_images()
+                return 0
             case "up":
                 return start_playground()
             case "enter":

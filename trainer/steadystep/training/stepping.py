@@ -34,7 +34,7 @@ from steadystep.training.vote import Action, Ballot, Intent, Loss, Tally, hold_v
 LossFunction = Callable[[Any, Any], Any]
 
 _SMALL_MODEL_BYTES = 2**24
-_NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 16, 4  # steps between two that measure the noise
+_NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 16, 8  # steps between two that measure the noise
 
 
 class _Passes(NamedTuple):
