@@ -18,6 +18,7 @@ _MAPPINGS: dict[type, type] = {OrderedDict: OrderedDict, Counter: Counter}
 def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
     """With `copy_tensors`, the result is on the CPU and shares nothing with the original."""
     copies: dict[object, torch.Tensor] = {}
+    devices: set[torch.device] = set()
 
     def convert(value: Any, path: str) -> Any:
         if type(value) in _SCALARS:
@@ -43,10 +44,15 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
         if (key := identity(tensor)) not in copies:  # tied weights stay one tensor
-            copies[key] = tensor.detach().to("cpu", copy=True)
+            # From a GPU this goes to pinned memory, and all are waited for at once.
+            copies[key] = tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
+            devices.update([tensor.device] if tensor.is_cuda else [])
         return copies[key]
 
-    return convert(value, path)
+    converted = convert(value, path)
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+    return converted
 
 
 def weights_sha256(weights: Mapping[str, Any]) -> str:
