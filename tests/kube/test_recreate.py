@@ -57,7 +57,9 @@ def test_a_scale_replaces_every_pod_with_fresh_env_and_only_once_the_old_ones_ha
 def test_only_sizes_that_divide_the_batch_are_granted_and_status_says_so(scene):
     before = started(scene, 2)
     scene.scale(3)
-    assert "wants 3 replicas, has 2" in scene.status(phase="Running", replicas=2)["message"]
+    message = scene.status(phase="Running", replicas=2)["message"]
+    assert "wants 3 replicas, has 2" in message
+    assert "must divide spec.batch.globalSize, 20" in message
     assert list(map(name_of, scene.pods(2))) == list(map(name_of, before))
 
 
@@ -104,6 +106,15 @@ def test_a_lost_pod_costs_no_retry_though_its_peer_fails_but_a_failure_does(scen
 
     scene.end(second, 1, message="ZeroDivisionError")
     assert "ZeroDivisionError" in scene.status(phase="Failed")["message"]
+
+
+def test_a_node_that_dies_is_left_without_waiting_for_its_pods_to_be_evicted(scene):
+    started(scene, 2, gpus=2, backoffLimit=0)
+    scene.add_node("b", 2)
+    silent = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+    scene.server.request("PATCH", "/api/v1/nodes/a/status", silent)
+    scene.clear_leavers(2)
+    assert [scene.node_of(pod) for pod in run(scene, 2)] == ["b", "b"]
 
 
 def test_it_pauses_at_zero_and_gives_way_to_an_urgent_job(scene):

@@ -19,6 +19,7 @@ from steadystep_operator.kube.followed import FollowedJob
 from steadystep_operator.kube.gateway import ApiError, Gateway
 from steadystep_operator.kube.jobs import JobRef, Memory, StoredJob
 from steadystep_operator.kube.manifest import Launch, headless_service, network_policy, pod_manifest, pod_name
+from steadystep_operator.kube.nodes import StoredNode
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.options import Options
@@ -54,6 +55,7 @@ class Reconciler:
         self._followed: dict[str, FollowedJob] = {}
         cache.jobs.listeners.append(self._on_job)
         cache.pods.listeners.append(self._on_pod)
+        cache.nodes.listeners.append(self._on_node)
         cache.priority_classes.listeners.append(self._on_priority_class)
 
     async def survey(self) -> None:
@@ -78,6 +80,7 @@ class Reconciler:
         self.placement.close()
         self._cache.jobs.listeners.remove(self._on_job)
         self._cache.pods.listeners.remove(self._on_pod)
+        self._cache.nodes.listeners.remove(self._on_node)
         self._cache.priority_classes.listeners.remove(self._on_priority_class)
 
     async def reconcile(self, uid: str) -> None:
@@ -277,6 +280,13 @@ class Reconciler:
         for pod in (old, new):
             if pod and pod.job_uid:
                 self._queue.add(pod.job_uid)
+
+    def _on_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
+        """A pod with no agent, or none yet, has nobody to tell of its node's death."""
+        if old and old.empty.ready and not (new and new.empty.ready):
+            for uid in self._followed:
+                if any(pod.node == old.empty.name for pod in self._cache.workers(uid)):
+                    self._queue.add(uid)
 
     def _on_priority_class(self, _old: PriorityClass | None, _new: PriorityClass | None) -> None:
         for uid in self._followed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from steadystep.contract.batch import exact_sizes
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.status import JobPhase, JobStatus
@@ -152,7 +153,12 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
         shrunk = f"shrunk from {before} to {grant.size} for a job that is more urgent or has less than its share"
         change = shrunk if grant.size else "paused for a more urgent job, until there is room again"
         return Problem("Preempted", f"{change}; it {grant.shortfall}")
-    return Problem("InsufficientCapacity", grant.shortfall) if grant.shortfall else None
+    if not grant.shortfall:
+        return None
+    spec, batch = seen.job.spec, seen.job.spec.batch.global_size
+    is_inexact = spec.recreates and seen.wanted not in exact_sizes(batch, spec.workers_per_replica, seen.wanted)
+    rule = f"; under Recreate the number of workers must divide spec.batch.globalSize, {batch}" if is_inexact else ""
+    return Problem("InsufficientCapacity", grant.shortfall + rule)
 
 
 def _storage_problem(status: JobStatus) -> Problem | None:
