@@ -174,6 +174,13 @@ def test_bitwise_is_refused(lab):
     )
 
 
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_a_replica_of_two_processes_that_nothing_launches_is_refused(stock, framework):
+    name = {"accelerate": "accelerate_loop", "lightning": "lightning_with_its_defaults"}[framework]
+    run = stock.run({"name": name, "micro": 2}, 4, gpusPerReplica=2, duration={"steps": 3}, expect=1, **RECREATE)
+    assert "The job has 2 workers, but this script was launched as 1" in run.text
+
+
 def test_resizing_in_place_is_refused_before_the_framework_can_fail(tmp_path):
     command = [sys.executable, "-c", "import steadystep.integrations.accelerate"]
     job = job_file(tmp_path, command, batch={"globalSize": 1}, duration={"steps": 1})

@@ -20,7 +20,7 @@ from steadystep.integrations.rates import Rates
 from steadystep.integrations.session import Session
 from steadystep.training.errors import Refusal
 from steadystep.training.linking import refusals_reported
-from steadystep.training.refusals import dataset_length
+from steadystep.training.refusals import check_launch, dataset_length
 
 __all__ = ["Trainer"]
 
@@ -33,6 +33,7 @@ class Trainer(pl.Trainer):
 
     def __init__(self, **options: Any) -> None:
         if env.SETTINGS in os.environ:
+            check_launch()
             options |= {"devices": int(os.environ["LOCAL_WORLD_SIZE"]), "num_nodes": int(os.environ[env.NUM_NODES])}
             rank_zero_only.rank = int(os.environ["RANK"])  # it was read at import, which may have been launches ago
         super().__init__(**options)
@@ -80,12 +81,16 @@ def _check(trainer: Trainer, model: pl.LightningModule, ckpt_path: Any) -> None:
         raise Refusal("A strategy that spawns or forks its processes is not supported: use ddp.")
     if not model.automatic_optimization:
         raise Refusal("Manual optimization is not supported: a step must be one update of one optimizer.")
-    takes_all = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1  # an int counts
-    if not takes_all or trainer.reload_dataloaders_every_n_epochs:
+    if not _is_whole_epoch(trainer.limit_train_batches) or trainer.reload_dataloaders_every_n_epochs:
         raise Refusal(
             "limit_train_batches, fast_dev_run, overfit_batches and reload_dataloaders_every_n_epochs "
             "would change the job's data order."
         )
+
+
+def _is_whole_epoch(batches: object) -> bool:
+    """A float is a share of the epoch, and an int a count."""
+    return isinstance(batches, float) and batches == 1
 
 
 def _check_loader(loader: Any) -> None:
@@ -131,7 +136,8 @@ class _Steps(pl.Callback):
         trainer.accumulate_grad_batches = session.feed.passes_per_step
         trainer.fit_loop.epoch_loop.max_steps = timeline.total_steps
         trainer.fit_loop.max_epochs = timeline.span(timeline.total_steps).epoch
-        if trainer._val_check_time_interval is None:
+        # The default stays as it is, since ModelCheckpoint tells by it that it may wait for the epoch's end.
+        if trainer._val_check_time_interval is None and not _is_whole_epoch(trainer.val_check_interval):
             trainer.val_check_interval = self._steps_between_validations() * session.feed.passes_per_step
         return Epochs(session, self._catch_up)
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from steadystep.contract.messages import Generation, LastStep, Report
 from steadystep.training.errors import Refusal
 from steadystep.training.group import Group
+from steadystep.training.refusals import check_launch
 
 
 class Link(ABC):
@@ -64,6 +65,7 @@ class FixedLink(Link):
 
     def __init__(self, seat: tuple[int, int] | None = None) -> None:
         """`seat` is the rank and the size that a framework has settled on; not all of them set torchrun's env."""
+        check_launch()
         super().__init__()
         self.generation = Generation(number=1, seats=(), cause="start")
         self._rank, self._size = seat or (int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))

@@ -1,12 +1,14 @@
 """What cannot be trained, said before training starts."""
 
 import inspect
+import os
 from collections.abc import Sized
 
 import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from steadystep.contract import env
 from steadystep.training.errors import Refusal
 
 # By name: importing these classes takes seconds, and FSDP2 makes its own at run time.
@@ -24,6 +26,16 @@ def dataset_length(dataset: object) -> int:
     if not len(dataset):
         raise Refusal("The dataset is empty.")
     return len(dataset)
+
+
+def check_launch() -> None:
+    """Under Recreate the command starts a replica's processes. With too few, each would train alone."""
+    launched = os.environ.get("WORLD_SIZE", "1")
+    if env.SETTINGS in os.environ and (workers := os.environ.get(env.WORLD_SIZE, launched)) != launched:
+        raise Refusal(
+            f"The job has {workers} workers, but this script was launched as {launched}. "
+            "Start it with torchrun, and leave the number of processes to the job."
+        )
 
 
 def check_model(model: nn.Module) -> None:
