@@ -5,6 +5,7 @@ TOOL_PACKAGES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1
 	etcd coredns cni-plugins runc prometheus
 
 BIN := .venv/bin
+DEMO_VENV := .venv/installed-all
 VENV := .venv/installed
 TOOLS := .tools/installed
 # A job's command is `python`, which must be the one that has Steadystep.
@@ -13,7 +14,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test chaos bench lint tools images e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-demo: $(VENV)
+demo: $(DEMO_VENV)
 	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/resized --resize 80:3,160:2
 	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/fixed
 	$(BIN)/steadystep compare $(RUNS)/resized $(RUNS)/fixed
@@ -62,9 +63,13 @@ cluster-shell: $(VENV)
 cluster-down: $(VENV)
 	$(BIN)/python -m e2e down
 
-$(VENV): pyproject.toml constraints.txt
+$(DEMO_VENV): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all]'
+	@touch $@
+
+$(VENV): $(DEMO_VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
