@@ -26,13 +26,17 @@ def batches_in(run):
     return batches
 
 
+def weight(line):
+    return max(line["samples"], BASE) / line["globalBatchSize"]
+
+
 def replayed(run):
     """A plain loop with the logged batches and rates, in which Adam's second moment decays by progress."""
     problem = NoisyRegression(SAMPLES)
     for line, ids in zip(run.log, batches_in(run), strict=True):
         problem.optimizer.param_groups[0].update(lr=line["lr"], betas=(0.9, 0.999 ** line["lrFactor"] ** 2))
         problem.optimizer.zero_grad()
-        problem.loss(problem.model, torch.tensor(ids)).backward()
+        (weight(line) * problem.loss(problem.model, torch.tensor(ids))).backward()
         problem.optimizer.step()
     return problem.model.state_dict()
 
@@ -53,9 +57,9 @@ def test_the_batch_follows_the_noise_through_two_resizes_and_the_schedule_ends_w
     assert progress[-2] < progress[-1] == LENGTH
     assert lab.notes("steps")[-1]["next_rates"] == [0]
     for line, (before, after) in zip(log, pairwise(progress), strict=True):
-        noise, size = line.get("noiseScale", 0), max(line["samples"], BASE)
+        noise, size = line.get("noiseScale", 0), line["globalBatchSize"]
         gain = (noise / BASE + 1) / (noise / size + 1)
-        assert after == pytest.approx(min(before + gain, LENGTH))
+        assert after == pytest.approx(min(before + max(1, gain * weight(line)), LENGTH))
         assert line["lr"] == pytest.approx(schedule(before) * gain**0.5)
     torch.testing.assert_close(run.weights, replayed(run), rtol=0, atol=1e-9)
 
@@ -76,7 +80,7 @@ def test_a_scripts_own_scheduler_runs_on_progress_through_a_stop(lab):
 
     scheduled = plain_loop(problem, [[0]] * LENGTH).rates
     for line, before in zip(run.log, [0, *run.column("progress")], strict=False):
-        assert line["lr"] == pytest.approx(scheduled[int(before)] * (max(line["samples"], BASE) / BASE) ** 0.5)
+        assert line["lr"] == pytest.approx(scheduled[int(before)] * (line["globalBatchSize"] / BASE) ** 0.5)
     assert run.log[-1]["progress"] == LENGTH
     assert run.log[69]["globalBatchSize"] == run.log[70]["globalBatchSize"]
     assert batches_in(run)

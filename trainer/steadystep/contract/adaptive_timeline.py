@@ -33,11 +33,14 @@ class AdaptiveTimeline(Timeline):
         """Known only for the last step that was made."""
         return self.progress
 
+    def weight_of(self, step: int) -> float:
+        """Below 1 for an epoch's short step, whose few samples must not get a rate that was scaled up for many."""
+        return max(self.span(step).size, self.limits.base) / self.batch
+
     def advance(self, noise_scale: float, next_batch: int) -> None:
         """Count the next step as made."""
         self._steps_done += 1
-        # A short step counts in full, as it does at a fixed batch.
-        gained = max(1.0, gain(noise_scale, self.limits.base, self.span(self._steps_done).size))
+        gained = max(1.0, self.weight_of(self._steps_done) * gain(noise_scale, self.limits.base, self.batch))
         self.progress = min(self.progress + gained, float(self.base_steps))
         if next_batch != self.batch:
             last = self.span(self._steps_done)

@@ -40,6 +40,10 @@ class Timeline:
         """Where the schedule stands."""
         return steps
 
+    def weight_of(self, step: int) -> float:
+        """What the step's mean gradient is multiplied by."""
+        return 1
+
     def span(self, step: int) -> StepSpan:
         epochs_done, index = divmod(step - 1, self.steps_per_epoch)
         start = index * self._batch

@@ -53,13 +53,11 @@ class Adapter:
             group["betas"] = betas
 
     def _rate_factor(self, tally: Tally) -> float:
-        """A short step is never slowed, as it is not at a fixed batch."""
-        base = self.timeline.limits.base
-        return learning_rate_factor(self._rule, tally.noise_scale or 0, base, max(base, tally.samples))
+        return learning_rate_factor(self._rule, tally.noise_scale or 0, self.timeline.limits.base, self.timeline.batch)
 
     def advance(self, record: StepRecord, tally: Tally) -> StepRecord:
         """Count the step, take up the next batch, and return the step's record with what was chosen for it."""
-        batch = self.timeline.batch
+        batch, factor = self.timeline.batch, self._rate_factor(tally)
         self.timeline.advance(tally.noise_scale or 0, tally.next_batch)
         choices = {
             "progress": self.timeline.progress,
@@ -67,6 +65,6 @@ class Adapter:
             "micro_batch_size": tally.micro_batch_size,
             "accumulation_steps": tally.accumulation_steps,
             "noise_scale": tally.noise_scale,
-            "lr_factor": self._rate_factor(tally),
+            "lr_factor": factor,
         }
         return record.model_copy(update=choices)

@@ -139,7 +139,7 @@ class Stepper:
         seed_generators(derive_seed("update", self._experiment.seed, step), self._device)
         with adapter.scaled_optimizer(tally) if adapter else contextlib.nullcontext():
             rate = updater.learning_rate
-            skipped = updater.update(span.size / tally.count if tally.count else None)
+            skipped = updater.update(timeline.weight_of(step) * span.size / tally.count if tally.count else None)
         if skipped == "overflow":
             self._buffers.restore()
         self._state.step, self.holds_gradient = step, False
