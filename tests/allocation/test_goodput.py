@@ -23,6 +23,7 @@ from steadystep_operator.allocation.snapshot import (
 )
 
 POLICY = Policy("gpu", ())
+NEIGHBOUR = Request("neighbour", 1, 1, {"gpu": 1}, held=("elsewhere",))
 
 
 def job(key, scaling, wanted=8, steps_left=10_000, resize_seconds=1, apart=1.0, **fields):
@@ -57,6 +58,13 @@ def test_with_room_for_all_every_job_gets_what_it_wants():
     assert sizes({"n": 16}, job("a", 1), job("b", -1)) == [8, 8]
 
 
+def test_a_job_with_no_rival_keeps_all_that_it_can_get_however_badly_it_scales():
+    urgent = job("urgent", 1, wanted=1, priority=1, held=("n",))
+
+    assert sizes({"n": 0}, urgent, job("a", -1, held=("n",) * 3)) == [1, 3]
+    assert sizes({"n": 2}, job("a", -1, held=("n",))) == [3]
+
+
 def test_a_resize_must_repay_its_cost():
     def after(resize_seconds):
         both = (
@@ -65,7 +73,9 @@ def test_a_resize_must_repay_its_cost():
         return sizes({"n": 0}, *both)
 
     assert (after(1), after(120)) == ([7, 1], [4, 4])
-    ending = grants({"n": 2}, job("a", 1, held=("n",) * 4, steps_left=40, resize_seconds=30))["a"]
+    ending = grants(
+        {"n": 2, "elsewhere": 0}, job("a", 1, held=("n",) * 4, steps_left=40, resize_seconds=30), NEIGHBOUR
+    )["a"]
     assert (ending.size, ending.shortfall.endswith("the 2 more that fit would not repay a resize")) == (4, True)
 
 
@@ -107,11 +117,11 @@ def test_a_quota_is_divided_by_goodput():
 
 def test_a_job_that_is_slow_across_nodes_moves_onto_one_if_it_can_be_paused():
     split = job("a", 1, wanted=16, apart=0.2, held=("m", "n"))
-    free = {"m": 0, "n": 0, "o": 4}
+    free = {"m": 0, "n": 0, "o": 4, "elsewhere": 0}
 
-    moved = grants(free, split)["a"]
+    moved = grants(free, split, NEIGHBOUR)["a"]
     assert replace(moved, shortfall=None) == Grant(4, ("o",) * 4, releases=("m", "n"), cause="move")
-    assert not grants(free, replace(split, pausable=False))["a"].releases
+    assert not grants(free, replace(split, pausable=False), NEIGHBOUR)["a"].releases
 
 
 @pytest.mark.parametrize("count", [4, 80])

@@ -24,7 +24,7 @@ Target = tuple[int, bool]  # a size, and whether it is to be on one node
 
 
 def contended_shares(ledger: Ledger, jobs: Sequence[Job]) -> dict[int, int]:
-    """The fair share, in GPUs, of each tenant among these jobs that has a forecast and cannot have all it wants."""
+    """The fair share, in GPUs, of each tenant whose jobs have a forecast and cannot all have what they want."""
     jobs = [job for job in jobs if job.gpus]
     if not any(job.request.forecast for job in jobs):
         return {}
@@ -53,7 +53,8 @@ def contended_shares(ledger: Ledger, jobs: Sequence[Job]) -> dict[int, int]:
     return {
         tenant: share
         for (tenant, own), share in zip(tenants.items(), shares, strict=True)
-        if any(job.request.forecast for job in own)
+        if len(own) > 1  # what a lone job gave up would go to nobody
+        and any(job.request.forecast for job in own)
         and (share < wishes[tenant] or any(asked[j.request.constraints] > reach[j.request.constraints] for j in own))
     }
 
