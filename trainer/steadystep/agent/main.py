@@ -7,7 +7,6 @@ import sys
 from steadystep.agent.agent import Agent
 from steadystep.agent.commands import under_standby
 from steadystep.contract import env
-from steadystep.contract.settings import JobSettings
 
 
 def main() -> None:
@@ -15,7 +14,7 @@ def main() -> None:
     if sys.argv[1:2] != ["--"] or not command or env.TOKEN not in os.environ:
         print("steadystep-agent is started by the operator or by `steadystep run`, not by hand.", file=sys.stderr)
         sys.exit(2)
-    if JobSettings.model_validate_json(os.environ[env.SETTINGS]).resize_strategy == "Relaunch":
+    if env.job_settings(os.environ).resize_strategy == "Relaunch":
         command = under_standby(command)
     code = asyncio.run(Agent(command, dict(os.environ)).run())
     sys.exit(128 - code if code < 0 else code)

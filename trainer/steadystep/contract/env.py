@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from steadystep.contract.batch import BatchPlan, exact_sizes, plan_batch, plan_exact_batch
 from steadystep.contract.schedule import known_warmup_steps
-from steadystep.contract.settings import MAX_REPLICAS, Experiment, SettingError
+from steadystep.contract.settings import MAX_REPLICAS, Experiment, JobSettings, SettingError
 from steadystep.contract.timeline import known_total_steps
 
 PREFIX = "STEADYSTEP_"
@@ -30,6 +30,10 @@ AGENT_PORT = 29470
 TORCHRUN_PORT = 29500
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+
+
+def job_settings(variables: Mapping[str, str]) -> JobSettings:
+    return JobSettings.model_validate_json(variables[SETTINGS])
 
 
 def full_step_plan(

@@ -3,15 +3,11 @@
 import os
 
 from steadystep.contract import env
-from steadystep.contract.settings import JobSettings
 
 
 def _refuse_in_place() -> None:
     """At import, since the framework would soon fail with an error about MASTER_ADDR that helps nobody."""
-    if (
-        env.AGENT in os.environ
-        and JobSettings.model_validate_json(os.environ[env.SETTINGS]).resize_strategy == "InPlace"
-    ):
+    if env.AGENT in os.environ and env.job_settings(os.environ).resize_strategy == "InPlace":
         from steadystep.training.errors import Refusal
         from steadystep.training.linking import refusals_reported
 

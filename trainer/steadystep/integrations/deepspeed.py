@@ -6,7 +6,6 @@ from typing import Any
 
 from steadystep.contract import env
 from steadystep.contract.deepspeed import filled_config
-from steadystep.contract.settings import JobSettings
 
 __all__ = ["fill_config"]
 
@@ -18,7 +17,7 @@ def fill_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     if env.SETTINGS not in os.environ:
         return dict(config)
-    experiment = JobSettings.model_validate_json(os.environ[env.SETTINGS]).experiment
+    experiment = env.job_settings(os.environ).experiment
     replicas = int(os.environ[env.NUM_NODES])
     plan = env.full_step_plan(experiment, replicas, int(os.environ[env.WORLD_SIZE]) // replicas, exact=True)
     return filled_config(config, experiment, plan)

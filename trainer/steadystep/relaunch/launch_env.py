@@ -8,11 +8,10 @@ import torch
 
 from steadystep.contract import env
 from steadystep.contract.messages import Generation
-from steadystep.contract.settings import JobSettings
 
 
 def launch_env(generation: Generation, rank: int, store_port: int) -> dict[str, str]:
-    job = JobSettings.model_validate_json(os.environ[env.SETTINGS])
+    job = env.job_settings(os.environ)
     replicas, workers = len(generation.seats), int(os.environ["LOCAL_WORLD_SIZE"])
     node_rank, local_rank = divmod(rank, workers)
     limit = generation.max_micro_batch_size or job.experiment.max_micro_batch_size

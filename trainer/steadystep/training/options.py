@@ -36,7 +36,7 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
         alone = JobSettings(job_id=uuid.uuid4().hex, experiment=experiment, shared_output=False, balance=False)
         return Options(alone, path, ())
 
-    job = JobSettings.model_validate_json(os.environ[env.SETTINGS])
+    job = env.job_settings(os.environ)
     if job.experiment.samples not in (None, samples):
         raise Refusal(f"spec.data.samples is {job.experiment.samples}, but the dataset has {samples} samples.")
     settings = {**job.experiment.model_dump(by_alias=False), "samples": samples}

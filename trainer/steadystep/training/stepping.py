@@ -64,10 +64,8 @@ class Stepper:
 
     def warm_up(self, world_size: int) -> None:
         """Compile kernels and touch memory with throwaway passes, so that the job does not wait for that."""
-        compiled, is_small = (
-            self._recipe.placement.compiled,
-            sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES,
-        )
+        compiled = self._recipe.placement.compiled
+        is_small = sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES
         if self._device.type == "cpu" and is_small and not compiled:
             return
         deal = self._deal(0, world_size, None)
