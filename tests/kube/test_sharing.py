@@ -1,5 +1,6 @@
 """Several jobs on one cluster, with the real scheduler and the real quota and HPA controllers."""
 
+import re
 import time
 
 import pytest
@@ -68,6 +69,24 @@ def test_an_urgent_job_shrinks_another_which_grows_back(scene):
     scene.train(4)
     assert causes(scene.status(reason=None, failures=0)) == [("preemption", 2), ("scale", 4)]
     assert uids(scene.pods(4)[:2]) == uids(before[:2])
+
+
+def test_room_that_comes_free_pod_by_pod_is_kept_for_the_job_that_it_was_taken_for(scene):
+    scene.add_node("a", gpus=4)
+    scene.add_priority_class("urgent", 100)
+    scene.apply(replicas=4, minReplicas=2)
+    scene.train(4)
+    slow = f"{scene.core}/pods/{name_of(scene.pods(4)[-1])}"
+    scene.server.request("PATCH", slow, {"metadata": {"finalizers": ["example.com/slow"]}})
+
+    scene.apply("hurry", replicas=2, minReplicas=2, template=of_class("urgent"))
+    scene.clear_leavers(2)
+    eventually(lambda: scene.operator.metrics()["steadystep_cluster_gpus_free"] == 1, "one pod to be gone")
+    scene.status("hurry", reason="AwaitingRoom")
+    scene.server.request("PATCH", slow, {"metadata": {"finalizers": None}})
+    scene.train(2, "hurry")
+    made = re.findall(rf"{scene.namespace}/\S+: made pod", scene.operator.log.read_text())
+    assert len(made) == 4 + 2
 
 
 def test_a_job_is_paused_only_by_a_class_that_preempts_and_comes_back(scene):

@@ -46,7 +46,8 @@ class Placement:
         self._cache, self._policy, self._wake, self._clock = cache, policy, wake, clock
         self._room = Room(cache)
         self._demands: dict[str, Demand] = {}
-        self._expected: dict[str, Mapping[str, str]] = {}  # by job: the node of each pod that is being created
+        # By job: the node of each pod that its demand counts and the cache may lack, not yet or no longer.
+        self._expected: dict[str, dict[str, str]] = {}
         self._allotments: dict[str, Allotment] = {}  # each is the answer to the job's present demand
         self._departures: deque[Departure] = deque()
         self._changed = asyncio.Event()
@@ -85,7 +86,7 @@ class Placement:
         """Hold room for pods, by name, until the job's next demand. Other jobs are served while they are created."""
         demand = self._demands[key]
         request = replace(demand.request, held=(*demand.request.held, *nodes.values()))
-        self._demands[key], self._expected[key] = replace(demand, request=request), nodes
+        self._demands[key], self._expected[key] = replace(demand, request=request), dict(nodes)
 
     def gpus(self) -> GpuTotals:
         resource, requests = self._policy.gpu_resource, [demand.request for demand in self._demands.values()]
@@ -147,7 +148,7 @@ class Placement:
 
     def _unseen_pods(self) -> Iterator[tuple[Demand, str]]:
         for key, nodes in self._expected.items():
-            seen = {worker.name for worker in self._cache.workers(key)}
+            seen = {worker.name for worker in self._cache.workers(key) if worker.holds_room}
             yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
 
     def _request(self, demand: Demand, budget: Budget, *, may_move: bool) -> Request:
@@ -205,6 +206,9 @@ class Placement:
         if (old and old.usage) != (new and new.usage):
             self._room.move(old.usage if old else None, new.usage if new else None)
             self._changed.set()
+        if old and old.usage and not (new and new.usage) and old.worker and old.worker.job_uid in self._demands:
+            # Until the job's next demand, its room would count twice: as free, and as about to be freed.
+            self._expected.setdefault(old.worker.job_uid, {})[old.name] = old.usage.node
         if new and new.deadline and not (old and old.deadline):
             self._changed.set()
         if self._cache.quotas and (old and old.footprint) != (new and new.footprint):

@@ -19,6 +19,8 @@ REVISION = f"{GROUP}/revision"  # annotation: of the blueprint that the pod was 
 OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
 PLACEHOLDER = f"{GROUP}/placeholder"  # label: the job whose missing replica the pod stands for
 
+# A pod is killed at its deletionTimestamp, and its last deletion moves that to the present. Neither means it is stuck.
+_CLEAN_UP_SECONDS = 15
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _LOST_WITH_NODE = ("ContainerStatusUnknown", "Unknown")  # what a kubelet says of containers after a reboot
 
@@ -55,7 +57,7 @@ class Worker:
     endpoint: Endpoint | None = None  # once its container has been started
     ending: Ending | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
-    deadline: float | None = None  # of its deletion
+    deadline: float | None = None  # by which it should be gone, once it is deleted
     disrupted: bool = False  # evicted, preempted or lost with its node
     unschedulable_since: float | None = None
     problem: Problem | None = None
@@ -88,7 +90,7 @@ class Pod:
     uid: str
     usage: Usage | None
     footprint: Footprint | None
-    deadline: float | None  # of its deletion
+    deadline: float | None  # by which it should be gone, once it is deleted
     worker: Worker | None
     placeholder: Placeholder | None
 
@@ -107,7 +109,7 @@ def read_pod(body: Json) -> Pod:
         uid=metadata["uid"],
         usage=Usage(node, pod_needs(spec)) if node and not _has_ended(body) else None,
         footprint=None if _has_ended(body) else pod_footprint(spec),
-        deadline=unix_time(metadata.get("deletionTimestamp")),
+        deadline=_deadline(metadata),
         worker=worker,
         placeholder=None if node else _read_placeholder(body),
     )
@@ -115,6 +117,11 @@ def read_pod(body: Json) -> Pod:
 
 def unix_time(stamp: str | None) -> float | None:
     return datetime.fromisoformat(stamp).timestamp() if stamp else None
+
+
+def _deadline(metadata: Json) -> float | None:
+    killed = unix_time(metadata.get("deletionTimestamp"))
+    return None if killed is None else killed + _CLEAN_UP_SECONDS
 
 
 def _has_ended(body: Json) -> bool:
@@ -162,7 +169,7 @@ def _read_worker(body: Json) -> Worker | None:
         endpoint=Endpoint(status["podIP"], _variable(trainer, env.TOKEN)) if is_up else None,
         ending=_ending(status, state),
         lingering="terminated" in state and any("terminated" not in other for other in states.values()),
-        deadline=unix_time(metadata.get("deletionTimestamp")),
+        deadline=_deadline(metadata),
         disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True"
         or status.get("reason") == "Evicted"
         or state.get("terminated", {}).get("reason") in _LOST_WITH_NODE,
