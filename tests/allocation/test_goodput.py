@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from steadystep.contract.goodput import BatchLimits
-from steadystep.contract.steptime import Link, Placement, StepTimeModel
+from steadystep.contract.steptime import ExchangeTime, Placement, StepTimeModel
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.forecasting import speed, speeds
 from steadystep_operator.allocation.knapsack import Options, best_options
@@ -143,7 +143,7 @@ def test_the_knapsack_finds_the_most_worth_within_its_budget(count):
 
 
 def test_a_fixed_batch_is_forecast_by_its_throughput():
-    model = StepTimeModel(pass_seconds=0, sample_seconds=0.01, across_nodes=Link(seconds=0.5))
+    model = StepTimeModel(pass_seconds=0, sample_seconds=0.01, across_nodes=ExchangeTime(seconds=0.5))
     fixed = BatchLimits(240, 240)
     forecast = speeds(model, fixed, most_replicas=40, workers_per_replica=2, most_on_a_node=3)
 

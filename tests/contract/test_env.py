@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadystep.contract.env import escape, expand, plan_env
+from steadystep.contract.env import plan_env
+from steadystep.contract.expansion import escape, expand
 from steadystep.contract.settings import Experiment, LearningRate
 
 

@@ -3,13 +3,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep.contract.fitting import fit
-from steadystep.contract.steptime import Link, Placement, StepTimeModel, Timing, Timings
+from steadystep.contract.steptime import ExchangeTime, Placement, StepTimeModel, Timing, Timings
 
 TRUTH = StepTimeModel(
     pass_seconds=0.05,
     sample_seconds=0.01,
-    within_node=Link(seconds=0.04, seconds_per_worker=0.01),
-    across_nodes=Link(seconds=0.4, seconds_per_worker=0.02),
+    within_node=ExchangeTime(seconds=0.04, seconds_per_worker=0.01),
+    across_nodes=ExchangeTime(seconds=0.4, seconds_per_worker=0.02),
     overlap=3,
 )
 

@@ -14,14 +14,14 @@ from steadystep.contract.goodput import (
     learning_rate_factor,
     split_batch,
 )
-from steadystep.contract.steptime import MAX_TIMINGS, Link, Placement, StepTimeModel, Timing, Timings
+from steadystep.contract.steptime import MAX_TIMINGS, ExchangeTime, Placement, StepTimeModel, Timing, Timings
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None)
 MODEL = StepTimeModel(
     pass_seconds=0.1,
     sample_seconds=0.01,
-    within_node=Link(seconds=0.1),
-    across_nodes=Link(seconds=0.2, seconds_per_worker=0.1),
+    within_node=ExchangeTime(seconds=0.1),
+    across_nodes=ExchangeTime(seconds=0.2, seconds_per_worker=0.1),
     overlap=2,
 )
 

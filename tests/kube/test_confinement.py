@@ -6,7 +6,7 @@ import json
 import pytest
 
 from steadystep.contract.messages import MAX_MESSAGE_BYTES, MAX_RECENT, MAX_TEXT, Notice, Progress
-from steadystep.contract.steptime import Link, StepTimeModel
+from steadystep.contract.steptime import ExchangeTime, StepTimeModel
 from support.documents import job_document, template
 from support.fault_proxy import Fault
 from support.operator_rig import name_of
@@ -67,7 +67,9 @@ def test_extreme_and_malformed_reports_break_no_status_write_and_no_other_job(sc
     (agent,), (other,) = scene.train(1), scene.train(1, "other")
     counts = dict.fromkeys(Progress.model_fields, 2**63 - 1)
     odd = Notice(number=2**63 - 1, reason="Succeeded", message="\0\n\U0001f600%s" * (MAX_TEXT // 5))
-    slowest = StepTimeModel(pass_seconds=1e12, sample_seconds=1e-24, across_nodes=Link(seconds=1e12), overlap=10)
+    slowest = StepTimeModel(
+        pass_seconds=1e12, sample_seconds=1e-24, across_nodes=ExchangeTime(seconds=1e12), overlap=10
+    )
     figures = {"learning_rate": 5e-324, "loss": -1.7e308, "noise_scale": 2**25, "step_time": slowest}
     agent.say(progress=Progress(**counts | figures), storage_problem=odd)
     scene.status(phase="Running", step=2**63 - 1, loss=-1.7e308, reason="StorageFailed", message=odd.message)

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from steadystep.contract.steptime import Link, StepTimeModel
+from steadystep.contract.steptime import ExchangeTime, StepTimeModel
 from support.command_line import steadystep
 from support.scripted_agent import progress
 
 SCALES_WELL = StepTimeModel(pass_seconds=0, sample_seconds=0.01)
-SLOW = Link(seconds=2, seconds_per_worker=1)
+SLOW = ExchangeTime(seconds=2, seconds_per_worker=1)
 SCALES_BADLY = StepTimeModel(pass_seconds=0, sample_seconds=0.01, within_node=SLOW, across_nodes=SLOW)
 
 

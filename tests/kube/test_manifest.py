@@ -3,6 +3,7 @@ import re
 import pytest
 
 from steadystep.contract import env
+from steadystep.contract.expansion import expand
 from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.blueprint import draw_blueprint
@@ -28,9 +29,9 @@ def test_the_agent_gets_the_command_and_the_path_unexpanded():
     words = ["python", "train.py", "--batch=$(STEADYSTEP_MICRO_BATCH_SIZE)", "$$5", "two words"]
     pod = pod_of(template=template(command=words[:2], args=words[2:]), checkpoint={"path": "$(STEADYSTEP_SEED)"})
     trainer, variables = pod["spec"]["containers"][0], variables_of(pod)
-    assert [env.expand(word, variables) for word in trainer["command"]] == ["steadystep-agent", "--", *words]
+    assert [expand(word, variables) for word in trainer["command"]] == ["steadystep-agent", "--", *words]
     assert "args" not in trainer
-    assert env.expand(variables[env.OUTPUT_DIR], variables) == "/steadystep/output/$(STEADYSTEP_SEED)"
+    assert expand(variables[env.OUTPUT_DIR], variables) == "/steadystep/output/$(STEADYSTEP_SEED)"
 
 
 def test_our_variables_come_first_and_cannot_be_replaced():

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Any
 
 from steadystep.contract import env
+from steadystep.contract.batch import full_step_plan
 from steadystep.contract.deepspeed import filled_config
 from steadystep.contract.settings import LearningRate, SettingError
 from steadystep_operator.api.trainingjob import TrainingJobSpec
@@ -19,7 +20,7 @@ class Framework(StrEnum):
 def settings_for(framework: Framework, spec: TrainingJobSpec, replicas: int) -> dict[str, Any]:
     """A stock framework takes only equal micro-batches, so a size at which there are none is refused."""
     experiment, workers = spec.experiment(), spec.workers_per_replica
-    plan = env.full_step_plan(experiment, replicas, workers, exact=True)
+    plan = full_step_plan(experiment, replicas, workers, exact=True)
     figures = env.plan_figures(experiment, replicas, workers, node_rank=0, exact=True)
     if "TOTAL_STEPS" not in figures:
         raise SettingError("spec.data.samples", f"required with epochs, to tell {framework} the run's length")

@@ -13,7 +13,8 @@ import typer
 import yaml
 from pydantic import ValidationError
 
-from steadystep.contract.env import full_step_plan, plan_env
+from steadystep.contract.batch import full_step_plan
+from steadystep.contract.env import plan_env
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import Experiment

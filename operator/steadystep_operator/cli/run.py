@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from steadystep.contract.env import full_step_plan
+from steadystep.contract.batch import full_step_plan
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.cli.errors import UsageError, require_extra

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from pydantic import Field
 
 from steadystep.contract import env
+from steadystep.contract.expansion import escape
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import CheckpointPolicy
 from steadystep_operator.api.template import PodTemplate
@@ -99,7 +100,7 @@ def _draw(job: TrainingJob, options: Options) -> Blueprint:
 
 def _put_agent_first(trainer: Json) -> None:
     # The agent fills in $(VAR) itself, so the kubelet must leave it alone.
-    trainer["command"] = [AGENT_PROGRAM, "--", *map(env.escape, [*trainer["command"], *trainer.pop("args")])]
+    trainer["command"] = [AGENT_PROGRAM, "--", *map(escape, [*trainer["command"], *trainer.pop("args")])]
     ports = trainer.setdefault("ports", [])
     if all(port.get("containerPort") != env.AGENT_PORT for port in ports):
         ports.append({"name": "steadystep", "containerPort": env.AGENT_PORT})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from steadystep.contract import env
+from steadystep.contract.expansion import escape
 from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import API_VERSION, JOB_LABEL, KIND, TrainingJob
 from steadystep_operator.kube.blueprint import OUTPUT_MOUNT, Blueprint, output_key, output_path
@@ -144,7 +145,7 @@ def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: st
 
 
 def _literal(values: dict[str, str]) -> list[Json]:
-    return [{"name": name, "value": env.escape(value)} for name, value in values.items()]
+    return [{"name": name, "value": escape(value)} for name, value in values.items()]
 
 
 def _service_name(job: TrainingJob) -> str:

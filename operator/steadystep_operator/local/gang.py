@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from steadystep.contract import env
+from steadystep.contract.expansion import expand
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
@@ -62,7 +63,7 @@ async def _start(gang: Gang, spec: TrainingJobSpec, variables: ReplicaEnv, gpus:
             "CUDA_VISIBLE_DEVICES": ",".join(gpus[rank * spec.gpus_per_replica :][: spec.gpus_per_replica]),
         }
         own = variables.of(spec.replicas, rank, plumbing)
-        command = [env.expand(word, own) for word in spec.trainer_container().argv]
+        command = [expand(word, own) for word in spec.trainer_container().argv]
         try:
             gang.append(
                 await asyncio.create_subprocess_exec(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from steadystep.contract import env
+from steadystep.contract.expansion import with_expanded
 from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 
@@ -41,4 +42,4 @@ class ReplicaEnv:
             **plumbing,
         }
         own = [(one.name, one.value or "") for one in spec.trainer_container().env if one.value_from is None]
-        return env.with_expanded(variables, [(name, value) for name, value in own if name not in plumbing])
+        return with_expanded(variables, [(name, value) for name, value in own if name not in plumbing])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from steadystep.contract import env
+from steadystep.contract.expansion import escape
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,4 @@ def python_command(command: Sequence[str]) -> PythonCommand | None:
 def under_standby(command: Sequence[str]) -> list[str]:
     """The standby gets the command unexpanded, and fills it in at each launch."""
     python = command[0] if python_command(command) else sys.executable
-    return [python, "-P", "-m", "steadystep.relaunch", *map(env.escape, command)]
+    return [python, "-P", "-m", "steadystep.relaunch", *map(escape, command)]

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from steadystep.agent.silence import Silence
 from steadystep.contract import env
+from steadystep.contract.expansion import expand
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 
 _TRACEBACK = "Traceback (most recent call last):"
@@ -41,7 +42,7 @@ class WorkerProcess:
         self._stderr_tail = b""
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Exit:
-        arguments = [env.expand(word, variables) for word in command]
+        arguments = [expand(word, variables) for word in command]
         read_end, write_end = os.pipe()
         relay = threading.Thread(target=self._relay_stderr, args=(read_end,), daemon=True)
         relay.start()

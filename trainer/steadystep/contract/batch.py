@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from steadystep.contract.settings import MAX_REPLICAS, Experiment, SettingError
+
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -62,6 +64,22 @@ def plan_exact_batch(samples: int, world_size: int, max_micro_size: int | None) 
 def exact_sizes(samples: int, workers_per_replica: int, most: int) -> list[int]:
     """The replica counts up to `most` at which `plan_exact_batch` has a plan."""
     return [replicas for replicas in range(1, most + 1) if samples % (replicas * workers_per_replica) == 0]
+
+
+def full_step_plan(
+    experiment: Experiment, replicas: int, workers_per_replica: int, *, exact: bool = False
+) -> BatchPlan:
+    """With `exact`, all micro-batches are equal; a size at which they cannot be raises SettingError."""
+    samples, limit = experiment.global_batch_size, experiment.max_micro_batch_size
+    world_size = replicas * workers_per_replica
+    if not exact:
+        return plan_batch(samples, world_size, limit, fixed_cuts=experiment.bitwise)
+    if plan := plan_exact_batch(samples, world_size, limit):
+        return plan
+    sizes = exact_sizes(samples, workers_per_replica, MAX_REPLICAS)
+    near = [*[size for size in sizes if size < replicas][-1:], *[size for size in sizes if size > replicas][:1]]
+    advice = f"it can be with {' or '.join(map(str, near))} replicas" if near else "no number of replicas would do"
+    raise SettingError("spec.batch.globalSize", f"{samples} cannot be shared equally by {world_size} workers; {advice}")
 
 
 def cut_share(share: range, limit: int | None) -> list[range]:

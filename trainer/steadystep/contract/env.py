@@ -1,11 +1,10 @@
 """The environment variables of a job's processes."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from steadystep.contract.batch import BatchPlan, exact_sizes, plan_batch, plan_exact_batch
+from steadystep.contract.batch import full_step_plan
 from steadystep.contract.schedule import known_warmup_steps
-from steadystep.contract.settings import MAX_REPLICAS, Experiment, JobSettings, SettingError
+from steadystep.contract.settings import Experiment, JobSettings
 from steadystep.contract.timeline import known_total_steps
 
 PREFIX = "STEADYSTEP_"
@@ -29,27 +28,9 @@ LAUNCH = "STEADYSTEP_INTERNAL_LAUNCH"  # under Relaunch: the Report that the scr
 AGENT_PORT = 29470
 TORCHRUN_PORT = 29500
 
-_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
-
 
 def job_settings(variables: Mapping[str, str]) -> JobSettings:
     return JobSettings.model_validate_json(variables[SETTINGS])
-
-
-def full_step_plan(
-    experiment: Experiment, replicas: int, workers_per_replica: int, *, exact: bool = False
-) -> BatchPlan:
-    """With `exact`, all micro-batches are equal; a size at which they cannot be raises SettingError."""
-    samples, limit = experiment.global_batch_size, experiment.max_micro_batch_size
-    world_size = replicas * workers_per_replica
-    if not exact:
-        return plan_batch(samples, world_size, limit, fixed_cuts=experiment.bitwise)
-    if plan := plan_exact_batch(samples, world_size, limit):
-        return plan
-    sizes = exact_sizes(samples, workers_per_replica, MAX_REPLICAS)
-    near = [*[size for size in sizes if size < replicas][-1:], *[size for size in sizes if size > replicas][:1]]
-    advice = f"it can be with {' or '.join(map(str, near))} replicas" if near else "no number of replicas would do"
-    raise SettingError("spec.batch.globalSize", f"{samples} cannot be shared equally by {world_size} workers; {advice}")
 
 
 def plan_env(
@@ -103,21 +84,3 @@ def torchrun_env(replicas: int, workers_per_replica: int, node_rank: int, host: 
     flags = {"NNODES": replicas, "NPROC_PER_NODE": workers_per_replica, "NODE_RANK": node_rank, **meeting}
     alone = rank_env(replicas, 1, node_rank, 0) | meeting if workers_per_replica == 1 else {}
     return {f"PET_{name}": str(value) for name, value in flags.items()} | alone
-
-
-def with_expanded(variables: Mapping[str, str], templates: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Add variables in turn, each of which may refer to those before it."""
-    result = dict(variables)
-    for name, template in templates:
-        result[name] = expand(template, result)
-    return result
-
-
-def expand(text: str, variables: Mapping[str, str]) -> str:
-    """Fill in $(VAR) as the kubelet does: $$ is a dollar sign, and an unknown name stays as written."""
-    return _REFERENCE.sub(lambda found: "$" if found[1] is None else variables.get(found[1], found[0]), text)
-
-
-def escape(text: str) -> str:
-    """Make text come out of `expand`, or the kubelet, unchanged."""
-    return text.replace("$", "$$")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from steadystep.contract.steptime import Link, StepTimeModel, Timing, Timings, overlapped
+from steadystep.contract.steptime import ExchangeTime, StepTimeModel, Timing, Timings, overlapped
 
 _OVERLAPS = (2.0, 1.5, 3.0, 1.0, 5.0)  # the first stands until another explains the timings better
 _UNSEEN_OVERHEAD = 0.1  # the part of a pass that does not grow with its size
@@ -45,10 +45,10 @@ def _compute(entries: Sequence[Timing]) -> tuple[float, float]:
     return overhead, max(slope, each * 1e-3)
 
 
-def _link(entries: Sequence[Timing], overlap: float) -> tuple[Link, float]:
+def _link(entries: Sequence[Timing], overlap: float) -> tuple[ExchangeTime, float]:
     """The link, and the squared relative error that it leaves in the steps."""
     if not entries:
-        return Link(), 0.0
+        return ExchangeTime(), 0.0
     points = []
     for one in entries:
         step = one.pass_seconds + one.sync_seconds
@@ -60,7 +60,7 @@ def _link(entries: Sequence[Timing], overlap: float) -> tuple[Link, float]:
         math.log(overlapped(one.pass_seconds, seconds + each * x, overlap) / (one.pass_seconds + one.sync_seconds)) ** 2
         for one, (x, _, _) in zip(entries, points, strict=True)
     )
-    return Link(seconds=seconds, seconds_per_worker=each), error
+    return ExchangeTime(seconds=seconds, seconds_per_worker=each), error
 
 
 def _rising_line(points: Sequence[_Point]) -> tuple[float, float]:

@@ -57,7 +57,7 @@ class Seat(JsonModel):
 
 
 class Generation(JsonModel):
-    """Who trains together, longest-lived first. With the job's settings, that fixes the batch plan."""
+    """Who trains together, the main worker's replica first. With the job's settings, that fixes the batch plan."""
 
     kind: Literal["generation"] = "generation"
     number: Count
@@ -68,6 +68,9 @@ class Generation(JsonModel):
     hold_after: Count | None = None  # from this step on, wait for the next generation
     max_micro_batch_size: BatchSize | None = None
     nodes: int = Field(default=1, ge=1, le=MAX_REPLICAS)  # the machines that the seats are on
+
+    def revokes(self, other: "Generation") -> bool:
+        return self.revoked >= other.number
 
 
 class Stop(JsonModel):
@@ -145,6 +148,7 @@ class Report(JsonModel):
     stopping: bool = False
     progress: Progress | None = None
     last_checkpoint: Count | None = None  # its step
+    resumed_from: Count | None = None  # from a main worker that came with no state: the step that it took up
     storage_problem: Notice | None = None  # from the main worker, for as long as it lasts
     drift: Text | None = None  # how a framework's training has left the plan
     handover: Handover | None = None  # never leaves the replica

@@ -62,7 +62,7 @@ def _mean(old: Timing, new: Timing) -> Timing:
     )
 
 
-class Link(JsonModel):
+class ExchangeTime(JsonModel):
     """The time to exchange gradients over one kind of link, were nothing else going on."""
 
     seconds: float = Field(default=0, ge=0, le=1e12, description="Between two workers.")
@@ -75,8 +75,8 @@ class StepTimeModel(JsonModel):
     version: Literal[1] = Field(default=1, description="Of this format.")
     pass_seconds: float = Field(ge=0, le=1e12, description="Of a pass, whatever its size.")
     sample_seconds: float = Field(ge=1e-24, le=1e12, description="For each sample in it.")
-    within_node: Link = Field(default=Link(), description="The gradients' exchange on one node.")
-    across_nodes: Link = Field(default=Link(), description="The gradients' exchange on several.")
+    within_node: ExchangeTime = Field(default=ExchangeTime(), description="The gradients' exchange on one node.")
+    across_nodes: ExchangeTime = Field(default=ExchangeTime(), description="The gradients' exchange on several.")
     overlap: float = Field(
         default=1, ge=1, le=10, description="1: the exchange follows the last pass. 10: it is nearly hidden in it."
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steadystep.contract import env
+from steadystep.contract.batch import full_step_plan
 from steadystep.contract.deepspeed import filled_config
 
 __all__ = ["fill_config"]
@@ -19,5 +20,5 @@ def fill_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return dict(config)
     experiment = env.job_settings(os.environ).experiment
     replicas = int(os.environ[env.NUM_NODES])
-    plan = env.full_step_plan(experiment, replicas, int(os.environ[env.WORLD_SIZE]) // replicas, exact=True)
+    plan = full_step_plan(experiment, replicas, int(os.environ[env.WORLD_SIZE]) // replicas, exact=True)
     return filled_config(config, experiment, plan)

@@ -44,7 +44,7 @@ class Watchdog:
 
     def _is_revoked(self) -> bool:
         own, newest = self._membership.generation, self._link.generation
-        return own is not None and newest is not None and newest.revoked >= own.number
+        return own is not None and newest is not None and newest.revokes(own)
 
     def _abandon(self) -> None:
         with self._steering:

@@ -7,6 +7,7 @@ import socket
 import torch
 
 from steadystep.contract import env
+from steadystep.contract.expansion import with_expanded
 from steadystep.contract.messages import Generation
 
 
@@ -29,7 +30,7 @@ def launch_env(generation: Generation, rank: int, store_port: int) -> dict[str, 
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RUN_ID": job.job_id,
     }
-    return env.with_expanded(variables, job.derived_env)
+    return with_expanded(variables, job.derived_env)
 
 
 def _defaults() -> dict[str, str]:

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from steadystep.contract import env
+from steadystep.contract.expansion import expand
 from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Handover, Stop
 from steadystep.relaunch.forking import Forker
 from steadystep.relaunch.launch_env import launch_env
@@ -63,7 +64,7 @@ class Standby:
             env.AGENT: relay.address,
             env.LAUNCH: self._link.report.model_copy(update={"handover": self._handover}).model_dump_json(),
         }
-        self._forker.start([env.expand(word, variables) for word in self._command], variables)
+        self._forker.start([expand(word, variables) for word in self._command], variables)
         called_off = self._follow(generation, relay)
         code = self._forker.wait()
         relay.close()

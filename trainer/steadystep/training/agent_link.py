@@ -80,7 +80,7 @@ class AgentLink(Link):
         )
 
     def is_revoked(self, generation: Generation) -> bool:
-        return self.generation is not None and self.generation.revoked >= generation.number
+        return self.generation is not None and self.generation.revokes(generation)
 
     def meet(self, generation: Generation, action: Callable[[dist.Store], T]) -> T:
         """Act on the generation's store. Raises GroupBroken if that fails, or the generation is revoked meanwhile."""

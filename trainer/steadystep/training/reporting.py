@@ -61,7 +61,7 @@ class Reporter:
         self.link.update(phase="forming", generation=generation.number)
 
     def resumed(self, step: int, world_size: int) -> None:
-        self.link.update(progress=self._progress(step, world_size, 0, 0))
+        self.link.update(progress=self._progress(step, world_size, 0, 0), resumed_from=step)
 
     def step_finished(self, record: StepRecord, generation: Generation, *, is_main: bool) -> None:
         now, before = time.monotonic(), self.link.last_step
