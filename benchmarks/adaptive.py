@@ -44,7 +44,7 @@ def main():
         fixed, _ = run(batch, 400, replicas=replicas)
         held, _ = run(batch | {"adaptive": {"maxGlobalSize": 24}}, 400, replicas=replicas)
         print(
-            f"cost of measuring, {name}: {cost(fixed, 16):.1%}; under an adaptive batch {cost(held, 8):.1%}", flush=True
+            f"cost of measuring, {name}: {cost(fixed, 32):.1%}; under an adaptive batch {cost(held, 8):.1%}", flush=True
         )
 
     for name, more in (("fixed", {}), ("adaptive", {"adaptive": {"maxGlobalSize": 128}})):

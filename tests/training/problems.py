@@ -87,6 +87,20 @@ class WideWithMomentum(Wide):
         return torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
 
 
+class SharedGradient(Regression):
+    """Autograd gives both of its parameters the same memory for a gradient."""
+
+    def make_model(self):
+        return nn.ParameterList([torch.zeros(6), torch.ones(6)])
+
+    def loss(self, model, ids):
+        weights = model[0].view(6, 1) + model[1].view(6, 1)
+        return functional.mse_loss((self.inputs[ids] @ weights).squeeze(1), self.targets[ids])
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.01)
+
+
 class UnitGradient(Regression):
     def make_model(self):
         model = nn.Linear(1, 1, bias=False)

@@ -76,16 +76,22 @@ def test_the_tree_rounds_alike_however_its_leaves_are_dealt(count, cuts):
         return by_definition(part[:half]) + by_definition(part[half:])
 
     ends = [0, *sorted(min(cut, count) for cut in cuts), count]
-    whole = TreeSum(leaves, 64, 1)
+    whole = TreeSum(leaves, [64])
     for run in map(range, ends, ends[1:]):
-        own = TreeSum(leaves, 64, 1)
+        own = TreeSum(leaves, [64])
         for leaf in run:
-            own.add(Subtree(leaf, 1), leaves[leaf].clone())
+            own.add(Subtree(leaf, 1), [leaves[leaf].clone()])
         assert [subtree for subtree, _ in own._stack] == subtrees(run)
         for subtree, vector in own._stack:
             whole.add(subtree, vector)
 
-    assert torch.equal(whole._root(), by_definition(leaves))
+    assert torch.equal(whole._root()[0], by_definition(leaves))
+
+
+def test_parameters_that_are_given_one_gradient_each_sum_their_own(lab):
+    run = lab.run(script("SharedGradient", 48), 12, 4, **BITWISE)
+
+    assert_same_experiment(run, plain_loop(script("SharedGradient", 48), batches_of(48, 12, epochs=3)))
 
 
 def test_a_gradient_of_many_megabytes_too(new_lab):

@@ -49,6 +49,16 @@ def test_a_redone_step_counts_once_in_the_running_statistics(new_lab):
     assert disturbed.weight_bytes == new_lab().run(script("Noisy"), 8, 4, **job).weight_bytes
 
 
+@pytest.mark.parametrize("call", ["mkdir", "fsync"])
+def test_a_new_main_worker_outlives_a_full_disk_and_completes_the_log(lab, call):
+    full = script(no_space={"in": call, "steps": [9, 15]}, mishaps=[mishap("SIGKILL", 9, "backward", 0)])
+    run = lab.run(full, 8, **JOB)
+
+    assert "The step log cannot be written" in run.text
+    assert_undisturbed(run)
+    assert workers_that_ran_every_step(lab) == 2
+
+
 def test_a_frozen_worker_is_replaced(lab):
     run = lab.run(script(mishaps=[mishap("SIGSTOP", 9, "backward", 0)]), 8, **JOB)
 

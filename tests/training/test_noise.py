@@ -34,22 +34,22 @@ def estimate(run):
     ],
 )
 def test_the_estimate_is_within_a_tenth(lab, problem, options, spec, truth):
-    found = estimate(lab.run(script(problem, 100 * BATCH, **options), BATCH, duration={"steps": 480}, **spec))
+    found = estimate(lab.run(script(problem, 100 * BATCH, **options), BATCH, duration={"steps": 640}, **spec))
     print(f"estimate {found:.2f}, truth {truth:.2f}")
     assert found == pytest.approx(truth, rel=0.1)
 
 
 def test_it_passes_to_a_joiner_and_through_a_checkpoint(new_lab):
     """Under Bitwise the passes are the same at any size, so the estimate must be too."""
-    spec = {"duration": {"steps": 70}, "reproducibility": "Bitwise"}
+    spec = {"duration": {"steps": 140}, "reproducibility": "Bitwise"}
     steady, moved, problem = new_lab(), new_lab(), script("KnownNoise", 2000)
-    moved.run(problem, BATCH, 30, resize="20:2,40:0", **spec)
+    moved.run(problem, BATCH, 30, resize="40:2,80:0", **spec)
     assert estimate(moved.run(problem, BATCH, 30, **spec)) == pytest.approx(
         estimate(steady.run(problem, BATCH, 30, **spec))
     )
 
 
 def test_a_lone_pass_is_not_split_where_that_would_change_the_result(lab):
-    run = lab.run(script("KnownNoise", 20 * BATCH), BATCH, BATCH, duration={"steps": 70}, reproducibility="Bitwise")
+    run = lab.run(script("KnownNoise", 20 * BATCH), BATCH, BATCH, duration={"steps": 140}, reproducibility="Bitwise")
     assert {len(note["batch"]) for note in lab.notes("passes")} == {BATCH}
     assert estimate(run) is None

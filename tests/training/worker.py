@@ -1,5 +1,7 @@
 """A user's training script. The env variable SCRIPT says what it trains, and which mishaps it meets."""
 
+import errno
+import functools
 import json
 import os
 import signal
@@ -102,6 +104,14 @@ def transfer_with_mishaps(group, outgoing, incoming, trade=Group.trade):
     return trade(group, outgoing, incoming)
 
 
+def without_space(*arguments, call, **options):
+    if current_step in range(*script["no_space"]["steps"]):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return call(*arguments, **options)
+
+
+if name := script.get("no_space", {}).get("in"):
+    setattr(os, name, functools.partial(without_space, call=getattr(os, name)))
 Group.trade = transfer_with_mishaps
 os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
 if "device_limit" in script:  # as the operator would set it for this pod's GPU product

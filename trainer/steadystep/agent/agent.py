@@ -34,9 +34,8 @@ class Agent:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._command = command
         self._env = variables
-        self._workers = [
-            WorkerProcess() for _ in range(int(variables[env.WORLD_SIZE]) // int(variables[env.NUM_NODES]))
-        ]
+        _, workers = env.replica_shape(variables)
+        self._workers = [WorkerProcess() for _ in range(workers)]
         self._coordinator: asyncio.StreamWriter | None = None
         self._generation: Generation | None = None
         self._notices: tuple[Notice, ...] = ()

@@ -33,6 +33,12 @@ def job_settings(variables: Mapping[str, str]) -> JobSettings:
     return JobSettings.model_validate_json(variables[SETTINGS])
 
 
+def replica_shape(variables: Mapping[str, str]) -> tuple[int, int]:
+    """The number of replicas, and of workers in each."""
+    replicas = int(variables[NUM_NODES])
+    return replicas, int(variables[WORLD_SIZE]) // replicas
+
+
 def plan_env(
     experiment: Experiment, replicas: int, workers_per_replica: int, node_rank: int, *, exact: bool = False
 ) -> dict[str, str]:

@@ -19,6 +19,20 @@ def derive_seed(purpose: str, *numbers: int) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
+def sample_seed(seed: int, epoch: int, index: int) -> int:
+    return derive_seed("sample", seed, epoch, index)
+
+
+def pass_seed(seed: int, step: int, offset: int) -> int:
+    """For the pass that starts at this offset into the step's samples."""
+    return derive_seed("pass", seed, step, offset)
+
+
+def update_seed(seed: int, step: int) -> int:
+    """For the optimizer and the loop's body, which so draw the same numbers on every worker, at any size."""
+    return derive_seed("update", seed, step)
+
+
 class EpochOrder:
     """A permutation of range(samples) that is computed, not stored.
 

@@ -20,15 +20,13 @@ class Timeline:
     def __init__(self, experiment: Experiment, samples: int) -> None:
         self.samples = samples
         self._batch = experiment.global_batch_size
-        full_steps, rest = divmod(samples, self._batch)
-        if experiment.drop_last and not full_steps:
+        self.steps_per_epoch = steps_in_epoch(samples, self._batch, drop_last=experiment.drop_last)
+        if experiment.drop_last and not self.steps_per_epoch:
             raise SettingError(
                 "spec.batch.dropLast",
                 f"it would drop all {samples} samples, as they do not fill one global batch of {self._batch}",
             )
-        short_step = 0 if experiment.drop_last else rest
-        self._epoch_samples = full_steps * self._batch + short_step
-        self.steps_per_epoch = full_steps + bool(short_step)
+        self._epoch_samples = min(samples, self.steps_per_epoch * self._batch)
         self.base_steps = experiment.steps or (experiment.epochs or 0) * self.steps_per_epoch
         self.batch = min(self._batch, samples)  # of a full step
 
@@ -52,6 +50,10 @@ class Timeline:
     def samples_after(self, steps: int) -> int:
         epochs_done, index = divmod(steps, self.steps_per_epoch)
         return epochs_done * self._epoch_samples + index * self._batch
+
+
+def steps_in_epoch(samples: int, batch: int, *, drop_last: bool) -> int:
+    return samples // batch if drop_last else -(-samples // batch)
 
 
 def known_total_steps(experiment: Experiment) -> int | None:

@@ -19,6 +19,5 @@ def fill_config(config: Mapping[str, Any]) -> dict[str, Any]:
     if env.SETTINGS not in os.environ:
         return dict(config)
     experiment = env.job_settings(os.environ).experiment
-    replicas = int(os.environ[env.NUM_NODES])
-    plan = full_step_plan(experiment, replicas, int(os.environ[env.WORLD_SIZE]) // replicas, exact=True)
+    plan = full_step_plan(experiment, *env.replica_shape(os.environ), exact=True)
     return filled_config(config, experiment, plan)

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from steadystep.contract import env
+from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations.epochs import Epochs
 from steadystep.integrations.feed import Place
 from steadystep.integrations.rates import Rates
@@ -207,7 +208,7 @@ class _Steps(pl.Callback):
 
     def _experiment(self, stock: Any) -> dict[str, Any]:
         trainer, batch = self._trainer, stock.batch_size * self._stock_passes * self._trainer.world_size
-        steps_per_epoch = (math.floor if stock.drop_last else math.ceil)(len(stock.dataset) / batch)
+        steps_per_epoch = steps_in_epoch(len(stock.dataset), batch, drop_last=stock.drop_last)
         epochs = trainer.max_epochs or 0
         ends_by_epochs = epochs > 0 and not 0 < trainer.max_steps < epochs * steps_per_epoch
         if not ends_by_epochs and trainer.max_steps <= 0:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from steadystep.contract.order import derive_seed
+from steadystep.contract.order import pass_seed, update_seed
 from steadystep.contract.steplog import SkipReason
 from steadystep.contract.timeline import Timeline
 from steadystep.integrations.feed import Feed, Pass, Place
@@ -25,7 +25,7 @@ from steadystep.training.group import Group
 from steadystep.training.link import Link
 from steadystep.training.linking import open_link, refusals_reported
 from steadystep.training.loading import Collate, loader_processes
-from steadystep.training.losses import as_sum_and_count
+from steadystep.training.losses import as_sum_and_count, read_losses
 from steadystep.training.options import Options, resolve_options
 from steadystep.training.randomness import CPU, seed_generators
 from steadystep.training.recipe import Subject
@@ -99,7 +99,7 @@ class Session:
             self._reporter = Reporter(self._link, self.timeline)
             subject = Subject(self.options, self.timeline, self.dataset, self._state, self._place.device)
             self._course = Course(subject, self._reporter, CPU)
-            self._watchdog = Watchdog(self._link, self._course.membership)
+            self._watchdog = Watchdog(self._link, self._course.membership, self._place.device)
         self._carry_on()
         self.feed.start_at(self.steps_done + 1)
 
@@ -122,7 +122,7 @@ class Session:
     def begin_pass(self) -> None:
         self._pass = self._waiting.popleft()
         self._begun += 1
-        seed = derive_seed("pass", self.options.experiment.seed, self.steps_done + 1, self._pass.offset)
+        seed = pass_seed(self.options.experiment.seed, self.steps_done + 1, self._pass.offset)
         seed_generators(seed, self._place.device)
 
     def weigh(self, result: Any, source: str) -> torch.Tensor:
@@ -202,7 +202,7 @@ class Session:
             out_of_memory=False,
             seconds=time.perf_counter() - self._started,
             micro_sizes=[one_pass.samples for one_pass, _, _ in made],
-            losses=[(total.item(), count) for _, total, count in made],
+            losses=read_losses([(total, count) for _, total, count in made]),
             used=(),
             # Each once, however many backward passes it had.
             indexes=list(dict.fromkeys(index for one_pass, _, _ in made for index in one_pass.indexes)),
@@ -211,7 +211,7 @@ class Session:
         with self._watchdog.steering(state_is_whole=False):
             self._tally, self._rate = tally, learning_rate(self._rates.optimizer)
         self._correct_gradients(self.timeline.span(step).size, tally.count)
-        seed_generators(derive_seed("update", self.options.experiment.seed, step), self._place.device)
+        seed_generators(update_seed(self.options.experiment.seed, step), self._place.device)
 
     def _correct_gradients(self, samples: int, count: float) -> None:
         gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]

@@ -12,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
+from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations.accelerate import check_data_parallel, place_of
 from steadystep.integrations.epochs import Epochs
 from steadystep.integrations.rates import Rates
@@ -109,7 +110,7 @@ class Trainer(transformers.Trainer):
     def _experiment(self, samples: int) -> dict[str, Any]:
         args = self.args
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        steps_per_epoch = samples // batch if args.dataloader_drop_last else math.ceil(samples / batch)
+        steps_per_epoch = steps_in_epoch(samples, batch, drop_last=args.dataloader_drop_last)
         return {
             "global_batch_size": batch,
             "max_micro_batch_size": args.per_device_train_batch_size,

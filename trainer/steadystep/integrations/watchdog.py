@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+import torch
+
 from steadystep.training.link import Link
 from steadystep.training.membership import Membership
 from steadystep.training.peer_errors import hand_over_on_peer_error
@@ -17,8 +19,8 @@ _UPDATE_SECONDS = 5.0  # for an update that has begun to end, so that there is a
 class Watchdog:
     """A dead peer ends the script with an error. A frozen one blocks it, and only the coordinator knows."""
 
-    def __init__(self, link: Link, membership: Membership) -> None:
-        self._link, self._membership = link, membership
+    def __init__(self, link: Link, membership: Membership, device: torch.device) -> None:
+        self._link, self._membership, self._device = link, membership, device
         self._steering = threading.RLock()
         self._state_is_whole = threading.Event()
         if link.relaunches:
@@ -47,5 +49,7 @@ class Watchdog:
         return own is not None and newest is not None and newest.revokes(own)
 
     def _abandon(self) -> None:
-        with self._steering:
+        # The framework's stream is stuck behind the dead collective, and so would be a copy of the state on it.
+        stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        with self._steering, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             self._membership.abandon(intact=self._state_is_whole.is_set())

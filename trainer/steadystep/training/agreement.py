@@ -26,6 +26,7 @@ class Blueprint:
             "datasets": [f"{subject.timeline.samples} samples", f"contents that hash to {_probe(subject.dataset)}"],
             "settings": [f"{name}={value}" for name, value in settings.items()],
             "models": subject.state.layout(),
+            "devices": ["a GPU" if subject.device.type == "cuda" else "no GPU that torch can use"],
         }
         self._json = json.dumps(self._lines).encode()
         self.digest = hashlib.sha256(self._json).hexdigest()

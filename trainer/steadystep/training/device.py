@@ -43,7 +43,13 @@ def describe_hardware(device: torch.device) -> str:
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
-class Placement:
+def await_copies(gpus: Iterable[torch.device]) -> None:
+    """Those to pinned memory, which do not block. Not the whole GPU: one of its streams may be stuck on a lost peer."""
+    for gpu in gpus:
+        torch.cuda.current_stream(gpu).synchronize()
+
+
+class Placer:
     """Readies batches and the forward pass for one model on one device."""
 
     def __init__(self, model: nn.Module, device: torch.device, precision: Precision) -> None:
@@ -60,6 +66,9 @@ class Placement:
         for module in (model, *extras):
             if isinstance(module, nn.Module):
                 module.to(self.device)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:  # it may train some that no module holds
+                parameter.data = parameter.data.to(self.device)
         if optimizer.state and self.device.type != "cpu":
             optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state beside its parameters
 

@@ -35,7 +35,7 @@ def evaluate(
     if group:
         Intent(group, Action.EVALUATE, recipe.state.step, samples).check()
     fetcher = recipe.fetcher.over(dataset)
-    with generators_preserved(recipe.placement.device), _in_eval_mode(recipe.model), torch.no_grad():
+    with generators_preserved(recipe.placer.device), _in_eval_mode(recipe.model), torch.no_grad():
         batches = plan_batch(samples, size, limit, fixed_cuts=True).micro_batches(rank)
         scores = [score for indexes in batches for score in _score(recipe, fetcher, indexes, metric_fn)]
     if group:
@@ -48,11 +48,11 @@ def evaluate(
 
 
 def _score(recipe: Recipe, fetcher: Fetcher, indexes: range, metric_fn: MetricFunction) -> Scores:
-    placement = recipe.placement
+    placer = recipe.placer
     try:
-        batch = placement.place(fetcher.fetch(indexes, _EPOCH).batch)
-        seed_generators(derive_seed("evaluate", recipe.options.experiment.seed, indexes.start), placement.device)
-        with placement.autocast():
+        batch = placer.place(fetcher.fetch(indexes, _EPOCH).batch)
+        seed_generators(derive_seed("evaluate", recipe.options.experiment.seed, indexes.start), placer.device)
+        with placer.autocast():
             metrics = metric_fn(recipe.model, batch)
     except torch.OutOfMemoryError:
         if len(indexes) == 1 or recipe.options.experiment.bitwise:

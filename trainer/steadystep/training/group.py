@@ -51,14 +51,20 @@ class Group:
         self._backends: dict[str, Any] = {}
         self._in_flight: list[tuple[Any, bool]] = []
         self._fault: str | None = None
-        if size > 1:
-            for kind in sorted({"cpu", device.type}):
-                self._backends[kind] = make_backend(dist.PrefixStore(kind, store), rank, size, kind, host)
-        if size > 1 and device.type == "cuda":
+        if size == 1:
+            return
+        self._backends["cpu"] = make_backend(dist.PrefixStore("cpu", store), rank, size, "cpu", host)
+        # NCCL would wait for ever for a worker whose GPU does not work. Its blueprint will give that one away.
+        if self.gather(torch.tensor([device.type == "cuda"])).all():
+            self._backends["cuda"] = make_backend(dist.PrefixStore("cuda", store), rank, size, "cuda", host)
             # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
             with torch.cuda.device(device):
                 self.start_sum(torch.zeros(1, device=device))
                 self.wait()
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "Group":
+        return cls(dist.HashStore(), 0, 1, device, None, lambda: False)
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         self._start("allreduce", tensor, [tensor], _patient(c10d.AllreduceOptions()))
@@ -76,13 +82,11 @@ class Group:
         self._start("allgather", row, [list(rows.unbind())], [row], _patient(c10d.AllgatherOptions()))
         return rows
 
-    def start_exchange(self, outgoing: torch.Tensor, senders: Sequence[bool]) -> torch.Tensor:
-        """Each of the senders sends outgoing[r] to rank r. Returns a tensor that will hold what came, in rank order."""
-        incoming = outgoing.new_empty((sum(senders), outgoing.shape[1]))
+    def start_exchange(self, outgoing: torch.Tensor, incoming: torch.Tensor, senders: Sequence[bool]) -> None:
+        """Each of the senders sends outgoing[r] to rank r. `incoming` gets a row from each, in rank order."""
         rows_from, rows_to = list(map(int, senders)), [int(senders[self.rank])] * self.size
         outgoing = outgoing[: sum(rows_to)]
         self._start("alltoall_base", outgoing, incoming, outgoing, rows_from, rows_to, _patient(c10d.AllToAllOptions()))
-        return incoming
 
     def gather_into(self, rows: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
         """As `gather`, but it may use the memory of `rows`."""
@@ -183,6 +187,8 @@ def make_backend(store: dist.Store, rank: int, size: int, device_type: str, host
     if device_type == "cuda":
         # By default NCCL's watchdog ends the process when a peer fails; 2 only aborts the communicator.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        if host == "127.0.0.1" and size > 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl_options: Any = dist.ProcessGroupNCCL.Options()
         nccl_options._timeout = _COLLECTIVE_TIMEOUT
         return dist.ProcessGroupNCCL(store, rank, size, nccl_options)

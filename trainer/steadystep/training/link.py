@@ -75,7 +75,7 @@ class FixedLink(Link):
 
     def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
         if self._size == 1:
-            return Group(dist.HashStore(), 0, 1, device, None, lambda: False)
+            return Group.alone(device)
         if "MASTER_ADDR" not in os.environ:
             raise Refusal(f"WORLD_SIZE is {self._size}, but MASTER_ADDR is not set. Start the script with torchrun.")
         self._store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else _launcher_store()

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from steadystep.contract.order import EpochOrder, derive_seed
+from steadystep.contract.order import EpochOrder, sample_seed
 from steadystep.contract.timeline import StepSpan
 from steadystep.training.errors import Refusal
+from steadystep.training.inline_tensors import send_small_tensors_inline
 from steadystep.training.randomness import seed_generators
 
 Collate = Callable[[list[Any]], Any]
@@ -52,7 +53,7 @@ class Fetcher:
     def fetch(self, indexes: Sequence[int], epoch: int) -> MicroBatch:
         samples = []
         for index in indexes:
-            seed_generators(derive_seed("sample", self._seed, epoch, index))
+            seed_generators(sample_seed(self._seed, epoch, index))
             samples.append(self._dataset[index])
         return MicroBatch(indexes, self._collate(samples) if samples else None)
 
@@ -82,7 +83,7 @@ class Loader:
                     collate_fn=_unchanged,
                     num_workers=processes,
                     pin_memory=pin_memory,
-                    worker_init_fn=_follow_parent,
+                    worker_init_fn=_set_up_process,
                     multiprocessing_context="fork",  # a script needs no __main__ guard, its dataset no pickling
                     generator=torch.Generator(),
                 )
@@ -118,7 +119,12 @@ def _unchanged(answer: Any) -> Any:
     return answer
 
 
-def _follow_parent(_: int) -> None:
+def _set_up_process(_: int) -> None:
+    send_small_tensors_inline()
+    _follow_parent()
+
+
+def _follow_parent() -> None:
     """Outlive a SIGTERM to the parent's process group, as its last step needs data; never outlive the parent."""
     os.setpgid(0, 0)
     # Errors in the dataset travel to the parent. What is left to print here is only that the parent has died.

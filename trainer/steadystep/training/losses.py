@@ -1,6 +1,7 @@
 """Reads what the user's loss and metric functions return."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ def as_sum_and_count(result: Any, samples: int, source: str) -> tuple[torch.Tens
     """Turn a mean over `samples`, or a (sum, count) pair, into the pair."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     value, count = result if is_pair else (result, samples)
-    value, count = _scalar(value, source), float(_scalar(count, source))
+    value, count = _scalar(value, source), float(_scalar(count, source) if is_pair else samples)
     if not (math.isfinite(count) and count >= 0):
         raise Refusal(f"{source} returned a count of {count}. It must be zero or more.")
     if not count:
@@ -20,6 +21,13 @@ def as_sum_and_count(result: Any, samples: int, source: str) -> tuple[torch.Tens
     if is_pair:
         return value, count
     return value.double() * samples, count
+
+
+def read_losses(sums: Sequence[tuple[torch.Tensor, float]]) -> list[tuple[float, float]]:
+    """Brings the passes' sums to the host in one copy, since each copy waits for the device."""
+    on_device = [total.double() for total, _ in sums if not total.is_cpu]
+    copied = iter(torch.stack(on_device).tolist() if on_device else ())
+    return [(total.item() if total.is_cpu else next(copied), count) for total, count in sums]
 
 
 def _scalar(value: Any, source: str) -> torch.Tensor:

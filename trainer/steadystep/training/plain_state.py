@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steadystep.training.device import await_copies
 from steadystep.training.errors import Refusal
 from steadystep.training.outline import identity
 
@@ -50,8 +51,7 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
         return copies[key]
 
     converted = convert(value, path)
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
+    await_copies(devices)
     return converted
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from steadystep.contract.timeline import Timeline
 from steadystep.training.adapting import Adapter
-from steadystep.training.device import Placement
+from steadystep.training.device import Placer
 from steadystep.training.loading import Fetcher
 from steadystep.training.options import Options
 from steadystep.training.state import TrainingState
@@ -32,7 +32,7 @@ class Recipe(Subject):
 
     model: nn.Module
     fetcher: Fetcher
-    placement: Placement
+    placer: Placer
     updater: Updater
     loader_workers: int
     adapter: Adapter | None

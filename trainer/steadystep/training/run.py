@@ -15,7 +15,7 @@ from steadystep.contract import env
 from steadystep.contract.settings import Reproducibility
 from steadystep.contract.timeline import Timeline
 from steadystep.training.adapting import Adapter
-from steadystep.training.device import Placement, Precision, choose_device, pin_arithmetic
+from steadystep.training.device import Placer, Precision, choose_device, pin_arithmetic
 from steadystep.training.errors import Refusal
 from steadystep.training.evaluation import MetricFunction, evaluate
 from steadystep.training.link import Link
@@ -94,22 +94,22 @@ class Run:
                 check_folder(options.output_dir, experiment)
             if experiment.bitwise:
                 pin_arithmetic()
-            placement = Placement(model, choose_device(model), precision)
-            placement.move(model, optimizer, extras.values())
+            placer = Placer(model, choose_device(model), precision)
+            placer.move(model, optimizer, extras.values())
             built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
-            updater = Updater(optimizer, built, max_grad_norm, placement)
+            updater = Updater(optimizer, built, max_grad_norm, placer)
             parts = updater.stateful_parts | ({"adaptive batch": timeline} if adapter else {})
             self._recipe = Recipe(
                 options=options,
                 timeline=timeline,
-                device=placement.device,
+                device=placer.device,
                 model=model,
                 dataset=dataset,
                 fetcher=Fetcher(dataset, collate_fn, experiment.seed),
-                placement=placement,
+                placer=placer,
                 updater=updater,
                 state=TrainingState(model, optimizer, parts, extras),
-                loader_workers=loader_processes(loader_workers, placement.device),
+                loader_workers=loader_processes(loader_workers, placer.device),
                 adapter=adapter,
             )
 

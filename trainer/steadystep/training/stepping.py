@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from steadystep.contract.balance import Balancer, Speeds
-from steadystep.contract.batch import BatchPlan
+from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.noise import Measurement
-from steadystep.contract.order import derive_seed
+from steadystep.contract.order import pass_seed, update_seed
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.steptime import Placement
 from steadystep.training.dealing import Deal
@@ -21,7 +21,7 @@ from steadystep.training.errors import GroupBroken, Refusal
 from steadystep.training.gradient_norms import GradientNorms, add_up
 from steadystep.training.group import Group
 from steadystep.training.loading import Loader, MicroBatch, Request
-from steadystep.training.losses import as_sum_and_count
+from steadystep.training.losses import as_sum_and_count, read_losses
 from steadystep.training.randomness import generators_preserved, seed_generators, torch_generator_state
 from steadystep.training.recipe import Recipe
 from steadystep.training.reduction.base import Reduction
@@ -34,7 +34,7 @@ from steadystep.training.vote import Action, Ballot, Intent, Loss, Tally, hold_v
 LossFunction = Callable[[Any, Any], Any]
 
 _SMALL_MODEL_BYTES = 2**24
-_NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 16, 8  # steps between two that measure the noise
+_NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 32, 8  # steps between two that measure the noise
 
 
 class _Passes(NamedTuple):
@@ -46,7 +46,7 @@ class _Passes(NamedTuple):
 class Stepper:
     def __init__(self, recipe: Recipe, loss_fn: LossFunction, loader: Loader, reporter: Reporter) -> None:
         self._recipe, self._loss_fn, self._loader, self._reporter = recipe, loss_fn, loader, reporter
-        self._state, self._device = recipe.state, recipe.placement.device
+        self._state, self._device = recipe.state, recipe.placer.device
         self._experiment = recipe.options.experiment
         self._buffers = Buffers(recipe.model)
         self._trainable: list[nn.Parameter] = []
@@ -64,7 +64,7 @@ class Stepper:
 
     def warm_up(self, world_size: int) -> None:
         """Compile kernels and touch memory with throwaway passes, so that the job does not wait for that."""
-        compiled = self._recipe.placement.compiled
+        compiled = self._recipe.placer.compiled
         is_small = sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES
         if self._device.type == "cpu" and is_small and not compiled:
             return
@@ -73,19 +73,19 @@ class Stepper:
         # A second size makes torch.compile treat the batch as variable now, and not at the first resize.
         sizes = (max(size, 3), max(size, 3) - 1) if compiled else (size,)
         self._buffers.remember()
-        with generators_preserved(self._device), contextlib.suppress(torch.OutOfMemoryError):
-            for size in sizes:
-                request = Request(1, range(min(size, self._recipe.timeline.samples)))
-                total, _ = self._forward(self._recipe.fetcher.in_training_order(request))
-                if total.requires_grad:
-                    torch.autograd.backward(total)
-        self._undo()
+        try:
+            with generators_preserved(self._device):
+                for size in sizes:
+                    self._rehearse(min(size, self._recipe.timeline.samples))
+        except torch.OutOfMemoryError:
+            self._drop_gradient()
+        self._buffers.restore()
         self._state.set_memory_aside()
 
     def compute(self, group: Group, nodes: int) -> Tally:
         """Compute and reduce the next step's gradient. Raises GroupBroken, after which the step can be tried again."""
         if self.holds_gradient:
-            self._undo()
+            self._drop_gradient()  # the buffers are restored already, and may since have come from a peer
         step = self._state.step + 1
         balancer = self._balancer_of(group)
         deal = self._deal(group.rank, group.size, balancer.speeds)
@@ -133,8 +133,7 @@ class Stepper:
         if tally.measured_passes > 1:
             whole = self._norms.of_step() / self._gradient_factor(step) ** 2
             self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
-        # The optimizer and the loop's body draw the same numbers on every worker, at any size.
-        seed_generators(derive_seed("update", self._experiment.seed, step), self._device)
+        seed_generators(update_seed(self._experiment.seed, step), self._device)
         with adapter.scaled_optimizer(tally) if adapter else contextlib.nullcontext():
             rate = updater.learning_rate
             skipped = updater.update(timeline.weight_of(step) * span.size / tally.count if tally.count else None)
@@ -146,6 +145,14 @@ class Stepper:
             record = adapter.advance(record, tally)
         updater.move_schedule(progress, timeline.progress_after(step))
         return record
+
+    def _rehearse(self, size: int) -> None:
+        """Through the reduction too, so that its buckets exist."""
+        self._reduction.begin(Group.alone(self._device), plan_batch(size, 1, None))
+        total, _ = self._forward(self._recipe.fetcher.in_training_order(Request(1, range(size))))
+        self._reduction.backward(total.double(), last=True)
+        self._reduction.finish()
+        self._clear_gradients()
 
     def _batch_after(self, step: int, placement: Placement) -> int:
         if (adapter := self._recipe.adapter) is None:
@@ -177,7 +184,7 @@ class Stepper:
         try:
             for offsets in passes:
                 micro_batch = self._loader.take()
-                seed_generators(derive_seed("pass", self._experiment.seed, step, offsets.start), self._device)
+                seed_generators(pass_seed(self._experiment.seed, step, offsets.start), self._device)
                 total, count = self._forward(micro_batch)
                 with self._norms.of_backward() if measures and count else contextlib.nullcontext() as parts:
                     self._reduction.backward(total.double() * factor, last=offsets is passes[-1])
@@ -188,13 +195,13 @@ class Stepper:
         except torch.OutOfMemoryError:
             return None
         squares = [add_up(parts) / factor**2 / count for parts, count in norms]
-        return _Passes([(total.item(), count) for total, count in sums], indexes, squares)
+        return _Passes(read_losses(sums), indexes, squares)
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
-        placement = self._recipe.placement
+        placer = self._recipe.placer
         generator = torch_generator_state(self._device) if self.drew_random_numbers is None else None
-        with torch.enable_grad(), placement.autocast():
-            result = self._loss_fn(self._recipe.model, placement.place(micro_batch.batch))
+        with torch.enable_grad(), placer.autocast():
+            result = self._loss_fn(self._recipe.model, placer.place(micro_batch.batch))
         if generator is not None:
             self.drew_random_numbers = not torch.equal(generator, torch_generator_state(self._device))
         return as_sum_and_count(result, len(micro_batch.indexes), "The loss function")
@@ -213,8 +220,11 @@ class Stepper:
             torch.cuda.empty_cache()
 
     def _undo(self) -> None:
-        self._reduction.discard()
         self._buffers.restore()
+        self._drop_gradient()
+
+    def _drop_gradient(self) -> None:
+        self._reduction.discard()
         self._clear_gradients()
         self.holds_gradient, self._aimed_at = False, None
 

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import torch
 
+from steadystep.training.device import await_copies
 from steadystep.training.errors import GroupBroken
 from steadystep.training.group import Group, Parcel
 from steadystep.training.outline import dtype_named, identity, put_together, take_apart
@@ -41,8 +42,9 @@ class _Slot:
     def size(self) -> int:
         return math.prod(self.shape) * dtype_named(self.dtype).itemsize
 
-    def new(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=dtype_named(self.dtype), device="cpu")
+    def new(self, *, pinned: bool = False) -> torch.Tensor:
+        dtype = dtype_named(self.dtype)
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="cpu", pin_memory=pinned)
 
     def taken_from(self, spare: list[torch.Tensor]) -> torch.Tensor:
         index = next((index for index, tensor in enumerate(spare) if self.fits(tensor)), None)
@@ -55,9 +57,9 @@ class _Slot:
         )
 
     def bytes_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """On the host. They are the tensor's own if it lies there as the slot says."""
+        """On the host. They are the tensor's own if it lies there as the slot says. From a GPU, await them."""
         if not (tensor.is_cpu and self.fits(tensor)):
-            tensor = self.new().copy_(tensor)
+            tensor = self.new(pinned=tensor.is_cuda).copy_(tensor, non_blocking=tensor.is_cuda)
         return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -95,8 +97,11 @@ def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool)
 
 
 def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, torch.Tensor]) -> None:
+    gpus = {tensor.device for tensor in own.values() if tensor.is_cuda}
     if group.rank == roles.source and (small := _small(slots)):
-        bundle = torch.cat([slot.bytes_of(own[slot.name]) for slot in small])
+        pieces = [slot.bytes_of(own[slot.name]) for slot in small]
+        await_copies(gpus)
+        bundle = torch.cat(pieces)
         group.trade([Parcel(bundle, receiver, 0) for receiver in roles.receivers], [])
     for batch in _batches(roles, slots):
         parcels = []
@@ -104,6 +109,7 @@ def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, 
             if receivers := [receiver for receiver, sender in senders.items() if sender == group.rank]:
                 data = slot.bytes_of(own[slot.name])
                 parcels += [Parcel(data, receiver, tag) for receiver in receivers]
+        await_copies(gpus)
         group.trade(parcels, [])
 
 
@@ -121,13 +127,15 @@ def _receive(
         parcels = []
         for tag, slot, senders in batch:
             weight = weights.get(slot.name)
-            fits = weight is not None and weight.is_cpu and slot.fits(weight)
-            tensors[slot.name] = weights[slot.name] if fits else slot.taken_from(spare)
+            if weight is not None and weight.is_cuda:
+                tensors[slot.name] = slot.new(pinned=True)
+            else:
+                tensors[slot.name] = weight if weight is not None and slot.fits(weight) else slot.taken_from(spare)
             parcels.append(Parcel(slot.bytes_of(tensors[slot.name]), senders[group.rank], tag))
         group.trade([], parcels)
         for _, slot, _ in batch:
             if (weight := weights.get(slot.name)) is not None and weight.is_cuda:
-                tensors[slot.name] = weight.copy_(tensors[slot.name])
+                tensors[slot.name] = weight.copy_(tensors[slot.name], non_blocking=True)  # while the next batch comes
     return tensors | {slot.name: slot.new() for slot in slots if not slot.size}
 
 

@@ -11,8 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
 from steadystep.contract.steplog import SkipReason
-from steadystep.training.device import Placement
+from steadystep.training.device import Placer
 from steadystep.training.errors import Refusal
+from steadystep.training.loss_scale import LossScale
 
 SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
 
@@ -89,21 +90,19 @@ class Updater:
         optimizer: Optimizer,
         scheduler: JobSchedule | LRScheduler | None,
         max_grad_norm: float | None,
-        placement: Placement,
+        placer: Placer,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
         self.optimizer = optimizer
         self._scheduler = scheduler
         self._max_grad_norm = max_grad_norm
-        self._device = placement.device
-        self._scaler = torch.amp.GradScaler(placement.device.type, enabled=placement.precision == "fp16")
+        self._scale = LossScale(placer.device) if placer.precision == "fp16" else None
 
     @property
     def stateful_parts(self) -> dict[str, Any]:
         """In the order in which they must be loaded: the scheduler has the last word on the rate."""
-        scaler = self._scaler if self._scaler.is_enabled() else None
-        parts = {"optimizer": self.optimizer, "scheduler": self._scheduler, "loss_scale": scaler}
+        parts = {"optimizer": self.optimizer, "scheduler": self._scheduler, "loss_scale": self._scale}
         return {name: part for name, part in parts.items() if part is not None}
 
     @property
@@ -112,7 +111,7 @@ class Updater:
 
     @property
     def loss_scale(self) -> float:
-        return self._scaler.get_scale()
+        return self._scale.value if self._scale else 1.0
 
     def update(self, correction: float | None) -> SkipReason | None:
         """Apply the gradient times `correction`; None means that there is nothing to apply."""
@@ -132,12 +131,12 @@ class Updater:
             raise Refusal("The loss does not depend on any parameter that the optimizer trains.")
         if correction != 1:
             torch._foreach_mul_([parameter.grad for parameter in parameters], correction)
-        scale = self.loss_scale
-        self._scaler.scale(torch.zeros((), device=self._device))  # the scaler sets itself up on first use
-        self._scaler.unscale_(self.optimizer)
+        if self._scale:
+            self._scale.unscale(self.optimizer)
         if self._max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
-        # An overflow on one worker is in everyone's sum, so all skip the same updates.
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
-        return "overflow" if self.loss_scale < scale else None
+        if self._scale:
+            # An overflow on one worker is in everyone's sum, so all skip the same updates.
+            return None if self._scale.step(self.optimizer) else "overflow"
+        self.optimizer.step()
+        return None

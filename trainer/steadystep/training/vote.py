@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -135,14 +136,16 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         (ballot.used, len(ballot.used)),
         (ballot.indexes, max(plan.shares)),
     ]
-    row = [value for values, width in fields for value in (*values, *[0] * (width - len(values)))]
-    rows = group.gather(torch.from_numpy(np.array(row, dtype=np.float64))).numpy()
-    headers, all_losses, used, indexes = np.split(rows, np.cumsum([width for _, width in fields[:-1]]), axis=1)
+    ends = list(accumulate((width for _, width in fields), initial=0))
+    row = np.zeros(ends[-1])
+    for (values, _), start in zip(fields, ends, strict=False):
+        row[start : start + len(values)] = values
+    rows = group.gather(torch.from_numpy(row)).numpy()
+    headers, all_losses, used, indexes = (rows[:, start:stop] for start, stop in pairwise(ends))
 
     by_rank = dict(zip(header, headers.T.tolist(), strict=True))
-    fetched = [
-        int(index) for own, count in zip(indexes, by_rank["samples"], strict=True) for index in own[: int(count)]
-    ]
+    padded = indexes.astype(np.int64).tolist()
+    fetched = [index for own, count in zip(padded, by_rank["samples"], strict=True) for index in own[: int(count)]]
     loss_sum, count = sum_losses(all_losses.reshape(-1, 2).tolist())
     return Tally(
         generation=int(min(by_rank["generation"])),

@@ -9,7 +9,7 @@ from steadystep.contract.batch import BatchPlan
 from steadystep.training.group import Group
 from steadystep.training.reduction.buffers import Buffers
 from steadystep.training.reduction.running_statistics import RunningStatistics
-from steadystep.training.reduction.tree import TreeSum
+from steadystep.training.reduction.tree import Subtree, TreeSum, Vector
 
 
 class BitwiseReduction:
@@ -17,11 +17,13 @@ class BitwiseReduction:
         self._parameters = parameters
         self._buffers = buffers
         self._statistics = RunningStatistics(buffers)
-        self._device = device
         self._by_type: dict[torch.dtype, list[nn.Parameter]] = {}
         for parameter in parameters:
             self._by_type.setdefault(parameter.dtype, []).append(parameter)
-        self._totals: list[torch.Tensor] = []
+        self._trees = [TreeSum(same[0], [p.numel() for p in same]) for same in self._by_type.values()]
+        if self._statistics.length:
+            self._trees.append(TreeSum(torch.empty(0, dtype=torch.float64, device=device), [self._statistics.length]))
+        self._totals: list[Sequence[torch.Tensor]] = []
 
     def begin(self, group: Group, plan: BatchPlan) -> None:
         self._group = group
@@ -29,23 +31,16 @@ class BitwiseReduction:
         self._own_passes = iter(self._passes_of[group.rank])
         self._used = [False] * len(self._parameters)
         self._totals = []
-        self._trees = [TreeSum(same[0], sum(p.numel() for p in same), group.size) for same in self._by_type.values()]
-        if self._statistics.length:
-            like = torch.empty(0, dtype=torch.float64, device=self._device)
-            self._trees.append(TreeSum(like, self._statistics.length, group.size))
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         if loss.requires_grad:
             torch.autograd.backward(loss)
         number = next(self._own_passes)
-        leaves = [
-            [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in same]
-            for same in self._by_type.values()
-        ]
+        leaves = [_gradients_of(same) for same in self._by_type.values()]
         if self._statistics.length:
             leaves.append([self._statistics.term(number, self._passes_of[-1].stop)])
         for tree, parts in zip(self._trees, leaves, strict=True):
-            tree.add_leaf(number, parts)
+            tree.add(Subtree(number, 1), parts)
         for index, parameter in enumerate(self._parameters):
             self._used[index] |= parameter.grad is not None
             parameter.grad = None
@@ -62,14 +57,27 @@ class BitwiseReduction:
     def install(self, used: Sequence[bool]) -> None:
         wanted = {id(parameter) for parameter, is_used in zip(self._parameters, used, strict=True) if is_used}
         for same, total in zip(self._by_type.values(), self._totals, strict=False):
-            for parameter, part in zip(same, total.split([p.numel() for p in same]), strict=True):
+            for parameter, part in zip(same, total, strict=True):
                 if id(parameter) in wanted:
                     gradient = part.view(parameter.shape)
                     laid_out_alike = parameter.is_contiguous()
                     parameter.grad = gradient if laid_out_alike else torch.empty_like(parameter).copy_(gradient)
         self._buffers.take_shared()
         if self._statistics.length:
-            self._statistics.install(self._totals[-1])
+            self._statistics.install(self._totals[-1][0])
 
     def discard(self) -> None:
-        self._totals, self._trees = [], []
+        self._totals = []
+        for tree in self._trees:
+            tree.discard()
+
+
+def _gradients_of(parameters: Sequence[nn.Parameter]) -> Vector:
+    """Each in memory of its own, to be added to: autograd may give two parameters one gradient."""
+    pieces, taken = [], set()
+    for parameter in parameters:
+        piece = parameter.new_zeros(parameter.numel()) if parameter.grad is None else parameter.grad.reshape(-1)
+        address = piece.untyped_storage().data_ptr()
+        pieces.append(piece.clone() if address in taken else piece)
+        taken.add(address)
+    return pieces

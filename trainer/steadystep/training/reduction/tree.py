@@ -11,6 +11,8 @@ import torch
 
 from steadystep.training.group import Group
 
+Vector = list[torch.Tensor]  # in flat pieces, which are joined only to be sent
+
 
 class Subtree(NamedTuple):
     start: int
@@ -29,42 +31,63 @@ def subtrees(leaves: range) -> list[Subtree]:
 
 
 class TreeSum:
-    def __init__(self, like: torch.Tensor, length: int, workers: int) -> None:
-        self._like, self._length = like, length
-        self._padded_length = -(-length // workers) * workers  # so that it falls into equal slices
-        self._stack: list[tuple[Subtree, torch.Tensor]] = []
+    """Serves step after step. A step's sum is valid until the next step's `across`."""
 
-    def add_leaf(self, number: int, parts: Sequence[torch.Tensor]) -> None:
-        self.add(Subtree(number, 1), torch.cat([*parts, self._like.new_zeros(self._padded_length - self._length)]))
+    def __init__(self, like: torch.Tensor, lengths: Sequence[int]) -> None:
+        self._like, self._lengths = like, lengths
+        self._stack: list[tuple[Subtree, Vector]] = []
+        self._kept: dict[tuple[str, int], torch.Tensor] = {}
 
-    def add(self, subtree: Subtree, vector: torch.Tensor) -> None:
+    def add(self, subtree: Subtree, vector: Vector) -> None:
         """Subtrees must come from left to right. Takes ownership of the vector."""
         while self._stack and self._stack[-1][0].width == subtree.width and subtree.start // subtree.width % 2:
             left, total = self._stack.pop()
-            subtree, vector = Subtree(left.start, 2 * left.width), total.add_(vector)
+            torch._foreach_add_(total, vector)
+            subtree, vector = Subtree(left.start, 2 * left.width), total
         self._stack.append((subtree, vector))
 
-    def across(self, group: Group, leaves_of: Sequence[range]) -> torch.Tensor:
+    def across(self, group: Group, leaves_of: Sequence[range]) -> Sequence[torch.Tensor]:
         """The sum of all workers' leaves."""
         if group.size == 1:
             return self._root()
-        own = [vector.view(group.size, -1) for _, vector in self._stack]
-        spare = own[0] if own else self._like.new_empty((group.size, self._padded_length // group.size))
-        self._stack.clear()
+        length = sum(self._lengths)
+        width = -(-length // group.size)  # of a slice; the last ends in padding
         theirs = [subtrees(leaves) for leaves in leaves_of]
-        # One exchange for everyone's first subtree, one for their second, and so on: so none has to be copied.
         slices: dict[Subtree, torch.Tensor] = {}
+        outgoing = self._memory("outgoing", 0, group.size, width)
+        # One exchange for everyone's first subtree, one for their second, and so on.
         for turn in range(max(map(len, theirs))):
+            if self._stack:
+                outgoing = self._memory("outgoing", turn, group.size, width) if turn else outgoing
+                torch.cat(self._stack.pop(0)[1], out=outgoing.view(-1)[:length])
             senders = [turn < len(one) for one in theirs]
-            incoming = group.start_exchange(own[turn] if turn < len(own) else spare, senders)
+            incoming = self._memory("incoming", turn, sum(senders), width)
+            group.start_exchange(outgoing, incoming, senders)
             slices.update(zip((one[turn] for one in theirs if turn < len(one)), incoming, strict=True))
         group.wait()
         for subtree in sorted(slices):
-            self.add(subtree, slices[subtree])
-        return group.gather_into(spare, self._root()).view(-1)[: self._length]
+            self.add(subtree, [slices[subtree]])
+        total: Sequence[torch.Tensor] = (
+            group.gather_into(outgoing, self._root()[0]).view(-1)[:length].split(self._lengths)
+        )
+        return total
 
-    def _root(self) -> torch.Tensor:
+    def discard(self) -> None:
+        """Lets go of the memory too: an abandoned exchange may still write to it."""
+        self._stack, self._kept = [], {}
+
+    def _root(self) -> Vector:
         _, total = self._stack.pop()
         while self._stack:
-            total = self._stack.pop()[1].add_(total)
+            total, right = self._stack.pop()[1], total
+            torch._foreach_add_(total, right)
         return total
+
+    def _memory(self, purpose: str, turn: int, *shape: int) -> torch.Tensor:
+        """On the CPU it is kept, as fresh pages cost more than the exchange. CUDA's allocator has its own cache."""
+        memory = self._kept.get((purpose, turn))
+        if memory is None or memory.shape != shape:
+            memory = self._like.new_empty(shape)
+            if memory.is_cpu:
+                self._kept[purpose, turn] = memory
+        return memory

@@ -16,12 +16,18 @@ from steadystep.training.storage.claim import Claim, is_claimed_by
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 from steadystep.training.storage.step_log import StepLog
 
+_WAIT_FACTOR = 10  # times as long as a failed attempt took
+
 
 class Output:
     def __init__(self, folder: Path, options: Options, state: TrainingState, reporter: Reporter) -> None:
         self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
         self._claims: list[Claim] = []  # the last is current; a checkpoint may still be using an earlier one
+        self._unclaimed: tuple[int, int] | None = None  # the generation and rank of a claim that is still to be made
         self._log: StepLog | None = None
+        self._log_is_due = False  # it is still to be taken over
+        self._log_kept_through = 0
+        self._retry_at = 0.0
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
         self._writing: Future[None] | None = None
         self._saved_step: int | None = None
@@ -35,12 +41,16 @@ class Output:
         return self._options.job.shared_output and not is_claimed_by(self._folder, self._options.job.job_id)
 
     def claim(self, generation: int, rank: int) -> None:
-        busy = self._writing is not None and not self._writing.done()
-        spare = self._claims if busy else []
+        """A worker that holds the job's state outlives a full disk, and tries again with each line of the log."""
+        self._unclaimed = generation, rank
         try:
-            self._claims = [*spare, Claim(self._folder, self._options.job.job_id, generation, rank, spare=spare)]
-        except PermissionError as error:
-            raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
+            self._make_claim()
+        except OSError as error:
+            if self._state.is_current:
+                return
+            if isinstance(error, PermissionError):
+                raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
+            raise
 
     def resume(self) -> None:
         """Load the newest whole checkpoint, if there is one."""
@@ -54,21 +64,17 @@ class Output:
 
     def open_log(self) -> None:
         """Take the log over, cut back to this worker's step."""
-        if not (self._log and self._log.is_published()):
-            self._wait()
-            if self._log:
-                self._log.close()
-            self._claims[-1].write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
-            self._log = StepLog(self._claims[-1], self._state.step)
+        self._log_is_due, self._log_kept_through, self._retry_at = True, self._state.step, 0.0
         self.write_log()
 
     def write_log(self) -> None:
-        self._claims[-1].check()
+        if (started := time.monotonic()) < self._retry_at:
+            return
         try:
-            if self._log:
-                self._log.catch_up(self._state.recent_lines)
-            self._reporter.storage_works("StepLogFailed")
+            self._update_log()
         except OSError as error:
+            if self._log_is_due:  # that copies the whole log, so it must not be tried at every step
+                self._retry_at = started + _WAIT_FACTOR * (time.monotonic() - started)
             self._reporter.storage_failed(
                 "StepLogFailed", f"The step log cannot be written: {error}. Training goes on."
             )
@@ -82,13 +88,15 @@ class Output:
     def save_in_background(self) -> None:
         """Blocks only to copy the state, and while the checkpoint before is still being written."""
         self._wait()
-        if self._saved_step != self._state.step:
+        if self._saved_step != self._state.step and not self._log_is_due:
             self._saved_at = time.monotonic()
             snapshot = self._state.snapshot(copy_tensors=True)
             self._writing = self._writer.submit(self._save_or_warn, self._claims[-1], snapshot)
 
     def save(self) -> None:
         self._wait()
+        if self._log_is_due:
+            self._update_log()
         if self._saved_step != self._state.step:
             self._save(self._claims[-1], self._state.snapshot(copy_tensors=True))
 
@@ -114,6 +122,29 @@ class Output:
         self._writer.shutdown()
         if self._log:
             self._log.close()
+
+    def _make_claim(self) -> None:
+        if self._unclaimed:
+            busy = self._writing is not None and not self._writing.done()
+            spare = self._claims if busy else []
+            claim = Claim(self._folder, self._options.job.job_id, *self._unclaimed, spare=spare)
+            self._claims, self._unclaimed = [*spare, claim], None
+
+    def _update_log(self) -> None:
+        self._make_claim()
+        claim = self._claims[-1]
+        claim.check()
+        if self._log_is_due and not (self._log and self._log.is_published()):
+            self._wait()
+            if self._log:
+                self._log.close()
+            self._log = None
+            claim.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
+            self._log = StepLog(claim, self._log_kept_through)
+        self._log_is_due = False
+        if self._log:
+            self._log.catch_up(self._state.recent_lines)
+        self._reporter.storage_works("StepLogFailed")
 
     def _wait(self) -> None:
         if self._writing:

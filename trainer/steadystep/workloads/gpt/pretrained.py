@@ -28,9 +28,11 @@ def fine_tune(options: Options, documents: list[bytes]) -> None:
     documents.clear()
     # Evaluation mode is the one switch that turns off every kind of dropout in every architecture.
     model.train(options.dropout > 0)
-    for layer in model.modules():
-        if isinstance(layer, nn.Dropout):
-            layer.p = options.dropout
+    dropouts = [layer for layer in model.modules() if isinstance(layer, nn.Dropout)]
+    if options.dropout and not dropouts:
+        raise InputError(f"--dropout {options.dropout} would do nothing: {options.model} has no dropout layers")
+    for layer in dropouts:
+        layer.p = options.dropout
 
     output = os.environ.get("STEADYSTEP_OUTPUT_DIR") or options.output
     if train(model, _logits, options, split) and output:

@@ -1,0 +1,36 @@
+"""Lets a loader process send small tensors through its pipe.
+
+torch shares each tensor's memory, whatever its size. That takes a socket and a handshake, or about a millisecond.
+"""
+
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
+
+_MOST_BYTES = 2**16
+
+
+def send_small_tensors_inline() -> None:
+    """For the whole of the calling process."""
+    ForkingPickler.register(torch.Tensor, _reduce)
+
+
+def _reduce(tensor: torch.Tensor) -> Any:
+    is_special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not is_special and tensor.is_contiguous()
+    if not (is_plain and 0 < tensor.nbytes <= _MOST_BYTES):
+        return reduce_tensor(tensor)
+    return _rebuild, (_memory_of(tensor).tobytes(), tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+
+def _rebuild(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    # In memory from torch's allocator: another alignment could choose another kernel, and change the last bits.
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    _memory_of(tensor)[:] = data
+    return tensor
+
+
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
