@@ -44,6 +44,20 @@ def test_a_pretrained_model_learns_the_users_text_through_a_resize_and_loads_aga
     assert loss_on(run.output / "pretrained", SENTENCE) < loss_before / 2
 
 
+@pytest.mark.usefixtures("loss_before")
+def test_dropout_is_refused_where_it_would_do_nothing(tmp_path):
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    from steadystep.workloads.gpt.pretrained import fine_tune
+
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LlamaForCausalLM(LlamaConfig(**shape)).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
+
+    with pytest.raises(InputError, match="has no dropout layers"):
+        fine_tune(parse_options([f"--model={tmp_path}", "--dropout=0.1", "--context=4"]), [SENTENCE.encode()] * 30)
+
+
 def test_what_is_no_model_is_told_in_one_line(tmp_path):
     from steadystep.workloads.gpt.pretrained import fine_tune
 

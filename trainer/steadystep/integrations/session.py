@@ -197,7 +197,7 @@ class Session:
         step, link = self.steps_done + 1, self._reporter.link
         made = [(one_pass, total, count) for one_pass, total, count in self._made if one_pass.indexes]
         ballot = Ballot(
-            generation=link.generation.number if link.generation else 0,
+            generation=link.newest_number,
             stopping=link.stopping,
             out_of_memory=False,
             seconds=time.perf_counter() - self._started,

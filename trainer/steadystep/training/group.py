@@ -53,10 +53,10 @@ class Group:
         self._fault: str | None = None
         if size == 1:
             return
-        self._backends["cpu"] = make_backend(dist.PrefixStore("cpu", store), rank, size, "cpu", host)
+        self._backends["cpu"] = _make_backend(dist.PrefixStore("cpu", store), rank, size, "cpu", host)
         # NCCL would wait for ever for a worker whose GPU does not work. Its blueprint will give that one away.
         if self.gather(torch.tensor([device.type == "cuda"])).all():
-            self._backends["cuda"] = make_backend(dist.PrefixStore("cuda", store), rank, size, "cuda", host)
+            self._backends["cuda"] = _make_backend(dist.PrefixStore("cuda", store), rank, size, "cuda", host)
             # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
             with torch.cuda.device(device):
                 self.start_sum(torch.zeros(1, device=device))
@@ -183,11 +183,11 @@ class _Waiter:
             self._outcome.set_result(None)
 
 
-def make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:
+def _make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:
     if device_type == "cuda":
         # By default NCCL's watchdog ends the process when a peer fails; 2 only aborts the communicator.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-        if host == "127.0.0.1" and size > 1:
+        if host == "127.0.0.1":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl_options: Any = dist.ProcessGroupNCCL.Options()
         nccl_options._timeout = _COLLECTIVE_TIMEOUT

@@ -29,6 +29,10 @@ class Link(ABC):
         if threading.current_thread() is threading.main_thread():
             self._sigterm_before = signal.signal(signal.SIGTERM, self._on_sigterm)
 
+    @property
+    def newest_number(self) -> int:
+        return self.generation.number if self.generation else 0
+
     def update(self, **changes: Any) -> None:
         """Change fields of this worker's report."""
         self.report = self.report.model_copy(update=changes)

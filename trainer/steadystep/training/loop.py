@@ -47,7 +47,7 @@ class Loop:
         self._course.conclude()
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
-        limit = self._stepper.job_limit or self._recipe.options.experiment.global_batch_size
+        limit = self._stepper.dealer.job_limit or self._recipe.options.experiment.global_batch_size
         membership = self._course.membership
         if membership.group and not self._course.catching_up:
             try:
@@ -71,7 +71,8 @@ class Loop:
 
     def _next_turn(self) -> Group | Tally | None:
         turn = self._course.next_turn(holds_gradient=self._stepper.holds_gradient)
-        self._stepper.job_limit = self._course.generation.max_micro_batch_size or self._stepper.job_limit
+        dealer = self._stepper.dealer
+        dealer.job_limit = self._course.generation.max_micro_batch_size or dealer.job_limit
         return turn
 
     def _advise(self) -> None:
@@ -83,7 +84,7 @@ class Loop:
             self._reporter.warn("SettingsOverridden", f"The job's settings win over {', '.join(options.overridden)}.")
         if not options.output_dir:
             self._reporter.warn("NoOutput", "No output_dir is set, so no log, checkpoint or model is saved.")
-        causes = ["BatchNorm"] if self._stepper.has_batch_norm else []
+        causes = ["BatchNorm"] if self._stepper.dealer.has_batch_norm else []
         causes += ["dropout or other randomness"] if self._stepper.drew_random_numbers else []
         if causes and not options.experiment.bitwise:
             self._reporter.warn(

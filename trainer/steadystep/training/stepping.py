@@ -3,21 +3,18 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from steadystep.contract.balance import Balancer, Speeds
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.noise import Measurement
 from steadystep.contract.order import pass_seed, update_seed
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.steptime import Placement
-from steadystep.training.dealing import Deal
-from steadystep.training.errors import GroupBroken, Refusal
+from steadystep.training.dealing import Deal, Dealer
+from steadystep.training.errors import GroupBroken
 from steadystep.training.gradient_norms import GradientNorms, add_up
 from steadystep.training.group import Group
 from steadystep.training.loading import Loader, MicroBatch, Request
@@ -34,7 +31,6 @@ from steadystep.training.vote import Action, Ballot, Intent, Loss, Tally, hold_v
 LossFunction = Callable[[Any, Any], Any]
 
 _SMALL_MODEL_BYTES = 2**24
-_NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 32, 8  # steps between two that measure the noise
 
 
 class _Passes(NamedTuple):
@@ -52,13 +48,8 @@ class Stepper:
         self._trainable: list[nn.Parameter] = []
         self._reduction = self._new_reduction()
         self._aimed_at: tuple[int, Deal] | None = None
-        self.job_limit = self._experiment.max_micro_batch_size
-        self._device_limit = None if self._experiment.bitwise else recipe.options.job.device_micro_batch_size
-        self._memory_limit: int | None = None  # found by running out of it
-        self._balanced: tuple[Group, Balancer] | None = None
         self._norms = GradientNorms(recipe.updater.optimizer)
-        self._noise_interval = _ADAPTIVE_NOISE_INTERVAL if recipe.adapter else _NOISE_INTERVAL
-        self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in recipe.model.modules())
+        self.dealer = Dealer(recipe)
         self.holds_gradient = False  # the whole gradient of the next step, which a peer may have applied
         self.drew_random_numbers: bool | None = None  # in its first pass
 
@@ -68,7 +59,7 @@ class Stepper:
         is_small = sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES
         if self._device.type == "cpu" and is_small and not compiled:
             return
-        deal = self._deal(0, world_size, None)
+        deal = self.dealer.even_deal(world_size)
         size = len(deal.passes(1, deal.plan(deal.batch))[0])
         # A second size makes torch.compile treat the batch as variable now, and not at the first resize.
         sizes = (max(size, 3), max(size, 3) - 1) if compiled else (size,)
@@ -87,8 +78,7 @@ class Stepper:
         if self.holds_gradient:
             self._drop_gradient()  # the buffers are restored already, and may since have come from a peer
         step = self._state.step + 1
-        balancer = self._balancer_of(group)
-        deal = self._deal(group.rank, group.size, balancer.speeds)
+        deal = self.dealer.deal_in(group)
         plan = deal.plan(self._recipe.timeline.span(step).size)
         passes = deal.passes(step, plan)
         try:
@@ -98,7 +88,7 @@ class Stepper:
             made = self._make_passes(step, passes)
             seconds = time.perf_counter() - started
             if made is None:
-                self._halve(step, passes)
+                self._make_room(step, passes)
             intent.check()
             used = self._reduction.finish()
         except GroupBroken:
@@ -108,7 +98,7 @@ class Stepper:
         self.holds_gradient = True
         link, (losses, indexes, squares) = self._reporter.link, made or _Passes([], [], [])
         ballot = Ballot(
-            generation=link.generation.number if link.generation else 0,
+            generation=link.newest_number,
             stopping=link.stopping,
             out_of_memory=made is None,
             seconds=seconds,
@@ -121,8 +111,8 @@ class Stepper:
             next_batch=self._batch_after(step, Placement(group.size, nodes)) if group.rank == 0 else 0,
         )
         tally = hold_vote(group, ballot, plan)
-        if self._recipe.options.job.balance and not tally.redo:
-            balancer.observe(plan.shares, tally.seconds, lambda speeds: replace(deal, speeds=speeds).plan(deal.batch))
+        if not tally.redo:
+            self.dealer.observe(deal, plan, tally.seconds)
         return tally
 
     def apply(self, tally: Tally) -> StepRecord:
@@ -157,7 +147,7 @@ class Stepper:
     def _batch_after(self, step: int, placement: Placement) -> int:
         if (adapter := self._recipe.adapter) is None:
             return 0
-        limit = min(filter(None, (self.job_limit, self._memory_limit)), default=None)
+        limit = self.dealer.largest_pass
         return adapter.batch_after(step, self._state.noise.value, self._state.stopwatch.model, placement, limit)
 
     def _gradient_factor(self, step: int) -> float:
@@ -177,7 +167,7 @@ class Stepper:
 
     def _make_passes(self, step: int, passes: list[range]) -> _Passes | None:
         """None if memory ran out."""
-        factor, measures = self._gradient_factor(step), step % self._noise_interval == 0
+        factor, measures = self._gradient_factor(step), step % self.dealer.noise_interval == 0
         sums, indexes, norms = [], list[int](), []
         if not passes:
             self._loader.take()
@@ -206,15 +196,8 @@ class Stepper:
             self.drew_random_numbers = not torch.equal(generator, torch_generator_state(self._device))
         return as_sum_and_count(result, len(micro_batch.indexes), "The loss function")
 
-    def _halve(self, step: int, passes: list[range]) -> None:
-        size = max(map(len, passes))
-        problem = f"Out of memory in step {step}, with a micro-batch of {size}"
-        if self._experiment.bitwise:
-            raise Refusal(f"{problem}. Bitwise cannot cut a step differently: start again with a lower maxMicroSize.")
-        if size == 1:
-            raise Refusal(f"{problem}: the model does not fit on this device.")
-        self._memory_limit = -(-size // 2)
-        self._reporter.warn("OutOfMemory", f"{problem}. This worker redoes it with {self._memory_limit} at most.")
+    def _make_room(self, step: int, passes: list[range]) -> None:
+        self._reporter.warn("OutOfMemory", self.dealer.halve(step, max(map(len, passes))))
         self._undo()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -236,24 +219,3 @@ class Stepper:
         self._trainable = [parameter for parameter in self._state.parameters if parameter.requires_grad]
         kind = BitwiseReduction if self._experiment.bitwise else DdpReduction
         return kind(self._trainable, self._buffers, self._device)
-
-    def _balancer_of(self, group: Group) -> Balancer:
-        """Each group starts afresh, so that all of its members know the same timings."""
-        if self._balanced is None or self._balanced[0] is not group:
-            self._balanced = group, Balancer(group.size)
-        return self._balanced[1]
-
-    def _deal(self, rank: int, world_size: int, speeds: Speeds) -> Deal:
-        bitwise, limits = self._experiment.bitwise, (self._device_limit or self.job_limit, self._memory_limit)
-        # Splitting a pass would change the bits, or what BatchNorm computes. An adaptive run has to know the noise.
-        may_split = not bitwise and (self._experiment.adaptive is not None or not self.has_batch_norm)
-        return Deal(
-            rank=rank,
-            world_size=world_size,
-            batch=self._recipe.timeline.batch,
-            job_limit=self.job_limit,
-            own_limit=min(filter(None, limits)) if self._device_limit or self._memory_limit else None,
-            fixed_cuts=bitwise,
-            speeds=speeds,
-            splits_every=self._noise_interval if may_split else None,
-        )

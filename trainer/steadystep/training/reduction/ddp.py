@@ -1,15 +1,19 @@
 """Rounding: torch DDP fills buckets during the last backward pass, and each is all-reduced as it fills."""
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from steadystep.contract.batch import BatchPlan
-from steadystep.training.group import Group, make_backend
+from steadystep.training.group import Group
 from steadystep.training.reduction.buffers import Buffers
+
+T = TypeVar("T")
 
 
 class DdpReduction:
@@ -22,7 +26,7 @@ class DdpReduction:
         self._parameters = parameters
         self._buffers = buffers
         self._gate = _Gate(parameters, device)
-        self._solo = _group_of_one(device)
+        self._solo = _GroupOfOne()
         self._ddp: DistributedDataParallel | None = None
         self._sums: dict[int, torch.Tensor] = {}  # by id of the parameter: its part of a bucket
         self._buckets_sent = 0
@@ -89,9 +93,7 @@ class DdpReduction:
 def _hand_over(reduction: DdpReduction, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     reduction.send(bucket)
     # Gradients are views of the bucket, so the sum lands in them whenever it arrives.
-    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    done.set_result(bucket.buffer())
-    return done
+    return _done(bucket.buffer())
 
 
 class _Gate(nn.Module):
@@ -111,10 +113,20 @@ class _Gate(nn.Module):
         return loss + self.always * 0
 
 
-def _group_of_one(device: torch.device) -> dist.ProcessGroup:
-    store = dist.HashStore()
-    kind = dist.ProcessGroup.BackendType.NCCL if device.type == "cuda" else dist.ProcessGroup.BackendType.GLOO
-    group = dist.ProcessGroup(store, 0, 1)
-    group._set_default_backend(kind)
-    group._register_backend(torch.device(device.type), kind, make_backend(store, 0, 1, device.type, "127.0.0.1"))
-    return group
+class _GroupOfOne(dist.ProcessGroup):
+    """For DDP's own tally of unused parameters. A real backend would cost a thread's round trip, or a communicator."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]
+
+    def allreduce(self, tensors: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return _create_work_from_future(_done(tensors))
+
+    def getBackendName(self) -> str:
+        return "steadystep"
+
+
+def _done(result: T) -> torch.futures.Future[T]:
+    future: torch.futures.Future[T] = torch.futures.Future()
+    future.set_result(result)
+    return future
