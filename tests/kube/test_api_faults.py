@@ -5,7 +5,8 @@ import itertools
 from steadystep_operator.kube.options import Options
 from support.apiserver import eventually
 from support.fault_proxy import Fault
-from support.operator_rig import name_of, uids
+from support.operator_rig import condition, name_of, uids
+from support.scripted_agent import progress
 
 WATCHES = 5  # jobs, pods, nodes, quotas and priority classes
 
@@ -40,6 +41,25 @@ def test_errors_and_lost_answers_double_no_pod_and_retry_after_is_obeyed(bare_sc
     throttled, again, *_ = filter(is_pod_creation, proxy.calls)
     assert again.time - throttled.time >= 2
     assert operator.metrics(activity="reconcile")["steadystep_operator_errors_total"] > 0
+
+
+def test_a_restart_from_zero_is_reported_though_the_first_write_of_it_fails(bare_scene, start_operator, proxy):
+    scene = bare_scene
+    start_operator(via=proxy)
+    scene.add_node("a", gpus=8)
+    scene.apply()
+    scene.train(1)[0].say(progress=progress(9))
+    scene.status(step=9)
+
+    faults = [Fault(500)]
+    proxy.fault = lambda call: faults.pop() if faults and b"ProgressLost" in call.body else None
+    (lost,) = scene.pods(1)
+    scene.vanish(lost)
+    scene.replacement(lost)
+    scene.train(1)[0].resume(0)
+    assert condition(scene.status(step=0), "ProgressLost") == ("True", "RestartedFromZero")
+    assert "after step 9" in scene.event("RestartedFromZero")["message"]
+    assert not faults
 
 
 def test_watches_that_expire_or_fail_start_again(bare_scene, start_operator, proxy):

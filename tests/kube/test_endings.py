@@ -79,7 +79,8 @@ def test_a_job_without_a_claim_never_starts_over_in_silence(scene):
     scene.status(step=9)
     (lost,) = scene.pods(1)
     scene.vanish(lost)
-    scene.start(scene.replacement(lost))
+    scene.replacement(lost)
+    scene.train(1)[0].resume(0)
     assert "after step 9" in scene.event("RestartedFromZero")["message"]
     assert condition(scene.status(step=0), "ProgressLost") == ("True", "RestartedFromZero")
 
@@ -155,9 +156,27 @@ def test_workers_that_are_all_evicted_and_exit_0_resume_and_say_from_where(scene
         scene.end(pod, 0)
 
     scene.replacement(evicted[1], count=2)
-    scene.train(2)[0].say(progress=progress(22), last_checkpoint=20)
-    status = scene.status(phase="Running", step=22, failures=0)
+    # By the time that it is heard, it has passed the old step and saved again.
+    scene.train(2)[0].resume(20, progress=progress(42), last_checkpoint=40)
+    status = scene.status(phase="Running", step=42, lastCheckpoint=40, failures=0)
     assert condition(status, "ProgressLost") == ("True", "ResumedFromCheckpoint")
+    assert "after step 30: resuming from the checkpoint of step 20" in scene.event("ResumedFromCheckpoint")["message"]
+
+
+def test_a_loss_is_reported_even_if_the_worker_that_resumed_is_never_heard(scene):
+    scene.add_node("a", gpus=4)
+    scene.add_claim()
+    scene.apply(replicas=2, checkpoint=ON_CLAIM)
+    scene.train(2)[0].say(progress=progress(30), last_checkpoint=20)
+    scene.status(step=30)
+    lost = scene.pods(2)
+    for pod in lost:
+        scene.vanish(pod)
+    scene.replacement(lost[1], count=2)
+    _, successor = scene.train(2)
+    scene.vanish(scene.pods(2)[0])
+    eventually(lambda: successor.report.is_main, "the other worker to take over")
+    successor.say(progress=progress(22))
     assert "after step 30: resuming from the checkpoint of step 20" in scene.event("ResumedFromCheckpoint")["message"]
 
 

@@ -69,7 +69,7 @@ def test_suspend_pauses_and_keeps_the_replicas(scene):
     scene.pods(0)
 
     scene.edit(suspend=False)
-    scene.train(2)[0].say(progress=progress(31), last_checkpoint=30)
+    scene.train(2)[0].resume(30, progress=progress(31), last_checkpoint=30)
     assert "ProgressLost" not in str(scene.status(step=31)["conditions"])
 
 

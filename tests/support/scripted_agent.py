@@ -36,6 +36,11 @@ class ScriptedAgent:
             self.report = self.report.model_copy(update=changes)
             self.send(encode(self.report))
 
+    def resume(self, step: int, **changes: object) -> None:
+        """As a main worker that came with no state, and has taken up this step. `changes` are in the same report."""
+        before_any_step = progress(step).model_copy(update={"learning_rate": None, "loss": None})
+        self.say(**{"progress": before_any_step, "resumed_from": step, **changes})
+
     def send(self, data: bytes) -> None:
         with self._lock, contextlib.suppress(OSError):
             if self._connection:

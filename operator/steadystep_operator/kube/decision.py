@@ -36,11 +36,12 @@ class Decision:
 
 
 def decide(seen: Observation, grant: Grant) -> Decision:
+    seen, resumptions = with_resumption(seen)
     seen, notices = with_notices(with_drift(with_storage_health(with_progress(seen))))
     if gang_has_succeeded(seen) if seen.job.spec.recreates else has_succeeded(seen.members):
-        return _conclude(seen, notices, succeeded=True)
+        return _conclude(seen, notices, resumptions, succeeded=True)
     if seen.memory.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
-        return _conclude(seen, notices, succeeded=False)
+        return _conclude(seen, notices, resumptions, succeeded=False)
     if seen.job.spec.recreates:
         return _decide_for_gang(seen, grant)
 
@@ -50,14 +51,12 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     roster = next_roster(memory.roster, seen.members, target) or memory.roster
     next_serial = max([memory.next_serial, *(pod.serial + 1 for pod in seen.pods.values())])
     seen = replace(seen, memory=memory.model_copy(update={"next_serial": next_serial}))
-    seen, resumptions = with_resumption(seen)
-    seen, restarts = with_roster(seen, roster)
-    seen = with_pace(seen)
+    seen = with_pace(with_roster(seen, roster))
     removals = _removals(seen, target.size)
     return Decision(
         status=live_status(seen, grant),
         notices=notices,
-        events=(*resumptions, *restarts),
+        events=resumptions,
         roster=roster,
         removals=removals,
         launches=_launches(seen, grant, removals),
@@ -84,9 +83,9 @@ def _decide_for_gang(before: Observation, grant: Grant) -> Decision:
     )
 
 
-def _conclude(seen: Observation, notices: tuple[Event, ...], *, succeeded: bool) -> Decision:
+def _conclude(seen: Observation, notices: tuple[Event, ...], events: tuple[Event, ...], *, succeeded: bool) -> Decision:
     status = final_status(seen, succeeded=succeeded)
-    return Decision(status, notices, removals=leftovers(seen.pods.values(), seen.memory))
+    return Decision(status, notices, events, removals=leftovers(seen.pods.values(), seen.memory))
 
 
 def _removals(seen: Observation, keep: int) -> tuple[Worker, ...]:
