@@ -1,5 +1,7 @@
 """Jobs whose pods have no agent."""
 
+import pytest
+
 from support.documents import template
 from support.operator_rig import name_of, variables_of
 
@@ -102,10 +104,30 @@ def test_a_lost_pod_costs_no_retry_though_its_peer_fails_but_a_failure_does(scen
     scene.end(peer, 1, message="Connection closed by peer")
     scene.vanish(peer)
     _, second = run(scene, 2)
-    assert scene.status(failures=0)["resizeCounts"] == {"failure": 1}
+    assert scene.status(failures=0)["resizeCounts"] == {"drain": 1}
 
     scene.end(second, 1, message="ZeroDivisionError")
     assert "ZeroDivisionError" in scene.status(phase="Failed")["message"]
+
+
+@pytest.mark.parametrize("first_seen", ["stopping", "ended", "gone"])
+def test_an_eviction_is_a_drain_however_late_it_is_seen(scene, first_seen):
+    evicted, _ = started(scene, 2, backoffLimit=0)
+    scene.operator.kill()
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(evicted)}}
+    scene.server.request("POST", f"{scene.core}/pods/{name_of(evicted)}/eviction", eviction)
+    if first_seen != "stopping":
+        scene.end(evicted, 143)
+    if first_seen == "gone":
+        scene.vanish(evicted)
+    scene.operator.start()
+    assert scene.status(phase="Resizing", failures=0)["internal"]["recreation"]["cause"] == "drain"
+
+
+def test_a_reboot_is_a_failure_that_costs_no_retry(scene):
+    rebooted, _ = started(scene, 2, backoffLimit=0)
+    scene.end(rebooted, 255, reason="Unknown")
+    assert scene.status(phase="Resizing", failures=0)["internal"]["recreation"]["cause"] == "failure"
 
 
 def test_a_node_that_dies_is_left_without_waiting_for_its_pods_to_be_evicted(scene):

@@ -84,10 +84,15 @@ def _is_done(pod: Worker) -> bool:
     return ending is not None and ending.code == 0 and not pod.terminating and not pod.disrupted
 
 
+def _was_taken_away(pod: Worker | None) -> bool:
+    """The same whether it is first seen stopping, ended or gone. Only a deletion makes a pod go."""
+    return pod is None or (not pod.lost_with_node and (pod.terminating or pod.disrupted))
+
+
 def _cause_to_disband(seen: Observation, grant: Grant) -> Cause | None:
     roster, seated = seen.memory.roster, seen.seated
     if len(seated) < len(roster.members) or not all(member.wanted for member in seated):
-        return "drain" if any(seen.pods[member.name].disrupted for member in seated) else "failure"
+        return "drain" if any(_was_taken_away(seen.pods.get(name)) for name in roster.members) else "failure"
     if seen.wanted and any(_is_done(seen.pods[name]) for name in roster.members):
         return None  # it is about to finish
     if grant.releases:

@@ -59,6 +59,7 @@ class Worker:
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
     deadline: float | None = None  # by which it should be gone, once it is deleted
     disrupted: bool = False  # evicted, preempted or lost with its node
+    lost_with_node: bool = False
     unschedulable_since: float | None = None
     problem: Problem | None = None
 
@@ -154,6 +155,7 @@ def _read_worker(body: Json) -> Worker | None:
     scheduled = conditions.get("PodScheduled", {})
     unschedulable = scheduled.get("reason") == "Unschedulable" and not spec.get("nodeName")
     created = unix_time(metadata["creationTimestamp"]) or 0
+    lost_with_node = state.get("terminated", {}).get("reason") in _LOST_WITH_NODE
     is_up = "running" in state and "podIP" in status
     return Worker(
         name=metadata["name"],
@@ -172,7 +174,8 @@ def _read_worker(body: Json) -> Worker | None:
         deadline=_deadline(metadata),
         disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True"
         or status.get("reason") == "Evicted"
-        or state.get("terminated", {}).get("reason") in _LOST_WITH_NODE,
+        or lost_with_node,
+        lost_with_node=lost_with_node,
         unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
         problem=Problem("Unschedulable", scheduled.get("message", "")) if unschedulable else _problem(status),
     )
