@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.allowance import Allowance
 from steadystep_operator.kube.decision import Decision
+from steadystep_operator.kube.events import events_between
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.problem import Event
-from steadystep_operator.kube.status import events_between
 
 _REPEAT_SECONDS = 300.0  # before the same warning is posted again
 _PLACEHOLDER_RETRY_SECONDS = 10.0

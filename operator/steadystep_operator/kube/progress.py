@@ -88,6 +88,11 @@ def with_storage_health(seen: Observation) -> Observation:
     return replace(seen, status=with_condition(seen.status, STORAGE_HEALTHY, notice is None, why, seen.now))
 
 
+def storage_problem(status: JobStatus) -> Problem | None:
+    health = status.condition(STORAGE_HEALTHY)
+    return Problem(health.reason, health.message) if health and health.status == "False" else None
+
+
 def with_drift(seen: Observation) -> Observation:
     """It stays, even through a restart: the steps that drifted have been made."""
     drift = next((member.report.drift for member in seen.seated if member.report and member.report.drift), None)

@@ -2,43 +2,40 @@
 
 import asyncio
 import logging
-import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from steadystep_operator.allocation.snapshot import Policy
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.api.trainingjob import PLURAL, PRODUCT_LABEL, TrainingJob
+from steadystep_operator.api.trainingjob import PLURAL, TrainingJob
 from steadystep_operator.kube.autoscaling import keep_placeholders
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.decision import Decision, decide, leftovers
 from steadystep_operator.kube.demand import demand_of
+from steadystep_operator.kube.events import events_between, post_events
 from steadystep_operator.kube.followed import FollowedJob
 from steadystep_operator.kube.gateway import ApiError, Gateway
-from steadystep_operator.kube.jobs import JobRef, Memory, StoredJob
-from steadystep_operator.kube.manifest import Launch, headless_service, network_policy, pod_manifest, pod_name
+from steadystep_operator.kube.jobs import JobRef, StoredJob
+from steadystep_operator.kube.manifest import Launch, pod_name
 from steadystep_operator.kube.nodes import StoredNode
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.options import Options
-from steadystep_operator.kube.placeholders import placeholder_manifests
 from steadystep_operator.kube.placement import Allotment, Placement
-from steadystep_operator.kube.pods import Pod, Worker
+from steadystep_operator.kube.pods import Pod
 from steadystep_operator.kube.priorities import PriorityClass
-from steadystep_operator.kube.problem import Event, Problem
+from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.progress import with_figures_of, without_progress
-from steadystep_operator.kube.status import events_between, unreadable_status
+from steadystep_operator.kube.provisioner import Provisioner
+from steadystep_operator.kube.status import unreadable_status
 from steadystep_operator.kube.storage import Claim, OutputLocks
 from steadystep_operator.kube.workqueue import WorkQueue
 
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0  # between status writes that only tell of progress
-_SIDECAR_GRACE_SECONDS = 10
 _SURVEY_BATCH = 20
-_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class Reconciler:
@@ -51,6 +48,7 @@ class Reconciler:
         self._options = options
         self._clock = clock
         self.placement = Placement(cache, Policy(options.gpu_resource, options.topology_keys), queue.add, clock)
+        self._provisioner = Provisioner(cache, gateway, options)
         self._locks = OutputLocks(cache)
         self._followed: dict[str, FollowedJob] = {}
         cache.jobs.listeners.append(self._on_job)
@@ -95,13 +93,13 @@ class Reconciler:
             self._forget(uid)
             status = unreadable_status(stored, stored.job, self._clock())
             if status != stored.status and await self._save(stored, status):
-                await self._post(stored.ref, events_between(stored.status, status))
+                await post_events(self._gateway, stored.ref, events_between(stored.status, status))
         else:
             await self._advance(stored, stored.job)
 
     async def _clear_away(self, stored: StoredJob) -> None:
         uid = stored.ref.uid
-        await self._remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
+        await self._provisioner.remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
         await keep_placeholders(self._cache, self._gateway, stored.ref, {}, self._clock())
         if stored.status.observed_generation != stored.generation:
             # `kubectl wait` does not believe the conditions of an earlier generation.
@@ -136,12 +134,12 @@ class Reconciler:
         if decision.roster:
             followed.observer.coordinator.announce(decision.roster)
         try:
-            await self._remove(stored.ref, decision.removals)
-            await self._launch(job, seen.memory, decision.launches)
+            await self._provisioner.remove(stored.ref, decision.removals)
+            await self._launch(seen, decision.launches)
             await self._call_for_nodes(stored.ref, seen, allotment.placeholders)
         finally:
             if wait == 0:
-                await self._post(stored.ref, followed.events_to_post(stored.status, decision, seen.now))
+                await post_events(self._gateway, stored.ref, followed.events_to_post(stored.status, decision, seen.now))
 
     def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allotment | None]:
         followed = self._follow(stored)
@@ -181,83 +179,26 @@ class Reconciler:
             return False
         return True
 
-    async def _remove(self, ref: JobRef, pods: Iterable[Worker]) -> None:
-        for pod in pods:
-            grace = _SIDECAR_GRACE_SECONDS if pod.lingering else None
-            body = await self._gateway.delete_pod(ref.namespace, pod.name, pod.uid, grace)
-            log.info("%s: removed pod %s", ref, pod.name)
-            if body and body["metadata"].get("deletionGracePeriodSeconds"):
-                self._cache.pods.put(body)
-            else:
-                self._cache.pods.remove(pod.uid)
-
-    async def _launch(self, job: TrainingJob, memory: Memory, launches: tuple[Launch, ...]) -> None:
+    async def _launch(self, seen: Observation, launches: tuple[Launch, ...]) -> None:
+        job, memory = seen.job, seen.memory
         if not launches or memory.blueprint is None:
             return
-        uid, namespace = job.metadata.uid, job.metadata.namespace
-        observer = self._followed[uid].observer
-        self._queue.add(uid)
-        if problem := await self._lay_network(job):
-            observer.launch_refused(job, problem, self._clock())
-            return
-        for launch in launches:
-            node = self._cache.node(launch.node)
-            placed = replace(launch, product=node.empty.labels.get(PRODUCT_LABEL) if node else None)
-            manifest = pod_manifest(job, memory.blueprint, memory.revision, placed, token=secrets.token_hex(32))
-            name = manifest["metadata"]["name"]
-            try:
-                self._cache.pods.put(await self._gateway.create("pods", manifest))
-            except ApiError as error:
-                if error.status == HTTPStatus.CONFLICT and (body := await self._gateway.get("pods", namespace, name)):
-                    self._cache.pods.put(body)  # an earlier attempt went through, though its answer was lost
-                    if any(pod.name == name for pod in self._cache.workers(uid)):
-                        return
-                elif error.status not in _REFUSALS:
-                    raise
-                observer.launch_refused(job, Problem("PodRefused", str(error)), self._clock())
-                return
-            log.info("%s/%s: made pod %s for node %s", namespace, job.metadata.name, name, launch.node)
-        observer.pods_accepted()
+        observer = self._followed[job.metadata.uid].observer
+        self._queue.add(job.metadata.uid)
+        if refusal := await self._provisioner.launch(job, memory.blueprint, memory.revision, launches):
+            observer.launch_refused(job, refusal, self._clock())
+        else:
+            observer.pods_accepted()
 
     async def _call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> None:
-        followed, wanted = self._followed[ref.uid], {}
+        followed = self._followed[ref.uid]
         if count and seen.now < followed.placeholders_due:
             self._queue.add_after(ref.uid, min(followed.placeholders_due - seen.now, PROGRESS_SECONDS))
             count = min(count, sum(one.is_marked for one in self._cache.placeholders(ref.uid)))
-        if count and seen.memory.blueprint:
-            home = self._cache.node(seen.held[0].node) if seen.held else None
-            wanted = placeholder_manifests(seen.job, seen.memory.blueprint, count, home.empty.labels if home else None)
-        try:
-            await keep_placeholders(self._cache, self._gateway, ref, wanted, seen.now)
-        except ApiError as error:
-            if error.status not in _REFUSALS:
-                raise
+        if refusal := await self._provisioner.call_for_nodes(ref, seen, count):
             # No obstacle: the job can use the room that there is without them.
-            await self._post(ref, followed.placeholder_refused(str(error), seen.now))
+            await post_events(self._gateway, ref, followed.placeholder_refused(refusal, seen.now))
             self._queue.add(ref.uid)
-
-    async def _lay_network(self, job: TrainingJob) -> Problem | None:
-        """Before every launch, so that no pod starts without these even if someone has deleted them."""
-        peer = self._options.network_policy_peer
-        wanted = [("networkpolicies", network_policy(job, peer), "NetworkPolicyRefused")] if peer else []
-        wanted += [("services", headless_service(job), "ServiceRefused")] if job.spec.recreates else []
-        for plural, manifest, reason in wanted:
-            try:
-                await self._gateway.create(plural, manifest)
-            except ApiError as error:
-                if error.status in _REFUSALS:
-                    return Problem(reason, str(error))
-                if error.status != HTTPStatus.CONFLICT:
-                    raise
-        return None
-
-    async def _post(self, ref: JobRef, events: Iterable[Event]) -> None:
-        for event in events:
-            log.info("%s: %s: %.300r", ref, event.reason, event.message)
-            try:
-                await self._gateway.post_event(ref, event)
-            except ApiError as error:
-                log.warning("%s: an event was not recorded: %s", ref, error)
 
     def _follow(self, stored: StoredJob) -> FollowedJob:
         uid = stored.ref.uid

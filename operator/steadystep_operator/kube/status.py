@@ -1,6 +1,4 @@
-"""A job's phase, reason and conditions, and the events that mark their changes. Pure."""
-
-from collections.abc import Iterator
+"""A job's phase, reason and conditions. Pure."""
 
 from steadystep.contract.batch import exact_sizes
 from steadystep.contract.timeline import known_total_steps
@@ -12,12 +10,12 @@ from steadystep_operator.kube.blueprint import output_path
 from steadystep_operator.kube.conditions import clipped, with_condition
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.observation import Observation
-from steadystep_operator.kube.problem import Event, Problem
-from steadystep_operator.kube.progress import STORAGE_HEALTHY
+from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.progress import storage_problem
 from steadystep_operator.kube.stall import stall
 
 _OUT_OF_MEMORY = "OOMKilled"
-_NO_CLAIM = Problem(
+NO_CLAIM = Problem(
     "NoClaim", "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
 )
 _CANNOT_PAUSE = Problem("CannotPause", "without spec.checkpoint.claimName a pause would lose the run, so it trains on")
@@ -75,33 +73,6 @@ def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobSta
     return status if stored.memory.next_serial else _ended(status.model_copy(update={"phase": "Failed"}), problem, now)
 
 
-def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
-    if old.phase is None and any(one.reason == _NO_CLAIM.reason for one in new.conditions):
-        yield Event(_NO_CLAIM.reason, _NO_CLAIM.message, warning=True)
-    known = max((resize.generation for resize in old.resizes), default=0)
-    for resize in new.resizes:
-        if resize.generation > known:
-            when = "" if resize.after_step is None else f" after step {resize.after_step}"
-            yield Event(
-                "Resized",
-                f"from {resize.from_world_size} to {resize.to_world_size} workers{when} "
-                f"({resize.cause}), with a pause of {resize.pause_seconds:.2f} s",
-            )
-    if new.phase != old.phase and new.phase == "Succeeded":
-        yield Event("Succeeded", new.message or "")
-    elif new.reason and (new.reason, new.failures) != (old.reason, old.failures):
-        yield Event(new.reason, new.message or "", warning=True)
-    before, after = _storage_problem(old), _storage_problem(new)
-    if after and after.reason not in (new.reason, before and before.reason):
-        yield Event(after.reason, after.message, warning=True)
-    elif before and not after:
-        yield Event("StorageRecovered", "the output can be written again")
-    if new.replicas and not old.replicas:
-        yield Event("Started", f"training on {new.world_size} workers")
-    if new.phase != old.phase and new.phase == "Suspended":
-        yield Event("Suspended", f"paused after step {new.step or 0}")
-
-
 def _phase(seen: Observation, grant: Grant) -> JobPhase:
     roster, before = seen.memory.roster, seen.status.phase
     if training_finished(seen.members):
@@ -137,7 +108,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     if is_news or unreplaced or seen.now < memory.failures.retry_at:
         count = f"failure {memory.failures.count} of {spec.backoff_limit} allowed"
         return Problem(reason, f"{count}: {memory.failures.message}")
-    if problem := (_storage_problem(seen.status) if seen.seated else None) or stall(seen):
+    if problem := (storage_problem(seen.status) if seen.seated else None) or stall(seen):
         return problem
     if grant.shortfall and memory.setbacks:
         setback = max(memory.setbacks.values(), key=lambda setback: setback.until)
@@ -161,11 +132,6 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
     return Problem("InsufficientCapacity", grant.shortfall + rule)
 
 
-def _storage_problem(status: JobStatus) -> Problem | None:
-    health = status.condition(STORAGE_HEALTHY)
-    return Problem(health.reason, health.message) if health and health.status == "False" else None
-
-
 def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> JobStatus:
     job, claim = seen.job, seen.job.spec.checkpoint.claim_name
     status = seen.status.model_copy(
@@ -182,7 +148,7 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> J
             "internal": seen.memory.saved(),
         }
     )
-    why = Problem("OnClaim", f"the output is in {output_path(job)} on the claim {claim}") if claim else _NO_CLAIM
+    why = Problem("OnClaim", f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM
     return with_condition(status, "DurableOutput", claim is not None, why, seen.now)
 
 
