@@ -43,6 +43,23 @@ def test_errors_and_lost_answers_double_no_pod_and_retry_after_is_obeyed(bare_sc
     assert operator.metrics(activity="reconcile")["steadystep_operator_errors_total"] > 0
 
 
+def test_a_server_error_for_every_new_pod_is_reported_and_holds_up_nothing_else(bare_scene, start_operator, proxy):
+    scene = bare_scene
+    operator = start_operator(via=proxy)
+    scene.add_node("a", gpus=8)
+    scene.apply()
+    (main,) = scene.train(1)
+    proxy.fault = lambda call: Fault(500) if is_pod_creation(call) else None
+    scene.scale(2)
+    scene.status(reason="PodRefused", message="injected fault")
+    main.say(progress=progress(5))
+    scene.status(step=5)
+    assert operator.metrics(activity="reconcile")["steadystep_operator_errors_total"] == 0
+
+    proxy.fault = lambda _: None
+    scene.train(2)
+
+
 def test_a_restart_from_zero_is_reported_though_the_first_write_of_it_fails(bare_scene, start_operator, proxy):
     scene = bare_scene
     start_operator(via=proxy)

@@ -28,7 +28,7 @@ _BY_REASONS = {
     ("NoImage",): "Name an `image` in the template, or have the chart's `trainer.image` set.",
     ("PodRefused",): (
         "Change the template to meet the rule that the message names: usually Pod Security, a quota or a webhook. "
-        "The operator keeps trying."
+        "If a webhook cannot be reached, tell the cluster's administrator. The operator keeps trying."
     ),
     ("NetworkPolicyRefused",): (
         "Ask the cluster's administrator to let the operator create NetworkPolicies here, or to turn the chart's "

@@ -23,7 +23,13 @@ from steadystep_operator.kube.resources import Json
 log = logging.getLogger(__name__)
 
 _SIDECAR_GRACE_SECONDS = 10
-_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+_REFUSALS = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+    HTTPStatus.INTERNAL_SERVER_ERROR,  # the answer for as long as an admission webhook is down
+)
+_MAY_EXIST = (HTTPStatus.CONFLICT, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
 class Provisioner:
@@ -78,10 +84,8 @@ class Provisioner:
             self._cache.pods.put(await self._gateway.create("pods", manifest))
         except ApiError as error:
             name = manifest["metadata"]["name"]
-            if error.status == HTTPStatus.CONFLICT and (
-                body := await self._gateway.get("pods", job.metadata.namespace, name)
-            ):
-                self._cache.pods.put(body)  # an earlier attempt went through, though its answer was lost
+            if error.status in _MAY_EXIST and (body := await self._gateway.get("pods", job.metadata.namespace, name)):
+                self._cache.pods.put(body)  # this attempt or an earlier one went through, whatever its answer
                 if any(pod.name == name for pod in self._cache.workers(job.metadata.uid)):
                     return None
             elif error.status not in _REFUSALS:
