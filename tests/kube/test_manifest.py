@@ -34,6 +34,13 @@ def test_the_agent_gets_the_command_and_the_path_unexpanded():
     assert expand(variables[env.OUTPUT_DIR], variables) == "/steadystep/output/$(STEADYSTEP_SEED)"
 
 
+def test_a_relaunch_does_not_bring_back_a_variable_that_was_dropped():
+    own = [{"name": name, "value": "$(STEADYSTEP_NUM_NODES)0"} for name in ("MINE", env.WORLD_SIZE)]
+    variables = variables_of(pod_of(template=template(env=own), resizeStrategy="Relaunch"))
+    settings = JobSettings.model_validate_json(expand(variables[env.SETTINGS], {}))
+    assert settings.derived_env == (("MINE", "$(STEADYSTEP_NUM_NODES)0"),)
+
+
 def test_our_variables_come_first_and_cannot_be_replaced():
     own = [{"name": "BATCH", "value": "$(STEADYSTEP_NODE_BATCH_SIZE)"}, {"name": env.WORLD_SIZE, "value": "99"}]
     variables = variables_of(pod_of(template=template(env=own), gpusPerReplica=2))

@@ -70,7 +70,7 @@ def test_each_process_gets_its_env_and_its_arguments_as_text(tmp_path):
     program = "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1], 'w'))"
     words = ["$(STEADYSTEP_NODE_BATCH_SIZE)", "$$(RANK)", "$(MINE)", "$(UNKNOWN); echo `id` $HOME"]
     command = [sys.executable, "-c", program, f"{tmp_path}/rank-$(RANK)", *words]
-    run(tmp_path, command, env={"MINE": "of $(STEADYSTEP_TOTAL_STEPS)"})
+    run(tmp_path, command, env={"STEADYSTEP_TOTAL_STEPS": "dropped", "MINE": "of $(STEADYSTEP_TOTAL_STEPS)"})
 
     arguments, env = json.loads((tmp_path / "rank-0").read_text())
     assert arguments == ["8", "$(RANK)", "of 20", "$(UNKNOWN); echo `id` $HOME"]

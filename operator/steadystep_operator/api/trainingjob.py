@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from steadystep.contract import settings
+from steadystep.contract import env, settings
 from steadystep.contract.goodput import BatchLimits
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName, SettingError
@@ -250,9 +250,20 @@ class TrainingJobSpec(ClosedModel):
         return None if self.recreates else command_problem(self.trainer_container())
 
     def derived_env(self) -> tuple[tuple[str, str], ...]:
-        """The variables that a relaunch must fill in again."""
+        """The variables that a relaunch must fill in again. They are set last, so none may have a name of ours."""
         variables = self.trainer_container().env if self.resize_strategy == "Relaunch" else ()
-        return tuple((one.name, one.value) for one in variables if one.value and "$(" in one.value)
+        own = (one for one in variables if not one.name.startswith(env.PREFIX))
+        return tuple((one.name, one.value) for one in own if one.value and "$(" in one.value)
+
+    def job_settings(self, job_id: str) -> settings.JobSettings:
+        return settings.JobSettings(
+            job_id=job_id,
+            experiment=self.experiment(),
+            checkpoint=self.checkpoint_policy(),
+            balance=self.batch.balance,
+            resize_strategy=self.resize_strategy,
+            derived_env=self.derived_env(),
+        )
 
     def check_replicas(self, replicas: int) -> None:
         """Raises SettingError for a size that `kubectl scale` would be refused."""

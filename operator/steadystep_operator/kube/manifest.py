@@ -7,7 +7,6 @@ from pathlib import PurePosixPath
 
 from steadystep.contract import env
 from steadystep.contract.expansion import escape
-from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import API_VERSION, JOB_LABEL, KIND, TrainingJob
 from steadystep_operator.kube.blueprint import OUTPUT_MOUNT, Blueprint, output_key, output_path
 from steadystep_operator.kube.options import OperatorPods
@@ -114,16 +113,13 @@ def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: st
     if spec.recreates and blueprint.product_limits:  # all its workers make the same passes, on whatever device
         limit = min(filter(None, [*blueprint.product_limits.values(), experiment.max_micro_batch_size]))
     on_device = experiment.model_copy(update={"max_micro_batch_size": limit}) if limit else experiment
-    settings = JobSettings(
-        job_id=job.metadata.uid,
-        experiment=on_device if spec.recreates else experiment,
-        checkpoint=blueprint.checkpoint,
-        shared_output=job.spec.checkpoint.claim_name is not None,
-        balance=blueprint.balance,
-        device_micro_batch_size=limit,
-        resize_strategy=job.spec.resize_strategy,
-        derived_env=blueprint.derived_env,
-    )
+    in_force = {"checkpoint": blueprint.checkpoint, "balance": blueprint.balance, "derived_env": blueprint.derived_env}
+    of_pod = {
+        "experiment": on_device if spec.recreates else experiment,
+        "shared_output": spec.checkpoint.claim_name is not None,
+        "device_micro_batch_size": limit,
+    }
+    settings = spec.job_settings(job.metadata.uid).model_copy(update={**in_force, **of_pod})
     values = {
         **env.plan_env(on_device, launch.replicas, spec.workers_per_replica, launch.node_rank, exact=spec.recreates),
         env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from steadystep.contract import env
 from steadystep.contract.expansion import with_expanded
-from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 
 LOOPBACK = "127.0.0.1"
@@ -20,26 +19,21 @@ class ReplicaEnv:
         cores_each = (os.cpu_count() or 1) // (most_replicas * spec.workers_per_replica)
         # The thread count changes the bits, also of what a script computes before it makes its Run.
         self._threads = 1 if spec.experiment().bitwise else max(1, cores_each)
-        self._settings = JobSettings(
-            job_id=uuid.uuid4().hex,
-            experiment=spec.experiment(),
-            checkpoint=spec.checkpoint_policy(),
-            balance=spec.batch.balance,
-            resize_strategy=spec.resize_strategy,
-            derived_env=spec.derived_env(),
-        )
+        self._settings = spec.job_settings(uuid.uuid4().hex)
 
     def of(self, size: int, node_rank: int, plumbing: Mapping[str, str]) -> dict[str, str]:
         spec = self._spec
-        variables = {
-            "OMP_NUM_THREADS": str(self._threads),
-            **os.environ,
-            # `python` is the one that has steadystep, whether or not its environment is activated.
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+        ours = {
             **env.plan_env(self._settings.experiment, size, spec.workers_per_replica, node_rank, exact=spec.recreates),
             env.OUTPUT_DIR: str(self._output),
             env.SETTINGS: self._settings.model_dump_json(),
             **plumbing,
         }
+        inherited = {
+            "OMP_NUM_THREADS": str(self._threads),
+            **os.environ,
+            # `python` is the one that has steadystep, whether or not its environment is activated.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+        }
         own = [(one.name, one.value or "") for one in spec.trainer_container().env if one.value_from is None]
-        return with_expanded(variables, [(name, value) for name, value in own if name not in plumbing])
+        return with_expanded(inherited | ours, [(name, value) for name, value in own if name not in ours])
