@@ -44,3 +44,19 @@ def test_a_job_without_progress_says_so_and_long_steps_are_tolerated(scene):
     assert "reason" not in scene.status()
     let_time_pass(3000, backoffLimit=3)
     assert scene.status(reason="NoProgress")["failures"] == 0
+
+
+def test_the_checkpoint_interval_that_is_exported_is_the_one_in_force(scene):
+    def interval():
+        metrics = scene.operator.metrics(namespace=scene.namespace, trainingjob="lm")
+        return metrics["steadystep_job_checkpoint_interval_steps"]
+
+    scene.add_node("a", gpus=1)
+    scene.add_claim()
+    scene.apply(checkpoint={**ON_CLAIM, "everySteps": 50})
+    scene.train(1)
+    scene.edit(checkpoint={"everySteps": 5})
+    scene.status(phase="Running")
+    assert interval() == 50
+    scene.scale(0)
+    eventually(lambda: interval() == 5, "the edit to take effect")

@@ -2,61 +2,77 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from steadystep.contract.settings import CheckpointPolicy
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
+from steadystep_operator.kube.blueprint import Blueprint
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.placement import GpuTotals
 from steadystep_operator.kube.progress import SCHEDULE_DRIFT
 
+
+@dataclass(frozen=True)
+class _Job:
+    spec: TrainingJobSpec
+    status: JobStatus
+    blueprint: Blueprint | None
+
+    @property
+    def checkpoint(self) -> CheckpointPolicy:
+        """The one in force: an edit waits for a pause."""
+        return self.blueprint.checkpoint if self.blueprint else self.spec.checkpoint_policy()
+
+
 Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
-_Figure = tuple[str, str, Callable[[TrainingJobSpec, JobStatus], float | None]]
+_Figure = tuple[str, str, Callable[[_Job], float | None]]
 
 _LABELS = ["namespace", "trainingjob"]
 _USUAL_CAUSES = ("scale", "drain", "failure", "preemption", "move")
 _GAUGES: tuple[_Figure, ...] = (
-    ("replicas", "Pods in the group that trains.", lambda _, status: status.replicas or 0),
-    ("desired_replicas", "Pods wanted.", lambda spec, _: spec.wanted_replicas),
-    ("world_size", "Worker processes in the group that trains.", lambda _, status: status.world_size or 0),
-    ("step", "The last finished step.", lambda _, status: status.step or 0),
-    ("total_steps", "The length of the run.", lambda _, status: status.total_steps),
-    ("learning_rate", "The rate that the last step used.", lambda _, status: status.learning_rate),
-    ("loss", "The loss of the last step.", lambda _, status: status.loss),
+    ("replicas", "Pods in the group that trains.", lambda job: job.status.replicas or 0),
+    ("desired_replicas", "Pods wanted.", lambda job: job.spec.wanted_replicas),
+    ("world_size", "Worker processes in the group that trains.", lambda job: job.status.world_size or 0),
+    ("step", "The last finished step.", lambda job: job.status.step or 0),
+    ("total_steps", "The length of the run.", lambda job: job.status.total_steps),
+    ("learning_rate", "The rate that the last step used.", lambda job: job.status.learning_rate),
+    ("loss", "The loss of the last step.", lambda job: job.status.loss),
     (
         "global_batch_size",
         "Samples in one step.",
-        lambda spec, status: status.global_batch_size or spec.batch.global_size,
+        lambda job: job.status.global_batch_size or job.spec.batch.global_size,
     ),
-    ("micro_batch_size", "The largest pass of any worker.", lambda _, status: status.micro_batch_size),
-    ("accumulation_steps", "The most passes of any worker in a step.", lambda _, status: status.accumulation_steps),
-    ("noise_scale", "The gradient noise scale, in samples.", lambda _, status: status.noise_scale),
-    ("remaining_seconds", "The time left at the present size.", lambda _, status: status.seconds_left),
-    ("schedule_drift", "1 once training has left the plan.", lambda _, status: bool(status.condition(SCHEDULE_DRIFT))),
-    ("last_checkpoint_step", "The step of the newest checkpoint.", lambda _, status: status.last_checkpoint),
+    ("micro_batch_size", "The largest pass of any worker.", lambda job: job.status.micro_batch_size),
+    ("accumulation_steps", "The most passes of any worker in a step.", lambda job: job.status.accumulation_steps),
+    ("noise_scale", "The gradient noise scale, in samples.", lambda job: job.status.noise_scale),
+    ("remaining_seconds", "The time left at the present size.", lambda job: job.status.seconds_left),
+    ("schedule_drift", "1 once training has left the plan.", lambda job: bool(job.status.condition(SCHEDULE_DRIFT))),
+    ("last_checkpoint_step", "The step of the newest checkpoint.", lambda job: job.status.last_checkpoint),
     (
         "resize_pause_seconds",
         "The pause of the last resize, with one ordinary step in it.",
-        lambda _, status: status.resizes[-1].pause_seconds if status.resizes else None,
+        lambda job: job.status.resizes[-1].pause_seconds if job.status.resizes else None,
     ),
     (
         "checkpoint_interval_steps",
         "Steps between checkpoints, if they go by steps.",
-        lambda spec, _: None if spec.recreates else spec.checkpoint.every_steps,
+        lambda job: None if job.spec.recreates else job.checkpoint.every_steps,
     ),
     (
         "checkpoint_interval_seconds",
         "Time between checkpoints, if they go by time.",
-        lambda spec, _: None if spec.recreates else spec.checkpoint_policy().every_seconds,
+        lambda job: None if job.spec.recreates else job.checkpoint.every_seconds,
     ),
 )
 _COUNTERS: tuple[_Figure, ...] = (
-    ("samples", "Samples trained on.", lambda _, status: status.samples or 0),
-    ("failures", "Failures of the script.", lambda _, status: status.failures or 0),
+    ("samples", "Samples trained on.", lambda job: job.status.samples or 0),
+    ("failures", "Failures of the script.", lambda job: job.status.failures or 0),
 )
 
 
@@ -66,24 +82,28 @@ class JobCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # Of a job that was deleted and made again, the cache can hold both for a moment.
-        newest = {(stored.ref.namespace, stored.ref.name): (stored.job, status) for stored, status in self._statuses()}
-        jobs = [(labels, job.spec, status) for labels, (job, status) in newest.items() if isinstance(job, TrainingJob)]
+        newest = {(stored.ref.namespace, stored.ref.name): (stored, status) for stored, status in self._statuses()}
+        jobs = {
+            labels: _Job(stored.job.spec, status, stored.memory.blueprint)
+            for labels, (stored, status) in newest.items()
+            if isinstance(stored.job, TrainingJob)
+        }
         for kind, figures in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, meaning, read in figures:
                 family = kind(f"steadystep_job_{name}", meaning, labels=_LABELS)
-                for labels, spec, status in jobs:
-                    if (value := read(spec, status)) is not None:
+                for labels, job in jobs.items():
+                    if (value := read(job)) is not None:
                         family.add_metric(labels, value)
                 yield family
 
         resizes = CounterMetricFamily("steadystep_job_resizes", "Resizes, by cause.", labels=[*_LABELS, "cause"])
         phases = GaugeMetricFamily("steadystep_job_phase", "1 for the job's phase, else 0.", labels=[*_LABELS, "phase"])
-        for labels, _, status in jobs:
+        for labels, job in jobs.items():
             # From 0, so that increase() sees the first one.
-            for cause, count in {**dict.fromkeys(_USUAL_CAUSES, 0), **status.resize_counts}.items():
+            for cause, count in {**dict.fromkeys(_USUAL_CAUSES, 0), **job.status.resize_counts}.items():
                 resizes.add_metric([*labels, cause], count)
             for phase in get_args(JobPhase):
-                phases.add_metric([*labels, phase], phase == (status.phase or "Pending"))
+                phases.add_metric([*labels, phase], phase == (job.status.phase or "Pending"))
         yield from (resizes, phases)
 
 
