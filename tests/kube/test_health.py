@@ -1,6 +1,8 @@
 """What status says of a job that runs, and is not well."""
 
-from steadystep.contract.messages import Notice
+import pytest
+
+from steadystep.contract.messages import PROTOCOL_VERSION, Notice
 from support.apiserver import eventually
 from support.operator_rig import ON_CLAIM, condition
 from support.scripted_agent import progress
@@ -60,3 +62,14 @@ def test_the_checkpoint_interval_that_is_exported_is_the_one_in_force(scene):
     assert interval() == 50
     scene.scale(0)
     eventually(lambda: interval() == 5, "the edit to take effect")
+
+
+@pytest.mark.parametrize("unknown", [{}, {"store_port": 0}], ids=["readable", "unreadable"])
+def test_an_agent_of_a_later_protocol_is_named(scene, unknown):
+    scene.add_node("a", gpus=1)
+    scene.apply()
+    (agent,) = scene.train(1)
+    agent.say(protocol=PROTOCOL_VERSION + 1, **unknown)
+    message = scene.status(reason="AgentTooNew")["message"]
+    assert agent.name in message
+    assert f"protocol {PROTOCOL_VERSION + 1}" in message

@@ -59,6 +59,9 @@ _BY_REASONS = {
         "If the node is down, wait for the pod's replacement. If every pod is silent, let the operator reach TCP port "
         "29470 in the namespace's NetworkPolicies."
     ),
+    ("AgentTooNew",): (
+        "Have the operator upgraded, or install the operator's release of `steadystep` in the job's image."
+    ),
     ("BackOff",): (
         "Read the script's error above, or in `steadystep logs JOB`. It is started again by itself. After a fix to "
         "the template, scale the job to 0 and back."

@@ -11,13 +11,17 @@ from steadystep.contract import env
 from steadystep.contract.messages import (
     HEARTBEAT_SECONDS,
     MAX_MESSAGE_BYTES,
+    PROTOCOL_VERSION,
     SILENCE_SECONDS,
+    Count,
     Generation,
     Hello,
+    Message,
     Report,
     decode,
     encode,
 )
+from steadystep.contract.model import JsonModel
 from steadystep_operator.coordination.roster import PATIENCE_SECONDS
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,12 @@ class Endpoint:
     port: int = env.AGENT_PORT
 
 
+class _Envelope(JsonModel):
+    """What can be read of a report of any release."""
+
+    protocol: Count = PROTOCOL_VERSION
+
+
 class AgentLink:
     """Dials until closed, keeps the newest report, and delivers the newest generation."""
 
@@ -44,6 +54,7 @@ class AgentLink:
         """`expected`: the agent is known to have been up, so it gets no time to start."""
         self.endpoint = endpoint
         self.report: Report | None = None
+        self.protocol = PROTOCOL_VERSION  # the agent's, once it has spoken
         self.ready_seconds = 0.0
         self._on_change = on_change
         self._silence_left = SILENCE_SECONDS if expected else _FIRST_ANSWER_SECONDS
@@ -100,15 +111,24 @@ class AgentLink:
                 self._writer = None
 
     def _receive(self, line: bytes) -> Report:
-        report = self.report if self.report and line == self._line else decode(line)
+        report = self.report if self.report and line == self._line else self._decode(line)
         if not isinstance(report, Report):
             raise ValueError(f"expected a report, not a {report.kind}")
         is_news = (report is not self.report and report != self.report) or self.silent
-        self.report, self._line = report, line
+        self.report, self.protocol, self._line = report, report.protocol, line
         self._silence_left, self._quiet_seconds = SILENCE_SECONDS, 0
         if is_news:
             self._on_change()
         return report
+
+    def _decode(self, line: bytes) -> Message:
+        try:
+            return decode(line)
+        except ValueError:
+            if (protocol := _Envelope.model_validate_json(line).protocol) > self.protocol:
+                self.protocol = protocol
+                self._on_change()
+            raise
 
     async def _keep_time(self) -> None:
         # Counting ticks, not reading a clock: if this process is stalled, that is no fault of the agent.

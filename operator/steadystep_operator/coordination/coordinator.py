@@ -79,7 +79,9 @@ class Coordinator:
             self._links[replica.name] = link
         if link is None:
             return Member(replica.name, wanted=replica.wanted, lost=replica.name in roster.members)
-        return Member(replica.name, link.report, replica.wanted, link.silent, link.ready_seconds, replica.domain)
+        return Member(
+            replica.name, link.report, replica.wanted, link.silent, link.ready_seconds, replica.domain, link.protocol
+        )
 
     def _seat(self, name: str) -> Seat | None:
         link = self._links.get(name)

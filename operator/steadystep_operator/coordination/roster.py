@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from steadystep.contract.messages import Cause, Report
+from steadystep.contract.messages import PROTOCOL_VERSION, Cause, Report
 from steadystep.contract.model import JsonModel
 
 # How long a warm joiner waits for slower ones, so that one scale is usually one resize.
@@ -40,6 +40,7 @@ class Member:
     lost: bool = False  # it ended or fell silent
     ready_seconds: float = 0
     domain: tuple[str, ...] = ()  # where it is, widest first: such as zone, rack, host
+    protocol: int = PROTOCOL_VERSION  # known even if its reports cannot be read
 
     @property
     def running(self) -> bool:

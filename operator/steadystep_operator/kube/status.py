@@ -1,6 +1,7 @@
 """A job's phase, reason and conditions. Pure."""
 
 from steadystep.contract.batch import exact_sizes
+from steadystep.contract.messages import PROTOCOL_VERSION
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.status import JobPhase, JobStatus
@@ -108,7 +109,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     if is_news or unreplaced or seen.now < memory.failures.retry_at:
         count = f"failure {memory.failures.count} of {spec.backoff_limit} allowed"
         return Problem(reason, f"{count}: {memory.failures.message}")
-    if problem := (storage_problem(seen.status) if seen.seated else None) or stall(seen):
+    if problem := (storage_problem(seen.status) if seen.seated else None) or _newer_agent(seen) or stall(seen):
         return problem
     if grant.shortfall and memory.setbacks:
         setback = max(memory.setbacks.values(), key=lambda setback: setback.until)
@@ -117,6 +118,14 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     if awaited > 0 and not grant.shortfall and len(seen.held) == len(seen.pods):
         return Problem("AwaitingRoom", f"{awaited} of its {grant.size} replicas start when other pods have gone")
     return _shortfall(seen, grant)
+
+
+def _newer_agent(seen: Observation) -> Problem | None:
+    for name, member in seen.members.items():
+        if member.protocol > PROTOCOL_VERSION:
+            versions = f"protocol {member.protocol}, and the operator knows only up to {PROTOCOL_VERSION}"
+            return Problem("AgentTooNew", f"pod {name}: the steadystep in its image speaks {versions}")
+    return None
 
 
 def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
