@@ -5,6 +5,10 @@ UNSEEN = "Unseen"  # the one reason that is not the operator's: a job with no st
 # JOB stands for the job's name and namespace.
 _BY_REASONS = {
     (UNSEEN,): "Ask the cluster's administrator whether the operator runs, and whether its `namespaces` has this one.",
+    ("UnreadableStatus",): (
+        "Have the operator upgraded to the release that last ran this job. If its status was edited, create the job "
+        "again: with `checkpoint.path` set to its output folder, it resumes."
+    ),
     ("InsufficientCapacity",): (
         "Wait for room, or ask for less: lower `minReplicas`, or loosen the template's requests, selectors and "
         "`placement.within`. If the message names a quota, have it raised."

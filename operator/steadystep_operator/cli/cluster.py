@@ -21,7 +21,7 @@ from kubernetes.config.config_exception import ConfigException
 from steadystep_operator.api.trainingjob import JOB_LABEL, PLURAL
 from steadystep_operator.cli.errors import UsageError
 from steadystep_operator.kube.gateway import collection_path, refusal
-from steadystep_operator.kube.jobs import StoredJob, read_job
+from steadystep_operator.kube.jobs import UNREADABLE_STATUS, StoredJob, read_job
 from steadystep_operator.kube.pods import Worker, read_pod
 from steadystep_operator.kube.resources import Json
 
@@ -87,11 +87,10 @@ class Cluster:
             yield from response
 
     def _job(self, body: Json) -> StoredJob:
-        try:
-            return read_job(body)
-        except ValueError:
-            name = body["metadata"]["name"]
-            raise UsageError(f"cannot read the status of {name}; is the operator of a newer release?") from None
+        job = read_job(body)
+        if job.unread_status is not None and job.status.reason != UNREADABLE_STATUS:  # or the operator says so itself
+            raise UsageError(f"cannot read the status of {job.ref.name}; is the operator of a newer release?")
+        return job
 
     def _read(self, resource: str, query: Mapping[str, str] | None = None) -> Json:
         with self._answer(resource, query or {}, _ANSWER_SECONDS) as response, contextlib.suppress(ValueError):

@@ -138,6 +138,8 @@ def _state(job: StoredJob, worker: Worker) -> str:
         return "leaving"
     if worker.problem:
         return worker.problem.reason
+    if job.unread_status is not None:
+        return "unknown"
     if worker.name in roster.members:
         return "training" if _is_training(job.status) else "waiting"
     return "warming up" if worker.endpoint else "starting"

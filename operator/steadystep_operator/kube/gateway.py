@@ -132,7 +132,7 @@ class Gateway:
             "apiVersion": API_VERSION,
             "kind": KIND,
             "metadata": {"name": ref.name, "uid": ref.uid, "resourceVersion": stored.resource_version},
-            "status": status.model_dump(mode="json", exclude_none=True),
+            "status": status.model_dump(mode="json", exclude_none=True) | (stored.unread_status or {}),
         }
         return await self._request("PUT", f"{collection_path(PLURAL, ref.namespace)}/{ref.name}/status", body)
 

@@ -16,6 +16,10 @@ from steadystep_operator.kube.pods import unix_time
 from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.resources import Json
 
+MEMORY_VERSION = 1
+UNREADABLE_STATUS = "UnreadableStatus"
+_EXPLAINING_FIELDS = ("reason", "message", "observedGeneration")
+
 
 class Setback(JsonModel):
     """Why a job keeps off a node for a while."""
@@ -42,8 +46,12 @@ class Recreation(JsonModel):
 
 
 class Memory(JsonModel):
-    """status.internal. With the pods, it is all that a restarted operator needs."""
+    """status.internal. With the pods, it is all that a restarted operator needs.
 
+    A field with a default can be added freely. Any other change needs a new version, and a way to read the old ones.
+    """
+
+    version: int = Field(default=MEMORY_VERSION, le=MEMORY_VERSION)
     roster: Roster = Roster()
     failures: Failures = Failures()
     blueprint: Blueprint | None = None
@@ -88,6 +96,7 @@ class StoredJob:
     job: TrainingJob | Problem
     status: JobStatus
     memory: Memory
+    unread_status: Json | None = None  # of a status that cannot be read, the fields that a write must leave as they are
 
     @property
     def finished(self) -> bool:
@@ -109,7 +118,14 @@ def read_job(body: Json) -> StoredJob:
         job = TrainingJob.model_validate({**body, "status": {}})
     except ValidationError as error:
         job = Problem("InvalidSpec", "; ".join(describe(error)))
-    status = JobStatus.model_validate(body.get("status", {}))
+    written, unread = body.get("status", {}), None
+    try:
+        status = JobStatus.model_validate(written)
+        memory = Memory.model_validate(status.internal or {})
+    except ValidationError as error:
+        job = _unreadable(error)
+        status, memory = _readable_part(written), Memory()
+        unread = {name: value for name, value in written.items() if name not in _EXPLAINING_FIELDS}
     return StoredJob(
         ref=JobRef(metadata["namespace"], metadata["name"], metadata["uid"]),
         resource_version=metadata["resourceVersion"],
@@ -119,5 +135,21 @@ def read_job(body: Json) -> StoredJob:
         ttl_seconds=body.get("spec", {}).get("ttlSecondsAfterFinished"),
         job=job,
         status=status,
-        memory=Memory.model_validate(status.internal or {}),
+        memory=memory,
+        unread_status=unread,
     )
+
+
+def _unreadable(error: ValidationError) -> Problem:
+    first = error.errors()[0]
+    root = ("status", "internal") if error.title == Memory.__name__ else ("status",)
+    field = ".".join(map(str, (*root, *first["loc"])))
+    return Problem(UNREADABLE_STATUS, f"{field} cannot be read, and may be of a later release: {first['msg']}")
+
+
+def _readable_part(written: Json) -> JobStatus:
+    try:
+        return JobStatus.model_validate(written)
+    except ValidationError as error:
+        faulty = {one["loc"][0] for one in error.errors()}
+        return JobStatus.model_validate({name: value for name, value in written.items() if name not in faulty})

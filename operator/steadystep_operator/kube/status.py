@@ -63,7 +63,7 @@ def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
 
 
 def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobStatus:
-    """For a spec that the API server took and the operator cannot. A job that has begun is left as it is."""
+    """For a spec or a status that the operator cannot read. A job that has begun is left as it is."""
     status = stored.status.model_copy(
         update={
             "reason": problem.reason,
@@ -71,7 +71,8 @@ def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobSta
             "observed_generation": stored.generation,
         }
     )
-    return status if stored.memory.next_serial else _ended(status.model_copy(update={"phase": "Failed"}), problem, now)
+    has_begun = stored.memory.next_serial or stored.unread_status is not None
+    return status if has_begun else _ended(status.model_copy(update={"phase": "Failed"}), problem, now)
 
 
 def _phase(seen: Observation, grant: Grant) -> JobPhase:
