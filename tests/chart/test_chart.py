@@ -33,12 +33,12 @@ EVERYWHERE = allow(nodes="list watch", pods="list watch", resourcequotas="list w
 WHERE_JOBS_RUN = allow(
     pods_status="update",
     trainingjobs="get list watch delete",
-    trainingjobs_status="patch update",
+    trainingjobs_status="update",
     trainingjobs_finalizers="update",
     pods="get create delete",
     services="create",
     persistentvolumeclaims="get",
-    events="create patch",
+    events="create",
 )
 
 

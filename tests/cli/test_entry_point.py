@@ -38,7 +38,7 @@ def test_the_manual_has_each_command_and_option():
     for name, command in COMMANDS.items():
         assert f"| [`{name}`]" in (ROOT / "docs/cli.md").read_text()
         page = (ROOT / "docs" / pages.get(name, "cli.md")).read_text()
-        options = [option.opts for option in command.params if option.opts[0].startswith("-")]
+        options = [option.opts for option in command.params if option.opts[0].startswith("-") and not option.hidden]
         assert not [words for words in options if not any(re.search(rf"(?<![-\w]){one}\b", page) for one in words)]
 
 

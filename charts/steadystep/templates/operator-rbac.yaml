@@ -31,7 +31,7 @@ rules:
     verbs: [get, list, watch, delete]
   - apiGroups: [steadystep.dev]
     resources: [trainingjobs/status]
-    verbs: [patch, update]
+    verbs: [update]
   # Some clusters ask for this before a pod may name its job as its owner.
   - apiGroups: [steadystep.dev]
     resources: [trainingjobs/finalizers]
@@ -48,7 +48,7 @@ rules:
     verbs: [get]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
   - apiGroups: [""]
     resources: [services]
     verbs: [create]

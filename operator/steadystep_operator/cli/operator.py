@@ -49,9 +49,7 @@ def operator(
             help="Give each job a NetworkPolicy that admits only its own pods and these, the operator's.",
         ),
     ] = None,
-    relist_seconds: Annotated[
-        int, typer.Option(min=1, max=3600, help="Between full lists of the cluster, which find what watches miss.")
-    ] = _DEFAULTS.relist_seconds,
+    relist_seconds: Annotated[int, typer.Option(min=1, max=3600, hidden=True)] = _DEFAULTS.relist_seconds,
     metrics_host: Annotated[
         str, typer.Option(help="The address that serves /metrics, /healthz and /readyz.")
     ] = _DEFAULTS.metrics_host,
