@@ -235,7 +235,8 @@ class TrainingJobSpec(ClosedModel):
     def batch_limits(self) -> BatchLimits:
         batch = self.batch
         largest = batch.adaptive.max_global_size if batch.adaptive else batch.global_size
-        return BatchLimits(batch.global_size, largest, batch.max_micro_size)
+        largest = min(largest, self.data.samples or largest)  # as in training: no step is larger than an epoch
+        return BatchLimits(batch.global_size, max(batch.global_size, largest), batch.max_micro_size)
 
     def checkpoint_policy(self) -> CheckpointPolicy:
         checkpoint = self.checkpoint
