@@ -282,7 +282,7 @@ spec:
                       and a started job cannot be paused. Immutable.
                     type: string
                     maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    pattern: ^[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*$
                   path:
                     description: The output folder within the claim; by default <name>-<uid>. A path that holds a run resumes
                       it. Immutable.
@@ -317,7 +317,7 @@ spec:
                       have one value of this label. An edit takes effect after a pause.
                     type: string
                     maxLength: 317
-                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    pattern: ^(?:[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                   wakeAutoscaler:
                     description: Keep a Pending pod for each missing replica, so that a node autoscaler adds nodes.
                     type: boolean
@@ -410,7 +410,7 @@ spec:
             - rule: '!has(self.batch.maxMicroSize) || self.batch.globalSize <= self.batch.maxMicroSize * 1048576'
               message: maxMicroSize would cut a step into more than 1048576 micro-batches
               fieldPath: .batch.maxMicroSize
-            - rule: '!has(self.batch.maxMicroSizeByProduct) || self.batch.maxMicroSizeByProduct.all(product, product.matches(r''^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$''))'
+            - rule: '!has(self.batch.maxMicroSizeByProduct) || self.batch.maxMicroSizeByProduct.all(product, product.matches(r''^[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$''))'
               message: each product must be the value of a label, such as NVIDIA-A100-SXM4-80GB
               fieldPath: .batch.maxMicroSizeByProduct
             - rule: '!has(self.batch.maxMicroSizeByProduct) || self.batch.maxMicroSizeByProduct.all(product, self.batch.globalSize

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steadystep.contract.timeline import known_total_steps
+from steadystep_operator.api.names import LABEL_VALUE
 
 if TYPE_CHECKING:
     from steadystep_operator.api.trainingjob import TrainingJobSpec
@@ -36,7 +37,6 @@ class Immutable:
 
 _MAX_MICRO_BATCHES = 2**20  # a plan lists each one, and the operator makes plans for everyone
 _ESCAPING_PATH = r"^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]"
-_LABEL_VALUE = r"^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
 _PRODUCTS = "self.batch.maxMicroSizeByProduct"
 
 _LENGTH_UNKNOWN = "!has(self.duration.steps) && !(has(self.duration.epochs) && has(self.data.samples))"
@@ -81,8 +81,8 @@ RULES = (
     Rule(
         "batch.maxMicroSizeByProduct",
         "each product must be the value of a label, such as NVIDIA-A100-SXM4-80GB",
-        f"!has({_PRODUCTS}) || {_PRODUCTS}.all(product, product.matches(r'{_LABEL_VALUE}'))",
-        lambda spec: all(re.fullmatch(_LABEL_VALUE, product) for product in spec.batch.max_micro_size_by_product or {}),
+        f"!has({_PRODUCTS}) || {_PRODUCTS}.all(product, product.matches(r'^{LABEL_VALUE}$'))",
+        lambda spec: all(re.fullmatch(LABEL_VALUE, product) for product in spec.batch.max_micro_size_by_product or {}),
     ),
     Rule(
         "batch.maxMicroSizeByProduct",

@@ -11,6 +11,7 @@ from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName, SettingError
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.api.model import ClosedModel, OpenModel
+from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY
 from steadystep_operator.api.rules import RULES
 from steadystep_operator.api.template import Container, PodTemplate, command_problem
 
@@ -23,8 +24,6 @@ JOB_LABEL = f"{GROUP}/job"
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 
 MAX_NAME_LENGTH = 63  # a job's name is the value of a label
-_DNS_SUBDOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
-_LABEL_KEY = rf"^({_DNS_SUBDOMAIN[1:-1]}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?$"
 _MAX_PRODUCTS = 32
 
 
@@ -108,7 +107,7 @@ class Checkpoint(ClosedModel):
     claim_name: str | None = Field(
         default=None,
         max_length=253,
-        pattern=_DNS_SUBDOMAIN,
+        pattern=f"^{DNS_SUBDOMAIN}$",
         description="A PersistentVolumeClaim that all pods can mount. Without one, the output goes with the pods "
         "and a started job cannot be paused. Immutable.",
     )
@@ -135,7 +134,7 @@ class Placement(ClosedModel):
     within: str | None = Field(
         default=None,
         max_length=317,
-        pattern=_LABEL_KEY,
+        pattern=f"^{LABEL_KEY}$",
         description="One of the operator's topology keys, or kubernetes.io/hostname. All pods go on nodes that have "
         "one value of this label. An edit takes effect after a pause.",
     )
@@ -294,7 +293,7 @@ class Metadata(OpenModel):
     @field_validator("name")
     @classmethod
     def _is_dns_subdomain(cls, name: str) -> str:
-        if not re.fullmatch(_DNS_SUBDOMAIN, name):
+        if not re.fullmatch(DNS_SUBDOMAIN, name):
             raise ValueError(
                 "must consist of lower case letters, digits, '-' and '.', with a letter or digit at each end"
             )

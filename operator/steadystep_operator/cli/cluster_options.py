@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from steadystep_operator.api.names import DNS_SUBDOMAIN
 from steadystep_operator.cli.errors import UsageError, require_extra
-from steadystep_operator.cli.names import DNS_SUBDOMAIN, check_namespace
+from steadystep_operator.cli.names import check_namespace
 
 if TYPE_CHECKING:
     from steadystep_operator.cli.cluster import Cluster

@@ -1,12 +1,9 @@
-"""The shapes of Kubernetes' names."""
+"""Checks a name that is given on the command line."""
 
 import re
 
+from steadystep_operator.api.names import DNS_LABEL
 from steadystep_operator.cli.errors import UsageError
-
-DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
-DNS_SUBDOMAIN = rf"{DNS_LABEL}(?:\.{DNS_LABEL})*"
-LABEL_WORD = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 
 
 def check_namespace(name: str, hint: str = "") -> None:

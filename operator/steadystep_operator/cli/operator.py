@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from steadystep_operator.allocation.snapshot import HOST, MAX_TOPOLOGY_KEYS
+from steadystep_operator.api.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_KEY, LABEL_VALUE
 from steadystep_operator.cli.errors import UsageError, require_extra
-from steadystep_operator.cli.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_WORD, check_namespace
+from steadystep_operator.cli.names import check_namespace
 from steadystep_operator.cli.operator_log import LogFormat, start_logging
 from steadystep_operator.kube.options import LeaseName, OperatorPods, Options, StartupError
 
@@ -84,7 +85,7 @@ def operator(
 def _topology_keys(given: list[str]) -> tuple[str, ...]:
     keys = given[:-1] if given[-1] == HOST else given
     for key in keys:
-        if not re.fullmatch(rf"(?:{DNS_SUBDOMAIN}/)?{LABEL_WORD}", key):
+        if not re.fullmatch(LABEL_KEY, key):
             raise UsageError(f"--topology-key: {key!r} is not the key of a label; repeat the option for several")
     if HOST in keys or len(set(keys)) < len(keys):
         raise UsageError(f"--topology-key: give each key once, widest first; only the last may be {HOST}")
@@ -100,7 +101,7 @@ def _lease_name(text: str) -> LeaseName:
 
 
 def _operator_pods(text: str) -> OperatorPods:
-    if match := re.fullmatch(rf"({DNS_LABEL})/((?:{DNS_SUBDOMAIN}/)?{LABEL_WORD})=({LABEL_WORD})", text):
+    if match := re.fullmatch(rf"({DNS_LABEL})/({LABEL_KEY})=({LABEL_VALUE})", text):
         return OperatorPods(*match.groups())
     raise UsageError(
         f"--network-policy-peer: {text!r} is not NAMESPACE/LABEL=VALUE, "

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from steadystep_operator.allocation.snapshot import Policy
+
 
 @dataclass(frozen=True)
 class LeaseName:
@@ -22,8 +24,8 @@ class OperatorPods:
 class Options:
     trainer_image: str | None = None
     trainer_image_pull_policy: str | None = None
-    gpu_resource: str = "nvidia.com/gpu"
-    topology_keys: tuple[str, ...] = ("topology.kubernetes.io/zone",)  # widest first; the host always follows
+    gpu_resource: str = Policy.gpu_resource
+    topology_keys: tuple[str, ...] = Policy.topology_keys
     namespaces: tuple[str, ...] = ()  # none: all
     lease: LeaseName | None = None  # None: this is the only replica
     network_policy_peer: OperatorPods | None = None  # None: jobs get no NetworkPolicy

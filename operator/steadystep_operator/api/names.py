@@ -1,0 +1,7 @@
+"""The shapes of Kubernetes' names. Without anchors or groups that capture, and valid in Python and in RE2."""
+
+DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
+_SUBDOMAIN_PART = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"  # Kubernetes limits only the length of the whole
+DNS_SUBDOMAIN = rf"{_SUBDOMAIN_PART}(?:\.{_SUBDOMAIN_PART})*"
+LABEL_VALUE = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+LABEL_KEY = rf"(?:{DNS_SUBDOMAIN}/)?{LABEL_VALUE}"
