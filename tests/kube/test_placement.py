@@ -8,12 +8,12 @@ from steadystep.contract import env
 from steadystep_operator.allocation.snapshot import Policy, Request
 from steadystep_operator.kube.budget import LAG_SECONDS
 from steadystep_operator.kube.cache import Cache
-from steadystep_operator.kube.conditions import timestamp
 from steadystep_operator.kube.demand import Demand
 from steadystep_operator.kube.placement import MOVE_SECONDS, Placement
 from steadystep_operator.kube.quotas import pod_footprint, read_quota
 from steadystep_operator.kube.resources import pod_needs
 from steadystep_operator.kube.room import STEADY_SECONDS
+from steadystep_operator.kube.times import timestamp
 
 GPUS = "requests.nvidia.com/gpu"
 SETTINGS = {"name": env.SETTINGS, "value": "{}"}

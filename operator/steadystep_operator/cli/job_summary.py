@@ -8,8 +8,9 @@ from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
 from steadystep_operator.cli.advice import UNSEEN, advice_for
 from steadystep_operator.cli.wording import columns, count, duration
 from steadystep_operator.kube.jobs import StoredJob
-from steadystep_operator.kube.pods import Worker, unix_time
+from steadystep_operator.kube.pods import Worker
 from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.times import unix_time
 
 _LABEL_WIDTH = 13
 _TEXT_WIDTH = 87

@@ -11,9 +11,9 @@ from threading import Thread
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.cluster import Cluster, ClusterError
 from steadystep_operator.cli.log_lines import Line, Moment, read_lines
-from steadystep_operator.kube.conditions import timestamp
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.pods import Worker
+from steadystep_operator.kube.times import timestamp
 
 _SORTING_SECONDS = 0.25  # live lines that arrive within this are put in order
 _LOOK_SECONDS = 1

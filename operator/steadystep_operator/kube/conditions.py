@@ -1,9 +1,8 @@
 """Sets one condition of a status. Pure."""
 
-from datetime import UTC, datetime
-
 from steadystep_operator.api.status import Condition, JobStatus
 from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.times import timestamp
 
 _MAX_MESSAGE = 4000
 
@@ -24,7 +23,3 @@ def with_condition(status: JobStatus, kind: str, holds: bool, why: Problem, now:
 
 def clipped(message: str) -> str:
     return message[:_MAX_MESSAGE]
-
-
-def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 from steadystep.contract.messages import Cause, Phase, Report
 from steadystep_operator.allocation.snapshot import Grant
-from steadystep_operator.api.status import MAX_RESIZES, ResizeRecord
+from steadystep_operator.api.status import ResizeRecord
 from steadystep_operator.coordination.failures import was_killed
 from steadystep_operator.coordination.membership import is_settled
 from steadystep_operator.coordination.roster import Member, Roster
-from steadystep_operator.kube.conditions import timestamp
 from steadystep_operator.kube.jobs import Recreation
 from steadystep_operator.kube.manifest import Launch, pod_name
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.pods import Worker
 from steadystep_operator.kube.problem import Event
+from steadystep_operator.kube.resizes import with_resize
+from steadystep_operator.kube.times import timestamp
 
 _OUTPUT_LOST = Event(
     "RestartedFromZero",
@@ -55,7 +56,7 @@ def with_gang(seen: Observation, grant: Grant) -> tuple[Observation, tuple[Launc
     roster = seen.memory.roster
     if roster.members:
         cause = _cause_to_disband(seen, grant)
-        return _disbanded(seen, cause) if cause else _with_resize(seen), ()
+        return _disbanded(seen, cause) if cause else _with_recreation_recorded(seen), ()
     if not seen.wanted:
         return replace(seen, memory=seen.memory.model_copy(update={"recreation": None})), ()
     # Never two at once: both would write to the output folder.
@@ -109,8 +110,8 @@ def _disbanded(seen: Observation, cause: Cause) -> Observation:
     return replace(seen, members=members, memory=memory.model_copy(update=changes))
 
 
-def _with_resize(seen: Observation) -> Observation:
-    roster, before, status = seen.memory.roster, seen.memory.recreation, seen.status
+def _with_recreation_recorded(seen: Observation) -> Observation:
+    roster, before = seen.memory.roster, seen.memory.recreation
     if before is None or not is_settled(roster, seen.members):
         return seen
     workers = seen.job.spec.workers_per_replica
@@ -122,6 +123,6 @@ def _with_resize(seen: Observation) -> Observation:
         pause_seconds=round(seen.now - before.since, 1),
         time=timestamp(seen.now),
     )
-    counts = {**status.resize_counts, before.cause: status.resize_counts.get(before.cause, 0) + 1}
-    status = status.model_copy(update={"resizes": [*status.resizes, resize][-MAX_RESIZES:], "resize_counts": counts})
-    return replace(seen, status=status, memory=seen.memory.model_copy(update={"recreation": None}))
+    return replace(
+        seen, status=with_resize(seen.status, resize), memory=seen.memory.model_copy(update={"recreation": None})
+    )

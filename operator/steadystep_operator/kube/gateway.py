@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import AsyncIterator, Callable
-from datetime import UTC, datetime
 from http import HTTPStatus
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -20,6 +20,7 @@ from steadystep_operator.kube.jobs import JobRef, StoredJob
 from steadystep_operator.kube.page import Page
 from steadystep_operator.kube.problem import Event
 from steadystep_operator.kube.resources import Json
+from steadystep_operator.kube.times import timestamp
 
 COMPONENT = "steadystep-operator"
 _TIMEOUT_SECONDS = 30
@@ -137,11 +138,11 @@ class Gateway:
         return await self._request("PUT", f"{collection_path(PLURAL, ref.namespace)}/{ref.name}/status", body)
 
     async def post_event(self, ref: JobRef, event: Event) -> None:
-        now = datetime.now(UTC)
-        stamp = now.strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = time.time()
+        stamp = timestamp(now)
         subject = {"apiVersion": API_VERSION, "kind": KIND, "namespace": ref.namespace, "name": ref.name}
         body = {
-            "metadata": {"name": f"{ref.name}.{int(now.timestamp() * 1e6):x}"},
+            "metadata": {"name": f"{ref.name}.{int(now * 1e6):x}"},
             "involvedObject": {**subject, "uid": ref.uid},
             "type": "Warning" if event.warning else "Normal",
             "reason": event.reason,

@@ -12,9 +12,9 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.blueprint import Blueprint
-from steadystep_operator.kube.pods import unix_time
 from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.resources import Json
+from steadystep_operator.kube.times import unix_time
 
 MEMORY_VERSION = 1
 UNREADABLE_STATUS = "UnreadableStatus"

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from steadystep_operator.allocation.snapshot import HOST
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.blueprint import Blueprint
-from steadystep_operator.kube.conditions import timestamp
 from steadystep_operator.kube.manifest import owner_reference, unique_name
 from steadystep_operator.kube.pods import PLACEHOLDER
 from steadystep_operator.kube.resources import Json
+from steadystep_operator.kube.times import timestamp
 
 SCHEDULER = "steadystep-placeholder"
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import dataclass
-from datetime import datetime
 
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
@@ -12,6 +11,7 @@ from steadystep_operator.coordination.agent_link import Endpoint
 from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.resources import Json, affinity_terms, pod_needs
+from steadystep_operator.kube.times import unix_time
 
 AGENT_PROGRAM = "steadystep-agent"
 SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0
@@ -114,10 +114,6 @@ def read_pod(body: Json) -> Pod:
         worker=worker,
         placeholder=None if node else _read_placeholder(body),
     )
-
-
-def unix_time(stamp: str | None) -> float | None:
-    return datetime.fromisoformat(stamp).timestamp() if stamp else None
 
 
 def _deadline(metadata: Json) -> float | None:

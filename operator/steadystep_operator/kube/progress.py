@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from steadystep_operator.api.status import MAX_RESIZES, JobStatus, ResizeRecord
+from steadystep_operator.api.status import JobStatus, ResizeRecord
 from steadystep_operator.coordination.coordinator import newest_progress
-from steadystep_operator.kube.conditions import timestamp, with_condition
+from steadystep_operator.kube.conditions import with_condition
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.problem import Event, Problem
+from steadystep_operator.kube.resizes import with_resize
+from steadystep_operator.kube.times import timestamp
 
 STORAGE_HEALTHY = "StorageHealthy"
 SCHEDULE_DRIFT = "ScheduleDrift"
@@ -59,13 +61,11 @@ def with_progress(seen: Observation) -> Observation:
         for resize in report.resizes
         if seen.memory.last_resize < resize.generation <= seen.memory.roster.number
     }
-    records, counts = list(status.resizes), dict(status.resize_counts)
     for _, resize in sorted(resizes.items()):
-        records.append(ResizeRecord.model_validate({**resize.model_dump(), "time": timestamp(seen.now)}))
-        counts[resize.cause] = counts.get(resize.cause, 0) + 1
+        status = with_resize(status, ResizeRecord.model_validate({**resize.model_dump(), "time": timestamp(seen.now)}))
     return replace(
         seen,
-        status=status.model_copy(update={"resizes": records[-MAX_RESIZES:], "resize_counts": counts}),
+        status=status,
         memory=seen.memory.model_copy(update={"last_resize": max(resizes, default=seen.memory.last_resize)}),
     )
 

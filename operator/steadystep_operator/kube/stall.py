@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from steadystep_operator.kube.conditions import timestamp
 from steadystep_operator.kube.jobs import Pace
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.problem import Problem
+from steadystep_operator.kube.times import timestamp
 
 _REASON = "NoProgress"
 _LEAST_PATIENCE_SECONDS = 600
