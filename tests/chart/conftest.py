@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from steadystep_operator.api.manifests import parse_manifests
+from steadystep_operator.api.parsing import parse_manifests
 from support.apiserver import program
 
 REPOSITORY = Path(__file__).parents[2]

@@ -2,12 +2,12 @@
 
 from steadystep_operator.allocation.snapshot import Policy, Request
 from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.kube.allotter import Allotter
 from steadystep_operator.kube.blueprint import draw_blueprint
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.demand import Demand
 from steadystep_operator.kube.manifest import Launch, pod_manifest
 from steadystep_operator.kube.options import Options
-from steadystep_operator.kube.placement import Placement
 from steadystep_operator.kube.quotas import pod_footprint
 from support.documents import job_document
 
@@ -25,7 +25,7 @@ def demand(key, wanted, **fields):
 
 def test_the_room_of_a_pod_that_has_just_gone_is_not_counted_twice():
     cache = Cache()
-    placement = Placement(cache, Policy(), wake=lambda _: None)
+    allotter = Allotter(cache, Policy(), wake=lambda _: None)
     status = {"allocatable": {GPU: "2"}, "conditions": [{"type": "Ready", "status": "True"}]}
     cache.nodes.put(stored({"metadata": {"name": "a"}, "status": status}, "a"))
     cache.jobs.put(stored(job_document(), "leaving"))
@@ -36,13 +36,13 @@ def test_the_room_of_a_pod_that_has_just_gone_is_not_counted_twice():
         cache.pods.put(stored(pod, f"pod-{serial}"))
     urgent, other = demand("urgent", 2, priority=1), demand("other", 1)
     for one in (demand("leaving", 0, releasing=("a", "a")), urgent, other):
-        placement.submit(one)
+        allotter.submit(one)
 
     cache.pods.remove("pod-0")
-    placement.share_out()
-    assert (placement.submit(urgent).grant.size, placement.submit(other).grant.size) == (2, 0)
+    allotter.share_out()
+    assert (allotter.submit(urgent).grant.size, allotter.submit(other).grant.size) == (2, 0)
 
     cache.pods.remove("pod-1")
-    placement.submit(demand("leaving", 0))
-    placement.share_out()
-    assert (placement.submit(urgent).grant.additions, placement.submit(other).grant.size) == (("a", "a"), 0)
+    allotter.submit(demand("leaving", 0))
+    allotter.share_out()
+    assert (allotter.submit(urgent).grant.additions, allotter.submit(other).grant.size) == (("a", "a"), 0)

@@ -12,7 +12,7 @@ from steadystep_operator.allocation.topology import Mask
 _MOST_PAUSES_RECONSIDERED = 8
 
 
-class Claim(Enum):
+class Entitlement(Enum):
     GROWTH = auto()  # takes what less urgent jobs, and richer equals, have above their minimum
     MINIMUM = auto()  # takes that from any equal too
     URGENT = auto()  # pauses less urgent jobs too
@@ -39,61 +39,63 @@ class Reclaimer:
 
     def grow(self, job: Job, size: int, allowed: Mask) -> bool:
         """Bring the job to this size, or change nothing."""
-        return self.has_donors(job) and self._reach(job, size, allowed, Claim.GROWTH)
+        return self.has_donors(job) and self._reach(job, size, allowed, Entitlement.GROWTH)
 
     def admit(self, job: Job, allowed: Mask) -> bool:
         """Bring the job to its minimum, or change nothing."""
         ledger, mark = self._ledger, len(self._ledger.journal)
-        if self._reach_minimum(job, allowed, Claim.MINIMUM):
+        if self._reach_minimum(job, allowed, Entitlement.MINIMUM):
             return True
-        running = {other for other in self._donors(job, Claim.URGENT) if other.request.priority < job.request.priority}
-        if not running or not self._reach_minimum(job, allowed, Claim.URGENT):
+        running = {
+            other for other in self._donors(job, Entitlement.URGENT) if other.request.priority < job.request.priority
+        }
+        if not running or not self._reach_minimum(job, allowed, Entitlement.URGENT):
             return False
         paused = sorted((other for other in running if not other.placed), key=lambda o: (-o.request.priority, o.number))
         # A later pause may have made an earlier pause, or a shrink, needless: find the ones that are needed.
         for spared in paused[:_MOST_PAUSES_RECONSIDERED]:
             ledger.undo(mark)
-            if self._reach_minimum(job, allowed, Claim.MINIMUM, pausing=[o for o in paused if o is not spared]):
+            if self._reach_minimum(job, allowed, Entitlement.MINIMUM, pausing=[o for o in paused if o is not spared]):
                 paused.remove(spared)
         ledger.undo(mark)
-        return self._reach_minimum(job, allowed, Claim.MINIMUM, paused) or self._reach_minimum(
-            job, allowed, Claim.URGENT
+        return self._reach_minimum(job, allowed, Entitlement.MINIMUM, paused) or self._reach_minimum(
+            job, allowed, Entitlement.URGENT
         )
 
-    def _reach_minimum(self, job: Job, allowed: Mask, claim: Claim, pausing: Sequence[Job] = ()) -> bool:
-        return self._reach(job, job.request.minimum, allowed, claim, pausing)
+    def _reach_minimum(self, job: Job, allowed: Mask, entitlement: Entitlement, pausing: Sequence[Job] = ()) -> bool:
+        return self._reach(job, job.request.minimum, allowed, entitlement, pausing)
 
-    def _reach(self, job: Job, size: int, allowed: Mask, claim: Claim, pausing: Sequence[Job] = ()) -> bool:
+    def _reach(self, job: Job, size: int, allowed: Mask, entitlement: Entitlement, pausing: Sequence[Job] = ()) -> bool:
         ledger, mark = self._ledger, len(self._ledger.journal)
         for other in pausing:
             ledger.take(other, other.placed, by=job)
         while job.size < size:
             ledger.give(job, ledger.choose(job, size - job.size, allowed))
-            if job.size < size and not self._add_one(job, allowed, claim):
+            if job.size < size and not self._add_one(job, allowed, entitlement):
                 ledger.undo(mark)
                 return False
         return True
 
-    def _add_one(self, job: Job, allowed: Mask, claim: Claim) -> bool:
+    def _add_one(self, job: Job, allowed: Mask, entitlement: Entitlement) -> bool:
         ledger, mark = self._ledger, len(self._ledger.journal)
-        donors = self._donors(job, claim)
+        donors = self._donors(job, entitlement)
         if not donors:
             return False
-        if ledger.room(job, allowed).any() or self._free_a_node(job, allowed, claim, donors):
-            self._free_quota(job, claim, donors)
+        if ledger.room(job, allowed).any() or self._free_a_node(job, allowed, entitlement, donors):
+            self._free_quota(job, entitlement, donors)
             if nodes := ledger.choose(job, 1, allowed):
                 ledger.give(job, nodes)
                 return True
         ledger.undo(mark)
         return False
 
-    def _free_a_node(self, job: Job, allowed: Mask, claim: Claim, donors: Sequence[Job]) -> bool:
+    def _free_a_node(self, job: Job, allowed: Mask, entitlement: Entitlement, donors: Sequence[Job]) -> bool:
         """Go through the donors until those seen so far can clear one node between them."""
         ledger = self._ledger
         lacking: dict[int, dict[int, int]] = {}
         offers: dict[int, list[Job]] = defaultdict(list)
         for donor in donors:
-            needs, most = dict(donor.needs), self._most_to_give(donor, job, claim)
+            needs, most = dict(donor.needs), self._most_to_give(donor, job, entitlement)
             nodes = [node for node in donor.placed if allowed[node]]
             for node in (
                 (node for node in ledger.topology.farthest_first(donor.placed) if allowed[node]) if nodes else ()
@@ -103,11 +105,11 @@ class Reclaimer:
                 count = min(most, nodes.count(node))
                 offers[node] += [donor] * count
                 lacking[node] = {row: amount - count * needs.get(row, 0) for row, amount in lacking[node].items()}
-                if max(lacking[node].values(), default=0) <= 0 and self._clear(node, job, claim, offers[node]):
+                if max(lacking[node].values(), default=0) <= 0 and self._clear(node, job, entitlement, offers[node]):
                     return True
         return False
 
-    def _clear(self, node: int, job: Job, claim: Claim, offers: list[Job]) -> bool:
+    def _clear(self, node: int, job: Job, entitlement: Entitlement, offers: list[Job]) -> bool:
         ledger, mark = self._ledger, len(self._ledger.journal)
 
         def is_enough(donors: Sequence[Job]) -> bool:
@@ -124,12 +126,12 @@ class Reclaimer:
         for donor in needed:
             if is_enough(()):  # a donor that steps down by several replicas frees more than it offered
                 break
-            if node in donor.placed and not self._take(donor, node, job, claim):
+            if node in donor.placed and not self._take(donor, node, job, entitlement):
                 ledger.undo(mark)
                 return False
         return True
 
-    def _free_quota(self, job: Job, claim: Claim, donors: Sequence[Job]) -> None:
+    def _free_quota(self, job: Job, entitlement: Entitlement, donors: Sequence[Job]) -> None:
         ledger = self._ledger
 
         def exhausted() -> Iterator[object]:
@@ -137,22 +139,22 @@ class Reclaimer:
 
         for donor in donors if not ledger.quota_room(job) else ():
             while donor.placed and any(limit in donor.request.charges for limit in exhausted()):
-                if not self._take(donor, ledger.topology.farthest_first(donor.placed)[0], job, claim):
+                if not self._take(donor, ledger.topology.farthest_first(donor.placed)[0], job, entitlement):
                     break
 
-    def _take(self, donor: Job, node: int, job: Job, claim: Claim) -> bool:
-        if not self._most_to_give(donor, job, claim):
+    def _take(self, donor: Job, node: int, job: Job, entitlement: Entitlement) -> bool:
+        if not self._most_to_give(donor, job, entitlement):
             return False
         size = donor.at_most(donor.size - 1)
         self._ledger.take(donor, [node] * min(donor.size - size, donor.placed.count(node)), by=job)
         self._ledger.shrink(donor, size, by=job)
         return True
 
-    def _most_to_give(self, donor: Job, job: Job, claim: Claim) -> int:
+    def _most_to_give(self, donor: Job, job: Job, entitlement: Entitlement) -> int:
         surplus = max(0, donor.size - donor.request.minimum)
         if donor.request.priority < job.request.priority:
-            return donor.size if claim is Claim.URGENT and donor.request.pausable else surplus
-        if claim is not Claim.GROWTH:
+            return donor.size if entitlement is Entitlement.URGENT and donor.request.pausable else surplus
+        if entitlement is not Entitlement.GROWTH:
             return surplus
         # Only so many that the donor ends no poorer than the taker, so the two never trade back and forth.
         if donor.tenant == job.tenant:
@@ -161,14 +163,14 @@ class Reclaimer:
             lead = int(self._ledger.tenant_gpus[donor.tenant] - self._ledger.tenant_gpus[job.tenant])
         return max(0, donor.size - donor.at_least(donor.size - min(surplus, (lead - job.gpus) // donor.gpus)))
 
-    def _donors(self, job: Job, claim: Claim) -> list[Job]:
+    def _donors(self, job: Job, entitlement: Entitlement) -> list[Job]:
         """Those that can shrink before those that must pause; then the least urgent, the richest, the newest."""
         ledger, priority = self._ledger, job.request.priority
         can_shrink = ledger.sizes > self._minimums
         lower = (self._priorities < priority) & job.request.preempts
         equal = self._priorities == priority
         own_gpus, tenant_gpus = ledger.sizes * self._gpus, ledger.tenant_gpus[self._tenants]
-        if claim is Claim.GROWTH:
+        if entitlement is Entitlement.GROWTH:
             lead = np.where(
                 self._tenants == job.tenant, own_gpus - own_gpus[job.number], tenant_gpus - tenant_gpus[job.number]
             )
@@ -176,7 +178,7 @@ class Reclaimer:
             if ledger.steered[job.tenant]:
                 equal &= self._tenants != job.tenant
         willing = can_shrink & (lower | equal)
-        if claim is Claim.URGENT:
+        if entitlement is Entitlement.URGENT:
             willing |= lower & (self._pausable > 0) & (ledger.sizes > 0)
         willing[job.number] = False
         found = np.flatnonzero(willing)

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from steadystep_operator.api.manifests import ManifestError, parse_manifests
 from steadystep_operator.api.model import OpenModel
+from steadystep_operator.api.parsing import ManifestError, parse_manifests
 from steadystep_operator.api.problems import closest, describe
 from steadystep_operator.api.trainingjob import GROUP, KIND, TrainingJob
 

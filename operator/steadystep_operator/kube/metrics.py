@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 from steadystep.contract.settings import CheckpointPolicy
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
+from steadystep_operator.kube.allotter import GpuTotals
 from steadystep_operator.kube.blueprint import Blueprint
 from steadystep_operator.kube.jobs import StoredJob
-from steadystep_operator.kube.placement import GpuTotals
 from steadystep_operator.kube.progress import SCHEDULE_DRIFT
 
 

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from steadystep_operator.allocation.snapshot import Policy
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import PLURAL, TrainingJob
+from steadystep_operator.kube.allotter import Allotment, Allotter
 from steadystep_operator.kube.autoscaling import keep_placeholders
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.decision import Decision, decide, leftovers
@@ -22,7 +23,6 @@ from steadystep_operator.kube.nodes import StoredNode
 from steadystep_operator.kube.observation import Observation
 from steadystep_operator.kube.observer import Observer
 from steadystep_operator.kube.options import Options
-from steadystep_operator.kube.placement import Allotment, Placement
 from steadystep_operator.kube.pods import Pod
 from steadystep_operator.kube.priorities import PriorityClass
 from steadystep_operator.kube.problem import Problem
@@ -47,7 +47,7 @@ class Reconciler:
         self._queue = queue
         self._options = options
         self._clock = clock
-        self.placement = Placement(cache, Policy(options.gpu_resource, options.topology_keys), queue.add, clock)
+        self.allotter = Allotter(cache, Policy(options.gpu_resource, options.topology_keys), queue.add, clock)
         self._provisioner = Provisioner(cache, gateway, options)
         self._locks = OutputLocks(cache)
         self._followed: dict[str, FollowedJob] = {}
@@ -75,7 +75,7 @@ class Reconciler:
     def close(self) -> None:
         for uid in list(self._followed):
             self._forget(uid)
-        self.placement.close()
+        self.allotter.close()
         self._cache.jobs.listeners.remove(self._on_job)
         self._cache.pods.listeners.remove(self._on_pod)
         self._cache.nodes.listeners.remove(self._on_node)
@@ -117,7 +117,7 @@ class Reconciler:
             return
         decision = decide(seen, allotment.grant)
         if decision.launches:
-            self.placement.expect(uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches})
+            self.allotter.expect(uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches})
         followed = self._followed[uid]
         followed.status = decision.status
 
@@ -144,7 +144,7 @@ class Reconciler:
     def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allotment | None]:
         followed = self._follow(stored)
         seen = followed.observer.observe(stored, job, with_figures_of(followed.status, stored.status), self._clock())
-        return seen, self.placement.submit(demand_of(seen, followed.observer.forecast(seen)))
+        return seen, self.allotter.submit(demand_of(seen, followed.observer.forecast(seen)))
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
@@ -210,7 +210,7 @@ class Reconciler:
     def _forget(self, uid: str) -> None:
         if followed := self._followed.pop(uid, None):
             followed.observer.coordinator.close()
-            self.placement.withdraw(uid)
+            self.allotter.withdraw(uid)
             self._locks.release(uid)
 
     def _on_job(self, old: StoredJob | None, new: StoredJob | None) -> None:

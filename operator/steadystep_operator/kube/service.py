@@ -61,7 +61,7 @@ class _Service:
         self._list_due = asyncio.Event()
         self._metrics = Metrics(
             statuses=lambda: self._term.reconciler.statuses() if self._term else (),
-            gpus=lambda: self._term.reconciler.placement.gpus() if self._term else None,
+            gpus=lambda: self._term.reconciler.allotter.gpus() if self._term else None,
             queue_depth=lambda: len(self._term.queue) if self._term else 0,
             is_leading=lambda: self._term is not None,
         )

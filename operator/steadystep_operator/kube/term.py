@@ -35,7 +35,7 @@ class Term:
                 self.queue.add(uid)
             log.info("Following %d jobs on %d nodes", len(self._cache.jobs), len(self._cache.nodes))
             loops += [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_PASSES)]
-            loops.append(asyncio.create_task(self.reconciler.placement.run()))
+            loops.append(asyncio.create_task(self.reconciler.allotter.run()))
             for loop in (await asyncio.wait(loops, return_when=asyncio.FIRST_EXCEPTION))[0]:
                 loop.result()
         finally:

@@ -39,7 +39,7 @@ class GpuTotals:
     wanted: float
 
 
-class Placement:
+class Allotter:
     def __init__(
         self, cache: Cache, policy: Policy, wake: Callable[[str], None], clock: Callable[[], float] = time.time
     ) -> None:

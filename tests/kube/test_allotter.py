@@ -6,10 +6,10 @@ import pytest
 
 from steadystep.contract import env
 from steadystep_operator.allocation.snapshot import Policy, Request
+from steadystep_operator.kube.allotter import MOVE_SECONDS, Allotter
 from steadystep_operator.kube.budget import LAG_SECONDS
 from steadystep_operator.kube.cache import Cache
 from steadystep_operator.kube.demand import Demand
-from steadystep_operator.kube.placement import MOVE_SECONDS, Placement
 from steadystep_operator.kube.quotas import pod_footprint, read_quota
 from steadystep_operator.kube.resources import pod_needs
 from steadystep_operator.kube.room import STEADY_SECONDS
@@ -27,7 +27,7 @@ class Cluster:
         self.restart()
 
     def restart(self):
-        self.placement = Placement(self.cache, Policy(), self.woken.append, lambda: self.now)
+        self.allotter = Allotter(self.cache, Policy(), self.woken.append, lambda: self.now)
 
     def put(self, store, name, metadata=None, **fields):
         common = {"uid": name, "name": name, "namespace": "default", "creationTimestamp": timestamp(1)}
@@ -46,13 +46,13 @@ class Cluster:
         self.put(self.cache.quotas, "team", spec={"hard": {GPUS: hard}}, status=status)
 
     def ask(self, key, wanted, minimum=1, **fields):
-        return self.placement.submit(
+        return self.allotter.submit(
             Demand(Request(key, wanted, minimum, pod_needs(ONE_GPU), **fields), pod_footprint(ONE_GPU))
         )
 
     def grant(self, *arguments, **fields):
         self.ask(*arguments, **fields)
-        self.placement.share_out()
+        self.allotter.share_out()
         return self.ask(*arguments, **fields).grant
 
 
@@ -64,11 +64,11 @@ def cluster():
 def test_room_for_a_pod_that_is_being_created_goes_to_no_one_else(cluster):
     cluster.node("a", 1)
     assert cluster.grant("younger", 1, created=2).additions == ("a",)
-    cluster.placement.expect("younger", {"pod": "a"})
+    cluster.allotter.expect("younger", {"pod": "a"})
     assert cluster.grant("older", 1, created=1).size == 0
 
     cluster.woken.clear()
-    cluster.placement.withdraw("younger")
+    cluster.allotter.withdraw("younger")
     assert cluster.grant("older", 1, created=1).additions == ("a",)
     assert cluster.woken == ["older"]
 
@@ -78,7 +78,7 @@ def test_a_pod_counts_once_in_a_quota_however_far_its_status_has_come(cluster, u
     cluster.node("a", 8)
     cluster.quota(hard=3, used=0)
     cluster.grant("first", 2)
-    cluster.placement.expect("first", {"one": "a", "two": "a"})
+    cluster.allotter.expect("first", {"one": "a", "two": "a"})
     cluster.quota(hard=3, used=used)
     assert cluster.grant("second", 8, created=1).size == 1
 
@@ -146,7 +146,7 @@ def test_scattered_jobs_are_moved_one_at_a_time(cluster):
     second = {"held": ("c", "d"), "movable": True, "created": 1}
     cluster.ask("second", 2, **second)
     assert cluster.grant("first", 2, held=("a", "b"), movable=True).cause == "move"
-    cluster.placement.withdraw("first")
+    cluster.allotter.withdraw("first")
     assert cluster.grant("second", 2, **second).cause is None
     cluster.now += MOVE_SECONDS
     assert cluster.grant("second", 2, **second).cause == "move"
