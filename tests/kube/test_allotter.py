@@ -114,7 +114,7 @@ def test_nobody_is_preempted_for_room_that_a_deleted_job_is_about_to_free(cluste
     cluster.pod("goes", "a", deletionTimestamp=ending, ownerReferences=[owner], labels={"steadystep.dev/job": "old"})
     cluster.ask("urgent", 1, priority=1)
     assert cluster.grant("modest", 1, held=("a",)).releases == ()
-    cluster.now += 60  # it is stuck
+    cluster.now += 120  # well past its grace period: it is stuck
     assert cluster.grant("modest", 1, held=("a",)).cause == "preemption"
 
 
