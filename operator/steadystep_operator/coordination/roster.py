@@ -13,7 +13,7 @@ class Roster(JsonModel):
     """A generation without its addresses. Save it before announcing it: it is all that a restart needs."""
 
     number: int = 0
-    members: tuple[str, ...] = ()  # longest-lived first
+    members: tuple[str, ...] = ()  # the main worker's first, then the nearest to it
     leavers: tuple[str, ...] = ()  # of the generation before; they finish their step
     size: int = 0  # the target's, when this was issued
     cause: Cause = "start"
