@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from steadystep.contract import env, settings
-from steadystep.contract.goodput import BatchLimits
+from steadystep.contract.goodput import BatchLimits, batch_limits
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName, SettingError
 from steadystep.contract.timeline import known_total_steps
@@ -232,10 +232,7 @@ class TrainingJobSpec(ClosedModel):
         )
 
     def batch_limits(self) -> BatchLimits:
-        batch = self.batch
-        largest = batch.adaptive.max_global_size if batch.adaptive else batch.global_size
-        largest = min(largest, self.data.samples or largest)  # as in training: no step is larger than an epoch
-        return BatchLimits(batch.global_size, max(batch.global_size, largest), batch.max_micro_size)
+        return batch_limits(self.experiment(), self.data.samples)
 
     def checkpoint_policy(self) -> CheckpointPolicy:
         checkpoint = self.checkpoint

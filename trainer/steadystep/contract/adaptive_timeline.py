@@ -6,7 +6,7 @@ each epoch's order one after another, whatever the batch.
 
 import math
 
-from steadystep.contract.goodput import BatchLimits, gain
+from steadystep.contract.goodput import batch_limits, gain
 from steadystep.contract.settings import Experiment
 from steadystep.contract.timeline import StepSpan, Timeline
 
@@ -16,8 +16,7 @@ class AdaptiveTimeline(Timeline):
 
     def __init__(self, experiment: Experiment, samples: int) -> None:
         super().__init__(experiment, samples)
-        assert experiment.adaptive is not None
-        self.limits = BatchLimits(self.batch, min(experiment.adaptive.max_global_batch_size, samples))
+        self.limits = batch_limits(experiment, samples)
         self._drop_last = experiment.drop_last
         self.progress = 0.0
         self._steps_done, self._gain = 0, 1.0

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steadystep.contract.settings import ScalingRule
+from steadystep.contract.settings import Experiment, ScalingRule
 from steadystep.contract.steptime import Placement, StepTimeModel, overlapped
 
 _WORTH_A_CHANGE = 1.05
@@ -21,6 +21,13 @@ class BatchLimits:
     largest: int  # equal to `base` for a fixed batch
     largest_micro: int | None = None
     smallest_micro: int = 1  # the batch is raised to give each worker this many, as far as `largest` allows
+
+
+def batch_limits(experiment: Experiment, samples: int | None) -> BatchLimits:
+    """No step is larger than an epoch, where its length is known."""
+    base = experiment.global_batch_size
+    largest = experiment.adaptive.max_global_batch_size if experiment.adaptive else base
+    return BatchLimits(min(base, samples or base), min(largest, samples or largest), experiment.max_micro_batch_size)
 
 
 class Batch(NamedTuple):

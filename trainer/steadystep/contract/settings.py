@@ -26,8 +26,6 @@ class SettingError(ValueError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
-        self.field = field
-        self.problem = problem
 
 
 class LearningRate(JsonModel):
