@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,20 +15,26 @@ def is_adam_like(optimizer: torch.optim.Optimizer) -> bool:
     return "betas" in optimizer.defaults and "eps" in optimizer.defaults
 
 
+class Part(NamedTuple):
+    norm: torch.Tensor  # of one parameter's gradient
+    weight: float  # of its square
+
+
 class GradientNorms:
-    """Under Adam and its kin, of the gradient as that optimizer scales it."""
+    """For one step. Under Adam and its kin, of the gradient as that optimizer scales it."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
+        self._scales: dict[int, tuple[torch.Tensor, float]] = {}  # by id of the parameter: its floor and its weight
 
     @contextlib.contextmanager
-    def of_backward(self) -> Iterator[list[torch.Tensor]]:
+    def of_backward(self) -> Iterator[list[Part]]:
         """Yields a list that gets the parts of the squared norm of this backward pass alone."""
-        parts: list[torch.Tensor] = []
+        parts: list[Part] = []
 
         def note(parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor | None) -> None:
             if gradient is not None:
-                parts.append(self._square(parameter, group, gradient))
+                parts.append(self._part(parameter, group, gradient))
 
         with contextlib.ExitStack() as hooks:
             for parameter, group in self._trained():
@@ -35,25 +42,28 @@ class GradientNorms:
             yield parts
 
     def of_step(self) -> float:
-        return add_up([self._square(p, group, p.grad) for p, group in self._trained() if p.grad is not None])
+        return add_up([self._part(p, group, p.grad) for p, group in self._trained() if p.grad is not None])
 
     def _trained(self) -> Iterator[tuple[nn.Parameter, dict[str, object]]]:
         return ((p, group) for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad)
 
-    def _square(self, parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor) -> torch.Tensor:
+    def _part(self, parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor) -> Part:
         wide = torch.promote_types(gradient.dtype, torch.float32)
         state = self._optimizer.state.get(parameter, {})
         second, betas = state.get("exp_avg_sq"), group.get("betas")
         if isinstance(second, torch.Tensor) and second.shape == gradient.shape and isinstance(betas, Sequence):
-            second = second.to(wide)
-            gradient = second.clamp(min=second.mean() * _FLOOR + 1e-16).rsqrt_().mul_(gradient)
-            weight: float = 1 - float(betas[1]) ** float(state.get("step", 1e9))  # its bias correction
+            second = second if second.dtype == wide else second.to(wide)
+            if id(parameter) not in self._scales:
+                bias_correction = 1 - float(betas[1]) ** float(state.get("step", 1e9))
+                self._scales[id(parameter)] = second.mean().mul_(_FLOOR).add_(1e-16), bias_correction
+            floor, weight = self._scales[id(parameter)]
+            gradient = second.maximum(floor).rsqrt_().mul_(gradient)
         else:
             # A weight that Adam has not yet seen has no scale to be measured in.
             weight = 0 if not state and is_adam_like(self._optimizer) else 1
-        norm: torch.Tensor = torch.linalg.vector_norm(gradient, dtype=wide)
-        return norm.double().square() * weight
+        return Part(torch.linalg.vector_norm(gradient, dtype=wide), weight)
 
 
-def add_up(parts: list[torch.Tensor]) -> float:
-    return torch.stack(parts).sum().item() if parts else 0.0
+def add_up(parts: list[Part]) -> float:
+    norms = torch.stack([part.norm for part in parts]).tolist() if parts else []
+    return sum(norm * norm * part.weight for norm, part in zip(norms, parts, strict=True))

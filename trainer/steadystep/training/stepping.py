@@ -48,7 +48,6 @@ class Stepper:
         self._trainable: list[nn.Parameter] = []
         self._reduction = self._new_reduction()
         self._aimed_at: tuple[int, Deal] | None = None
-        self._norms = GradientNorms(recipe.updater.optimizer)
         self.dealer = Dealer(recipe)
         self.holds_gradient = False  # the whole gradient of the next step, which a peer may have applied
         self.drew_random_numbers: bool | None = None  # in its first pass
@@ -161,6 +160,7 @@ class Stepper:
         self._clear_gradients()
         self._buffers.remember()
         self._reduction.begin(group, plan)
+        self._norms = GradientNorms(self._recipe.updater.optimizer)
         if self._aimed_at != (step, deal):
             self._loader.aim(deal.requests(self._recipe.timeline, step))
         self._aimed_at = step + 1, deal
