@@ -47,7 +47,7 @@ class _Slot:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="cpu", pin_memory=pinned)
 
     def taken_from(self, spare: list[torch.Tensor]) -> torch.Tensor:
-        index = next((index for index, tensor in enumerate(spare) if self.fits(tensor)), None)
+        index = next((i for i, tensor in enumerate(spare) if tensor.nbytes == self.size and self.fits(tensor)), None)
         return self.new() if index is None else spare.pop(index)
 
     def fits(self, tensor: torch.Tensor) -> bool:
@@ -68,10 +68,7 @@ def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool)
     outline, own = take_apart(state.snapshot(copy_tensors=False))
     text = None
     if group.rank == roles.source:
-        layouts = [
-            (name, str(one.dtype), one.shape, torch.empty_like(one, device="meta").stride())
-            for name, one in own.items()
-        ]
+        layouts = [(name, str(one.dtype), one.shape, _dense_strides(one)) for name, one in own.items()]
         text = memoryview(bytearray(json.dumps([outline, layouts, list(state.recent_lines), concluding]).encode()))
     outline, layouts, lines, source_concludes = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
     slots = [_Slot(*layout) for layout in layouts]
@@ -94,6 +91,10 @@ def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool)
     state.recent_lines.extend(map(tuple, lines))
     state.is_current = True
     return bool(source_concludes)
+
+
+def _dense_strides(tensor: torch.Tensor) -> Sequence[int]:
+    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
 
 
 def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, torch.Tensor]) -> None:
