@@ -189,3 +189,11 @@ def test_a_pod_is_charged_under_each_name_that_a_quota_may_use():
         limit.resource: cost for limit, cost in quota.charges(pod_footprint({"containers": [container]})).items()
     }
     assert charges == {"cpu": 500, "requests.cpu": 500, "limits.cpu": 2000, "count/pods": 1000, GPUS: 4000}
+
+
+@pytest.mark.parametrize(("earlier", "later"), [("a", "b"), ("b", "a")])
+def test_of_jobs_created_in_one_second_the_first_to_ask_is_served(cluster, earlier, later):
+    cluster.node("a", 1)
+    cluster.ask(earlier, 1)
+    assert cluster.grant(later, 1).size == 0
+    assert cluster.grant(earlier, 1).size == 1

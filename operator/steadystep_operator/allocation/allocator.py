@@ -31,7 +31,7 @@ def allocate(
     policy: Policy = _DEFAULT_POLICY,
 ) -> dict[str, Grant]:
     """`quotas` has what is left of each limit, in thousandths."""
-    ledger = Ledger(nodes, sorted(requests, key=lambda one: (-one.priority, one.created, one.key)), quotas, policy)
+    ledger = Ledger(nodes, sorted(requests, key=lambda one: one.precedence), quotas, policy)
     for job in ledger.jobs:
         _drop_unwanted(ledger, job)
     reclaimer = Reclaimer(ledger)

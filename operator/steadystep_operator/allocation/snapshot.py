@@ -103,6 +103,12 @@ class Request:
     movable: bool = False  # it has been left alone for long enough to be moved
     sizes: frozenset[int] | None = None  # the only numbers of replicas that it can run with; None is any
     forecast: Forecast | None = None  # None until it has reported how fast it goes
+    arrival: int = 0  # orders those created at one time: Kubernetes keeps whole seconds only
+
+    @property
+    def precedence(self) -> tuple[int, float, int, str]:
+        """The lowest is served first."""
+        return -self.priority, self.created, self.arrival, self.key
 
 
 HOST = "kubernetes.io/hostname"

@@ -129,7 +129,10 @@ class Allotter:
         footprints = [(demand.request.namespace, demand.footprint) for demand, _ in expected]
         budget = draw_budget(self._cache.quotas.values(), self._cache.pods.values(), footprints, self._departures, now)
         nodes = self._room.nodes((Usage(node, demand.request.needs) for demand, node in expected), now)
-        requests = [self._request(demand, budget, may_move=may_move) for demand in self._demands.values()]
+        requests = [
+            self._request(demand, arrival, budget, may_move=may_move)
+            for arrival, demand in enumerate(self._demands.values())
+        ]
         requests += self._leavers_of_no_job(budget, now)
         grants = allocate(nodes, requests, budget.left, self._policy)
 
@@ -151,8 +154,8 @@ class Allotter:
             seen = {worker.name for worker in self._cache.workers(key) if worker.holds_room}
             yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
 
-    def _request(self, demand: Demand, budget: Budget, *, may_move: bool) -> Request:
-        request = demand.request
+    def _request(self, demand: Demand, arrival: int, budget: Budget, *, may_move: bool) -> Request:
+        request = replace(demand.request, arrival=arrival)
         if request.movable and not may_move and request.key != self._mover:
             request = replace(request, movable=False)
         if charges := budget.charges(request.namespace, demand.footprint):
@@ -174,7 +177,7 @@ class Allotter:
         for request in requests:
             for limit, cost in request.charges.items():
                 spare[limit] -= cost * (grants[request.key].size - len(request.held) - len(request.releasing))
-        for request in sorted(requests, key=lambda one: (-one.priority, one.created, one.key)):
+        for request in sorted(requests, key=lambda one: one.precedence):
             if demand := self._demands.get(request.key):
                 grant, charges, placeholders = grants[request.key], dict(request.charges), 0
                 if grant.additions and charges:
