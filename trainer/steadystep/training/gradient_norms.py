@@ -52,7 +52,7 @@ class GradientNorms:
         state = self._optimizer.state.get(parameter, {})
         second, betas = state.get("exp_avg_sq"), group.get("betas")
         if isinstance(second, torch.Tensor) and second.shape == gradient.shape and isinstance(betas, Sequence):
-            second = second if second.dtype == wide else second.to(wide)
+            second = second.to(wide)
             if id(parameter) not in self._scales:
                 bias_correction = 1 - float(betas[1]) ** float(state.get("step", 1e9))
                 self._scales[id(parameter)] = second.mean().mul_(_FLOOR).add_(1e-16), bias_correction

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from steadystep.training.layout import memory_of
+
 _MOST_BYTES = 2**16
 
 
@@ -22,15 +24,11 @@ def _reduce(tensor: torch.Tensor) -> Any:
     is_plain = tensor.is_cpu and tensor.layout == torch.strided and not is_special and tensor.is_contiguous()
     if not (is_plain and 0 < tensor.nbytes <= _MOST_BYTES):
         return reduce_tensor(tensor)
-    return _rebuild, (_memory_of(tensor).tobytes(), tensor.dtype, tuple(tensor.shape), tensor.stride())
+    return _rebuild, (memory_of(tensor).numpy().tobytes(), tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
 def _rebuild(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     # In memory from torch's allocator: another alignment could choose another kernel, and change the last bits.
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    _memory_of(tensor)[:] = data
+    memory_of(tensor).numpy().data[:] = data
     return tensor
-
-
-def _memory_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -14,6 +14,7 @@ import torch
 from steadystep.training.device import await_copies
 from steadystep.training.errors import GroupBroken
 from steadystep.training.group import Group, Parcel
+from steadystep.training.layout import dense_strides, memory_of
 from steadystep.training.outline import dtype_named, identity, put_together, take_apart
 from steadystep.training.state import TrainingState
 
@@ -60,7 +61,7 @@ class _Slot:
         """On the host. They are the tensor's own if it lies there as the slot says. From a GPU, await them."""
         if not (tensor.is_cpu and self.fits(tensor)):
             tensor = self.new(pinned=tensor.is_cuda).copy_(tensor, non_blocking=tensor.is_cuda)
-        return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        return memory_of(tensor)
 
 
 def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool) -> bool:
@@ -68,7 +69,7 @@ def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool)
     outline, own = take_apart(state.snapshot(copy_tensors=False))
     text = None
     if group.rank == roles.source:
-        layouts = [(name, str(one.dtype), one.shape, _dense_strides(one)) for name, one in own.items()]
+        layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
         text = memoryview(bytearray(json.dumps([outline, layouts, list(state.recent_lines), concluding]).encode()))
     outline, layouts, lines, source_concludes = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
     slots = [_Slot(*layout) for layout in layouts]
@@ -91,10 +92,6 @@ def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool)
     state.recent_lines.extend(map(tuple, lines))
     state.is_current = True
     return bool(source_concludes)
-
-
-def _dense_strides(tensor: torch.Tensor) -> Sequence[int]:
-    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
 
 
 def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, torch.Tensor]) -> None:

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from steadystep.contract.batch import BatchPlan
 from steadystep.training.group import Group
+from steadystep.training.layout import dense_strides
 from steadystep.training.reduction.buffers import Buffers
 
 T = TypeVar("T")
@@ -60,9 +61,8 @@ class DdpReduction:
     def install(self, used: Sequence[bool]) -> None:
         for parameter, is_used in zip(self._parameters, used, strict=True):
             if is_used and parameter.grad is None:
-                # DDP lays a gradient out like its parameter, which may be channels-last.
-                strides = torch.empty_like(parameter, device="meta").stride()
-                parameter.grad = self._sums[id(parameter)].as_strided(parameter.shape, strides)
+                # DDP lays a gradient out like its parameter.
+                parameter.grad = self._sums[id(parameter)].as_strided(parameter.shape, dense_strides(parameter))
         self._buffers.take_shared()
 
     def discard(self) -> None:
