@@ -59,6 +59,14 @@ def test_a_new_main_worker_outlives_a_full_disk_and_completes_the_log(lab, call)
     assert workers_that_ran_every_step(lab) == 2
 
 
+def test_the_log_has_no_gap_after_a_disk_was_full_for_many_steps(lab):
+    full = script(no_space={"in": "mkdir", "steps": [9, 580]})
+    run = lab.run(full, 8, duration={"steps": 600}, replicas=2, resize="9:1")
+
+    assert "The step log cannot be written" in run.text
+    assert_same_experiment(run, plain_loop(full, batches_of(50, 8, steps=600)))
+
+
 def test_a_frozen_worker_is_replaced(lab):
     run = lab.run(script(mishaps=[mishap("SIGSTOP", 9, "backward", 0)]), 8, **JOB)
 

@@ -13,10 +13,8 @@ from steadystep.training.reporting import Reporter
 from steadystep.training.state import Snapshot, TrainingState
 from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
 from steadystep.training.storage.claim import Claim, is_claimed_by
+from steadystep.training.storage.log_keeper import LogKeeper
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
-from steadystep.training.storage.step_log import StepLog
-
-_WAIT_FACTOR = 10  # times as long as a failed attempt took
 
 
 class Output:
@@ -24,10 +22,7 @@ class Output:
         self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
         self._claims: list[Claim] = []  # the last is current; a checkpoint may still be using an earlier one
         self._unclaimed: tuple[int, int] | None = None  # the generation and rank of a claim that is still to be made
-        self._log: StepLog | None = None
-        self._log_is_due = False  # it is still to be taken over
-        self._log_kept_through = 0
-        self._retry_at = 0.0
+        self._log = LogKeeper(state, self._current_claim, self._prepare_takeover)
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
         self._writing: Future[None] | None = None
         self._saved_step: int | None = None
@@ -44,7 +39,7 @@ class Output:
         """A worker that holds the job's state outlives a full disk, and tries again with each line of the log."""
         self._unclaimed = generation, rank
         try:
-            self._make_claim()
+            self._current_claim()
         except OSError as error:
             if self._state.is_current:
                 return
@@ -64,17 +59,14 @@ class Output:
 
     def open_log(self) -> None:
         """Take the log over, cut back to this worker's step."""
-        self._log_is_due, self._log_kept_through, self._retry_at = True, self._state.step, 0.0
+        self._log.begin_takeover()
         self.write_log()
 
     def write_log(self) -> None:
-        if (started := time.monotonic()) < self._retry_at:
-            return
         try:
-            self._update_log()
+            if self._log.write_unless_resting():
+                self._reporter.storage_works("StepLogFailed")
         except OSError as error:
-            if self._log_is_due:  # that copies the whole log, so it must not be tried at every step
-                self._retry_at = started + _WAIT_FACTOR * (time.monotonic() - started)
             self._reporter.storage_failed(
                 "StepLogFailed", f"The step log cannot be written: {error}. Training goes on."
             )
@@ -88,15 +80,15 @@ class Output:
     def save_in_background(self) -> None:
         """Blocks only to copy the state, and while the checkpoint before is still being written."""
         self._wait()
-        if self._saved_step != self._state.step and not self._log_is_due:
+        if self._saved_step != self._state.step and not self._log.awaits_takeover:
             self._saved_at = time.monotonic()
             snapshot = self._state.snapshot(copy_tensors=True)
             self._writing = self._writer.submit(self._save_or_warn, self._claims[-1], snapshot)
 
     def save(self) -> None:
         self._wait()
-        if self._log_is_due:
-            self._update_log()
+        self._log.catch_up()
+        self._reporter.storage_works("StepLogFailed")
         if self._saved_step != self._state.step:
             self._save(self._claims[-1], self._state.snapshot(copy_tensors=True))
 
@@ -120,31 +112,19 @@ class Output:
     def close(self) -> None:
         """The claim stays on storage: it is what fences earlier generations."""
         self._writer.shutdown()
-        if self._log:
-            self._log.close()
+        self._log.close()
 
-    def _make_claim(self) -> None:
+    def _current_claim(self) -> Claim:
         if self._unclaimed:
             busy = self._writing is not None and not self._writing.done()
             spare = self._claims if busy else []
             claim = Claim(self._folder, self._options.job.job_id, *self._unclaimed, spare=spare)
             self._claims, self._unclaimed = [*spare, claim], None
+        return self._claims[-1]
 
-    def _update_log(self) -> None:
-        self._make_claim()
-        claim = self._claims[-1]
-        claim.check()
-        if self._log_is_due and not (self._log and self._log.is_published()):
-            self._wait()
-            if self._log:
-                self._log.close()
-            self._log = None
-            claim.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
-            self._log = StepLog(claim, self._log_kept_through)
-        self._log_is_due = False
-        if self._log:
-            self._log.catch_up(self._state.recent_lines)
-        self._reporter.storage_works("StepLogFailed")
+    def _prepare_takeover(self, claim: Claim) -> None:
+        self._wait()  # a checkpoint may still be syncing the log that is about to be replaced
+        claim.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
 
     def _wait(self) -> None:
         if self._writing:
@@ -152,10 +132,7 @@ class Output:
             self._writing.result()
 
     def _save(self, claim: Claim, snapshot: Snapshot) -> None:
-        if self._log:
-            if self._log.last_step < snapshot["step"] and self._state.recent_lines:
-                raise OSError("the step log could not be written up to this step")
-            self._log.sync()
+        self._log.sync_through(snapshot["step"])
         write_checkpoint(claim, snapshot, self._options.experiment, self._options.job.checkpoint.keep)
         self._saved_step = snapshot["step"]
         self._reporter.storage_works("CheckpointFailed")
