@@ -6,11 +6,12 @@ import numpy as np
 
 from steadystep_operator.allocation.ledger import Job, Ledger
 from steadystep_operator.allocation.topology import Counts, Mask
+from steadystep_operator.plurals import count
 
 
 def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
     """`closed` are the nodes that others have reserved."""
-    request, wish = job.request, f"wants {_count(job.asked.wanted, 'replica')}, has {job.size}"
+    request, wish = job.request, f"wants {count(job.asked.wanted, 'replica')}, has {job.size}"
     if job.size >= job.asked.wanted:
         return None
     if request.sizes is not None and not job.sizes:
@@ -39,7 +40,7 @@ def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
         return f"{wish}: GPUs are shared by goodput; {why}"
     if job.is_admitted:
         return f"{wish}: {why}"
-    return f"needs at least {_count(request.minimum, 'replica')}, and there is room for {possible}: {why}"
+    return f"needs at least {count(request.minimum, 'replica')}, and there is room for {possible}: {why}"
 
 
 def _quota(ledger: Ledger, job: Job) -> str:
@@ -61,9 +62,5 @@ def _nodes(ledger: Ledger, job: Job, allowed: Mask, room: Counts) -> str:
         short = allowed & (ledger.free[row] - need * room < need)
         reasons[f"with too little free {ledger.resources[row]}"] = int(np.count_nonzero(short))
         allowed = allowed & ~short
-    counted = [f"{_count(count, 'node')} {reason}" for reason, count in sorted(reasons.items()) if count]
+    counted = [f"{count(nodes, 'node')} {reason}" for reason, nodes in sorted(reasons.items()) if nodes]
     return ", ".join(counted) or "the cluster has no nodes"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
 from steadystep_operator.cli.advice import UNSEEN, advice_for
-from steadystep_operator.cli.wording import columns, count, duration
+from steadystep_operator.cli.wording import columns, duration
 from steadystep_operator.kube.jobs import StoredJob
 from steadystep_operator.kube.pods import Worker
 from steadystep_operator.kube.problem import Problem
 from steadystep_operator.kube.times import unix_time
+from steadystep_operator.plurals import count
 
 _LABEL_WIDTH = 13
 _TEXT_WIDTH = 87

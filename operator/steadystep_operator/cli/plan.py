@@ -27,7 +27,7 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.errors import UsageError
 from steadystep_operator.cli.frameworks import Framework, settings_for
 from steadystep_operator.cli.terminal import printable
-from steadystep_operator.cli.wording import count
+from steadystep_operator.plurals import count
 
 
 class Format(StrEnum):

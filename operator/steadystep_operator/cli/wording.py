@@ -1,12 +1,8 @@
-"""Numbers and tables as text."""
+"""Durations and tables as text."""
 
 from collections.abc import Iterator, Sequence
 
 from steadystep_operator.cli.terminal import printable
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
