@@ -86,6 +86,13 @@ def test_a_stop_and_a_resume_at_another_size_leave_the_plain_loops_weights(lab, 
     assert again.log == finished.log
 
 
+def test_parameters_that_autograd_gives_one_gradient_count_it_once(lab):
+    problem = script("SharedGradient", 48, framework="accelerate")
+    run = lab.run(problem, 12, 4, duration={"steps": 8}, **RECREATE)
+
+    assert_same_experiment(run, plain_loop(problem, batches_of(48, 12, steps=8)))
+
+
 def test_stock_accelerate_runs_the_schedule_twice_as_fast_on_two_processes_and_the_guard_says_so(lab):
     spec = {**RECREATE, "duration": {"steps": 100}, "learningRate": COSINE}
     run = lab.run(script(framework="accelerate", stock_schedule=100), 8, 2, replicas=2, **spec)

@@ -87,15 +87,24 @@ class WideWithMomentum(Wide):
         return torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
 
 
+class SumOfWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Parameter(torch.zeros(6)), nn.Parameter(torch.ones(6))
+
+    def forward(self, inputs):
+        return inputs @ (self.first.view(6, 1) + self.second.view(6, 1))
+
+
 class SharedGradient(Regression):
     """Autograd gives both of its parameters the same memory for a gradient."""
 
     def make_model(self):
-        return nn.ParameterList([torch.zeros(6), torch.ones(6)])
+        return nn.Sequential(SumOfWeights())
 
     def loss(self, model, ids):
-        weights = model[0].view(6, 1) + model[1].view(6, 1)
-        return functional.mse_loss((self.inputs[ids] @ weights).squeeze(1), self.targets[ids])
+        errors = model(self.inputs[ids]).squeeze(1) - self.targets[ids]
+        return errors.square().sum(), 2 * len(ids)  # with a count, the gradient is corrected in place
 
     def make_optimizer(self):
         return torch.optim.SGD(self.model.parameters(), lr=0.01)

@@ -88,12 +88,6 @@ def test_the_tree_rounds_alike_however_its_leaves_are_dealt(count, cuts):
     assert torch.equal(whole._root()[0], by_definition(leaves))
 
 
-def test_parameters_that_are_given_one_gradient_each_sum_their_own(lab):
-    run = lab.run(script("SharedGradient", 48), 12, 4, **BITWISE)
-
-    assert_same_experiment(run, plain_loop(script("SharedGradient", 48), batches_of(48, 12, epochs=3)))
-
-
 def test_a_gradient_of_many_megabytes_too(new_lab):
     spec = {"duration": {"steps": 2}, "reproducibility": "Bitwise"}
     alone, three = (new_lab().run(script("Wide"), 7, 1, replicas=replicas, **spec) for replicas in (1, 3))

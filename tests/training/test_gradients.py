@@ -49,6 +49,15 @@ def test_workers_and_steps_without_a_target(lab, reproducibility):
     assert run.text.count("had no target") == 1
 
 
+@MODES
+@pytest.mark.parametrize(("workers", "micro"), [(1, 12), (1, 4), (2, 2)])
+def test_parameters_that_autograd_gives_one_gradient_count_it_once(lab, workers, micro, reproducibility):
+    sizes = {"global_batch_size": 12, "max_micro_batch_size": micro, "reproducibility": reproducibility}
+    run = lab.run_without_agent(script("SharedGradient", 48), workers, epochs=3, **sizes)
+
+    assert_same_experiment(run, plain_loop(script("SharedGradient", 48), batches_of(48, 12, epochs=3)))
+
+
 def test_an_overflow_on_one_rank_skips_the_update_on_all_and_the_scale_survives(lab):
     scaled = script("Half", 48, scheduler="cosine", run={"precision": "fp16"})
     overflowing = {**scaled, "mishaps": [mishap("overflow", 3, "forward", 1)]}

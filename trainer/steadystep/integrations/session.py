@@ -22,6 +22,7 @@ from steadystep.integrations.watchdog import Watchdog
 from steadystep.training.course import Course
 from steadystep.training.errors import Refusal
 from steadystep.training.group import Group
+from steadystep.training.layout import separate_gradients
 from steadystep.training.link import Link
 from steadystep.training.linking import open_link, refusals_reported
 from steadystep.training.loading import Collate, loader_processes
@@ -141,8 +142,10 @@ class Session:
     def end_pass(self) -> None:
         while self._mutes:
             self._mutes.pop().remove()
-        if self._begun == self.feed.passes_per_step and self._tally is None:
-            self._vote()
+        if self._begun and self._tally is None:
+            separate_gradients(self._state.parameters)
+            if self._begun == self.feed.passes_per_step:
+                self._vote()
 
     def end_step(self) -> None:
         """Once the optimizer and the framework's schedulers have stepped. Does nothing in the middle of a step."""

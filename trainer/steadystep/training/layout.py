@@ -1,6 +1,6 @@
 """How a tensor lies in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -13,3 +13,14 @@ def dense_strides(tensor: torch.Tensor) -> Sequence[int]:
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """A dense tensor's own bytes, in the order in which they lie."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def separate_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Autograd may give two parameters one gradient, as for `a.T + b.T`. What is added to one would reach both."""
+    dense = [(p, p.grad) for p in parameters if p.grad is not None and p.grad.layout == torch.strided]
+    taken_until = 0
+    for parameter, gradient in sorted(dense, key=lambda pair: pair[1].data_ptr()):
+        if gradient.data_ptr() < taken_until:
+            parameter.grad = gradient.clone()
+        else:
+            taken_until = gradient.data_ptr() + gradient.nbytes

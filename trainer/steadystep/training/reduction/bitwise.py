@@ -7,6 +7,7 @@ from torch import nn
 
 from steadystep.contract.batch import BatchPlan
 from steadystep.training.group import Group
+from steadystep.training.layout import separate_gradients
 from steadystep.training.reduction.buffers import Buffers
 from steadystep.training.reduction.running_statistics import RunningStatistics
 from steadystep.training.reduction.tree import Subtree, TreeSum, Vector
@@ -73,11 +74,5 @@ class BitwiseReduction:
 
 
 def _gradients_of(parameters: Sequence[nn.Parameter]) -> Vector:
-    """Each in memory of its own, to be added to: autograd may give two parameters one gradient."""
-    pieces, taken = [], set()
-    for parameter in parameters:
-        piece = parameter.new_zeros(parameter.numel()) if parameter.grad is None else parameter.grad.reshape(-1)
-        address = piece.untyped_storage().data_ptr()
-        pieces.append(piece.clone() if address in taken else piece)
-        taken.add(address)
-    return pieces
+    separate_gradients(parameters)
+    return [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in parameters]

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from steadystep.contract.batch import BatchPlan
 from steadystep.training.group import Group
-from steadystep.training.layout import dense_strides
+from steadystep.training.layout import dense_strides, separate_gradients
 from steadystep.training.reduction.buffers import Buffers
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class DdpReduction:
             self._complete = True
         elif loss.requires_grad:
             torch.autograd.backward(loss)  # outside DDP's forward, gradients only accumulate
+            separate_gradients(self._parameters)
 
     def finish(self) -> list[bool]:
         if not self._complete:
