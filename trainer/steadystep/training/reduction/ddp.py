@@ -32,12 +32,17 @@ class DdpReduction:
         self._sums: dict[int, torch.Tensor] = {}  # by id of the parameter: its part of a bucket
         self._buckets_sent = 0
         self._complete = False
+        self._has_made_a_step = False
 
     def begin(self, group: Group, plan: BatchPlan) -> None:
         self._group = group
         self._buckets_sent = 0
-        self._complete = False
-        if self._ddp is None:
+        # A lone worker has nothing to reduce. Its first step uses DDP even so: a model that DDP rejects must fail then,
+        # and not when the job grows.
+        self._complete = group.size == 1 and self._has_made_a_step
+        if self._complete:
+            self.discard()
+        elif self._ddp is None:
             self._wrap()
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
@@ -65,6 +70,7 @@ class DdpReduction:
                 # DDP lays a gradient out like its parameter.
                 parameter.grad = self._sums[id(parameter)].as_strided(parameter.shape, dense_strides(parameter))
         self._buffers.take_shared()
+        self._has_made_a_step = True
 
     def discard(self) -> None:
         # DDP may be stuck halfway through a backward pass, and an abandoned all-reduce may still write to its buckets.
