@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 SCHEDULERS = {
     "halving": lambda optimizer, total: lr_scheduler.StepLR(optimizer, 10, 0.5),
@@ -85,6 +86,19 @@ class WideWithMomentum(Wide):
 
     def make_optimizer(self):
         return torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
+
+
+class Recomputed(Regression):
+    """With reentrant activation checkpointing, of one layer twice."""
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 1))
+
+    def loss(self, model, ids):
+        hidden = model[0](self.inputs[ids])
+        for _ in range(2):
+            hidden = checkpoint(model[1], hidden, use_reentrant=True).tanh()
+        return functional.mse_loss(model[2](hidden).squeeze(1), self.targets[ids])
 
 
 class SumOfWeights(nn.Module):

@@ -58,6 +58,13 @@ def test_parameters_that_autograd_gives_one_gradient_count_it_once(lab, workers,
     assert_same_experiment(run, plain_loop(script("SharedGradient", 48), batches_of(48, 12, epochs=3)))
 
 
+@MODES
+def test_reentrant_activation_checkpointing(lab, reproducibility):
+    run = lab.run(script("Recomputed"), 8, 2, duration={"steps": 9}, reproducibility=reproducibility, resize="3:3")
+
+    assert_same_experiment(run, plain_loop(script("Recomputed"), batches_of(50, 8, steps=9)))
+
+
 def test_an_overflow_on_one_rank_skips_the_update_on_all_and_the_scale_survives(lab):
     scaled = script("Half", 48, scheduler="cosine", run={"precision": "fp16"})
     overflowing = {**scaled, "mishaps": [mishap("overflow", 3, "forward", 1)]}

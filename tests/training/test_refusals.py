@@ -86,12 +86,56 @@ def test_a_loss_that_is_not_one_is_refused(loss_fn, message):
         list(make_run().train(loss_fn))
 
 
+def mean_output(model, batch):
+    return model(batch).mean()
+
+
+@pytest.mark.parametrize("buffer", [torch.eye(2).to_sparse(), torch.ones(1).expand(3)])
+def test_a_buffer_that_cannot_be_restored_is_refused_unless_it_is_a_constant(buffer):
+    model = nn.Linear(2, 1)
+    model.register_buffer("table", buffer)
+    with pytest.raises(ValueError, match=r"'table' of Linear is sparse or expanded.*persistent=False"):
+        next(make_run(model).train(mean_output))
+
+    model.register_buffer("table", buffer, persistent=False)
+    assert len(list(make_run(model).train(mean_output))) == 2
+
+
+@pytest.mark.parametrize("place", ["forward", "body"])
+def test_a_buffer_that_changes_its_shape_is_refused(place):
+    model = nn.Linear(2, 1)
+    model.register_buffer("history", torch.zeros(1))
+
+    def grow(*_):
+        model.history = torch.zeros(2)
+
+    def train():
+        for _ in make_run(model).train(mean_output):
+            grow()
+
+    if place == "forward":
+        model.register_forward_hook(grow)
+    with pytest.raises(ValueError, match=r"'history' of Linear went from shape \(1,\) to \(2,\)"):
+        train()
+
+
+def test_a_group_that_is_added_to_the_optimizer_is_refused():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD([model.weight], lr=0.1)
+    steps = make_run(model, lambda *_, lr: optimizer).train(mean_output)
+    next(steps)
+
+    optimizer.add_param_group({"params": [model.bias]})
+    with pytest.raises(ValueError, match=r"from groups of \[1\] parameters to \[1, 1\].*requires_grad_"):
+        next(steps)
+
+
 def test_a_run_trains_once():
     run = make_run()
 
-    assert [step.number for step in run.train(lambda model, batch: model(batch).mean())] == [1, 2]
+    assert [step.number for step in run.train(mean_output)] == [1, 2]
     with pytest.raises(ValueError, match="trains once"):
-        list(run.train(lambda model, batch: model(batch).mean()))
+        list(run.train(mean_output))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from steadystep.contract.messages import Generation
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.steptime import Placement
-from steadystep.training.errors import Fenced, GroupBroken
+from steadystep.training.errors import Fenced, GroupBroken, Refusal
 from steadystep.training.group import Group
 from steadystep.training.membership import Membership
 from steadystep.training.recipe import Subject
@@ -24,6 +24,7 @@ class Course:
         folder = subject.options.output_dir
         self._output = Output(folder, subject.options, subject.state, reporter) if folder else None
         self.membership = Membership(subject, reporter, self._output, device)
+        self._group_sizes = subject.state.group_sizes
         self._tally: Tally | None = None  # of the last step applied
         self.catching_up = False  # the peers have already been through this step's body
 
@@ -87,6 +88,7 @@ class Course:
         self.catching_up = False
         if self._state.step >= self._timeline.total_steps:
             return
+        self._check_optimizer_is_unchanged()
         stop = tally.stopping and not caught_up
         # One stop is often the first of many, so it is worth a checkpoint even if the others stay.
         if self.is_main and self._output and (stop or self._output.checkpoint_is_due()):
@@ -103,6 +105,13 @@ class Course:
         self.membership.drop_group()
         if self._output:
             self._output.close()
+
+    def _check_optimizer_is_unchanged(self) -> None:
+        if (sizes := self._state.group_sizes) != self._group_sizes:
+            raise Refusal(
+                f"The optimizer went from groups of {self._group_sizes} parameters to {sizes}, so it would not fit a "
+                "worker that joins or resumes. Give it all of them at the start, and unfreeze with requires_grad_."
+            )
 
     def _finish(self, group: Group) -> None:
         self.membership.concluding = True

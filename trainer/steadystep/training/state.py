@@ -79,12 +79,15 @@ class TrainingState:
         self.stopwatch.load_state_dict(snapshot["stopwatch"])
         self.step = snapshot["step"]
 
+    @property
+    def group_sizes(self) -> list[int]:
+        return [len(group["params"]) for group in self._optimizer.param_groups]
+
     def layout(self) -> list[str]:
         """What must be equal on all workers, in words that an error can show."""
         tensors = {name: value for name, value in self.model.state_dict().items() if isinstance(value, torch.Tensor)}
-        groups = [len(group["params"]) for group in self._optimizer.param_groups]
         return [
             *(f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}" for name, tensor in tensors.items()),
-            f"{type(self._optimizer).__name__} with groups of {groups} parameters",
+            f"{type(self._optimizer).__name__} with groups of {self.group_sizes} parameters",
             f"state of {', '.join(self._parts)}",
         ]

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from steadystep.training.errors import Refusal
 from steadystep.training.group import Group
+
+_ADVICE = "Register a constant or a cache with persistent=False, and pass anything else in `state`."
 
 
 class Buffers:
@@ -17,12 +20,23 @@ class Buffers:
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
+        for module, name in self.slots:
+            if not _is_writable(getattr(module, name)):
+                raise Refusal(f"{_title(module, name)} is sparse or expanded, so it cannot be restored. {_ADVICE}")
+        self._shapes = [getattr(module, name).shape for module, name in self.slots]
         self.before: list[torch.Tensor] = []
         self._shared: torch.Tensor | None = None
 
     @property
     def now(self) -> list[torch.Tensor]:
-        return [getattr(module, name) for module, name in self.slots]
+        buffers = [getattr(module, name) for module, name in self.slots]
+        for slot, buffer, shape in zip(self.slots, buffers, self._shapes, strict=True):
+            if buffer.shape != shape:
+                raise Refusal(
+                    f"{_title(*slot)} went from shape {tuple(shape)} to {tuple(buffer.shape)}, "
+                    f"so it would not fit a worker that joins or resumes. {_ADVICE}"
+                )
+        return buffers
 
     def remember(self) -> None:
         self.before = [buffer.detach().clone() for buffer in self.now]
@@ -42,6 +56,16 @@ class Buffers:
             buffers = self.now
             parts = self._shared.split([buffer.nbytes for buffer in buffers])
             _copy(buffers, [part.clone().view(b.dtype).view(b.shape) for part, b in zip(parts, buffers, strict=True)])
+
+
+def _is_writable(buffer: torch.Tensor) -> bool:
+    return buffer.layout == torch.strided and all(
+        stride or size < 2 for size, stride in zip(buffer.shape, buffer.stride(), strict=True)
+    )
+
+
+def _title(module: nn.Module, name: str) -> str:
+    return f"The buffer {name!r} of {type(module).__name__}"
 
 
 def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

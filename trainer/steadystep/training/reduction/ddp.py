@@ -33,6 +33,7 @@ class DdpReduction:
         self._buckets_sent = 0
         self._complete = False
         self._has_made_a_step = False
+        self._overlaps: bool | None = None  # the reduction with the backward pass; the first pass decides
 
     def begin(self, group: Group, plan: BatchPlan) -> None:
         self._group = group
@@ -46,20 +47,19 @@ class DdpReduction:
             self._wrap()
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        if last and self._ddp:
-            self._ddp(loss).backward()
-            self._complete = True
+        if self._overlaps is None and loss.requires_grad:
+            self._overlaps = not _has_inner_backward(loss)
+        if last and self._ddp and self._overlaps:
+            self._reduce_during(self._ddp, loss)
         elif loss.requires_grad:
             torch.autograd.backward(loss)  # outside DDP's forward, gradients only accumulate
             separate_gradients(self._parameters)
 
     def finish(self) -> list[bool]:
         if not self._complete:
-            # No sample, or out of memory: the peers still expect this worker's remaining buckets.
+            # No sample, no overlap, or out of memory: the peers still expect this worker's remaining buckets.
             self._group.wait()
-            if self._ddp is None:
-                self._wrap()
-            self.backward(torch.zeros(()), last=True)
+            self._reduce_during(self._ddp or self._wrap(), torch.zeros(()))
         self._buffers.start_sharing(self._group, source=0)
         self._group.wait()
         return [parameter.grad is not None for parameter in self._parameters]
@@ -78,7 +78,11 @@ class DdpReduction:
             self._ddp._remove_autograd_hooks()
         self._ddp, self._sums = None, {}
 
-    def _wrap(self) -> None:
+    def _reduce_during(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
+        ddp(loss).backward()
+        self._complete = True
+
+    def _wrap(self) -> DistributedDataParallel:
         self._ddp = DistributedDataParallel(
             self._gate,
             process_group=self._solo,
@@ -88,6 +92,7 @@ class DdpReduction:
             gradient_as_bucket_view=True,
         )
         self._ddp.register_comm_hook(self, _hand_over)
+        return self._ddp
 
     def send(self, bucket: dist.GradBucket) -> None:
         if bucket.index() == self._buckets_sent:
@@ -101,6 +106,18 @@ def _hand_over(reduction: DdpReduction, bucket: dist.GradBucket) -> torch.future
     reduction.send(bucket)
     # Gradients are views of the bucket, so the sum lands in them whenever it arrives.
     return _done(bucket.buffer())
+
+
+def _has_inner_backward(loss: torch.Tensor) -> bool:
+    """Reentrant activation checkpointing hides parameters from DDP, which would send their buckets too soon."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
 
 
 class _Gate(nn.Module):
