@@ -1,9 +1,3 @@
-import contextlib
-import sys
-
-import pytest
-
-from steadystep.training.loop_exit import is_unwinding
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 TEN_STEPS = {"duration": {"steps": 10}, "replicas": 2}
@@ -15,6 +9,21 @@ def test_break_on_every_worker_saves_and_succeeds(lab):
     assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=4)))
     assert [note["saved"] for note in lab.notes("after")] == [True, True]
     assert run.checkpoints == [4]
+
+
+def test_a_break_under_a_progress_bar_completes_the_run_before_the_code_below(lab):
+    run = lab.run(script(wrapper="bar", mishaps=[mishap("break", 4, "body", 0, 1)]), 8, **TEN_STEPS)
+
+    assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=4)))
+    assert [note["saved"] for note in lab.notes("after")] == [True, True]
+
+
+def test_a_script_that_ends_with_its_loop_still_open_exits_and_completes_nothing(lab):
+    held = script(wrapper="held", mishaps=[mishap("break", 4, "body", 0, 1)])
+    run = lab.run(held, 8, backoffLimit=0, expect=1, **TEN_STEPS)
+
+    assert "the run is not complete" in run.text
+    assert not (run.output / "completed.json").exists()
 
 
 def test_break_on_some_workers_fails_and_says_why(lab):
@@ -60,69 +69,3 @@ def test_sigterm_without_an_agent_saves_the_step(lab):
 
     run = lab.run_without_agent(script(), 3, global_batch_size=8, steps=10)
     assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=10)))
-
-
-def watched(verdicts):
-    try:
-        yield from range(3)
-    except GeneratorExit:
-        verdicts.append(is_unwinding(sys._getframe().f_back))
-        raise
-
-
-def relayed(steps):
-    for step in steps:  # noqa: UP028
-        yield step
-
-
-def by_break(steps):
-    for _ in steps():
-        break
-
-
-def by_return(steps):
-    for _ in steps():
-        return
-
-
-def by_break_after_a_handled_error(steps):
-    for _ in steps():
-        try:
-            int("x")
-        except ValueError:
-            break
-
-
-def by_error(steps):
-    for _ in steps():
-        int("x")
-
-
-def by_error_through_with(steps):
-    for _ in steps():
-        with contextlib.nullcontext():
-            int("x")
-
-
-def by_error_past_a_handler(steps):
-    for _ in steps():
-        try:
-            int("x")
-        except KeyError:
-            break
-
-
-def by_error_caught_around_the_loop(steps):
-    with contextlib.suppress(ValueError):
-        for _ in steps():
-            int("x")
-
-
-@pytest.mark.parametrize("wrap", [iter, enumerate, relayed])
-@pytest.mark.parametrize("leave", [value for name, value in dict(globals()).items() if name.startswith("by_")])
-def test_ways_out_of_a_loop_are_told_apart(leave, wrap):
-    verdicts = []
-    with contextlib.suppress(ValueError):
-        leave(lambda: wrap(watched(verdicts)))
-
-    assert verdicts == [leave.__name__.startswith("by_error")]

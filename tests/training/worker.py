@@ -13,6 +13,7 @@ from pathlib import Path
 import problems
 import psutil
 import torch
+from tqdm import tqdm
 
 import steadystep
 from steadystep.training import stepping
@@ -137,7 +138,9 @@ run = steadystep.Run(
     state=problem.state,
     **script.get("run", {}),
 )
-for step in run.train(loss_fn):
+wrappers = {None: lambda steps: steps, "bar": tqdm, "held": lambda steps: map(lambda step: step, steps)}  # noqa: C417
+steps = wrappers[script.get("wrapper")](run.train(loss_fn))
+for step in steps:
     current_step = step.number
     problem.after_step(step.number)
     children = [child.pid for child in psutil.Process().children()] if script.get("watch") else None

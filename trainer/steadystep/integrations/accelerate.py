@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from steadystep.integrations.session import Session
 from steadystep.training.errors import Refusal
 from steadystep.training.loading import Collate
 from steadystep.training.loop_exit import conclude_after_break
+from steadystep.training.steps import Steps
 from steadystep.training.updating import SchedulerFactory
 
 __all__ = ["Run"]
@@ -83,6 +84,15 @@ class Run:
 
     def batches(self) -> Iterator[Any]:
         """This process's micro-batches, on its device, from where the run stands to the end of its last epoch."""
+        return Steps(self._batches(), self._session.refusals_reported)
+
+    def backward(self, loss: torch.Tensor | tuple[torch.Tensor, Any]) -> None:
+        """In place of `accelerator.backward`. Takes the mean over the batch's samples, or (summed loss, count)."""
+        weighed = self._session.weigh(loss, "The loss that is given to backward")
+        self._accelerator.backward(weighed * self._accelerator.gradient_accumulation_steps)  # it divides by that
+        self._session.end_pass()
+
+    def _batches(self) -> Generator[Any, None, None]:
         session = self._session
         while not session.finished:
             for batch in session.rest_of_epoch():
@@ -92,12 +102,6 @@ class Run:
                 except GeneratorExit:
                     conclude_after_break(sys._getframe().f_back, session.conclude)
                     raise
-
-    def backward(self, loss: torch.Tensor | tuple[torch.Tensor, Any]) -> None:
-        """In place of `accelerator.backward`. Takes the mean over the batch's samples, or (summed loss, count)."""
-        weighed = self._session.weigh(loss, "The loss that is given to backward")
-        self._accelerator.backward(weighed * self._accelerator.gradient_accumulation_steps)  # it divides by that
-        self._session.end_pass()
 
 
 def place_of(accelerator: Accelerator) -> Place:

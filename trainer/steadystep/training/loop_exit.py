@@ -15,9 +15,9 @@ from types import FrameType, TracebackType
 _RAISING = {dis.opmap["RERAISE"], dis.opmap["RAISE_VARARGS"]}
 
 
-def conclude_after_break(loop_frame: FrameType | None, conclude: Callable[[], None]) -> None:
+def conclude_after_break(closer: FrameType | None, conclude: Callable[[], None]) -> None:
     """For a generator that is being closed. If concluding fails, or the worker has to leave, the process ends here."""
-    if is_unwinding(loop_frame):
+    if is_unwinding(closer):
         return
     # Python ignores what a generator raises while it is closed, and the script would go on as if all were well.
     try:
@@ -34,12 +34,17 @@ def conclude_after_break(loop_frame: FrameType | None, conclude: Callable[[], No
     os._exit(code)
 
 
-def is_unwinding(frame: FrameType | None) -> bool:
-    """Whether an exception is on its way through the frame that closes the generator, or has ended the program."""
+def loop_frame(frame: FrameType | None) -> FrameType | None:
+    """The script's own, outside any generators that pass the steps on, such as tqdm's."""
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back  # a wrapper such as tqdm, which is being closed itself
-    if frame is None:
-        return hasattr(sys, "last_value")
+        frame = frame.f_back
+    return frame
+
+
+def is_unwinding(closer: FrameType | None) -> bool:
+    """Whether an exception is on its way through the frame that closes the generator, or the program has ended."""
+    if (frame := loop_frame(closer)) is None:
+        return True
     if frame.f_code.co_code[frame.f_lasti] in _RAISING:
         return True
     # Python makes the traceback entry of the failing instruction before it drops the loop's iterator.

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ from steadystep.training.recipe import Recipe
 from steadystep.training.refusals import check_model, check_optimizer, dataset_length
 from steadystep.training.state import TrainingState
 from steadystep.training.stepping import LossFunction
+from steadystep.training.steps import Steps
 from steadystep.training.storage.resuming import check_folder
 from steadystep.training.updating import SchedulerFactory, Updater, build_scheduler
 
@@ -128,15 +129,7 @@ class Run:
 
         `loss_fn(model, batch)` returns the mean loss over the batch's samples, or (summed loss, count).
         """
-        with self._refusals_reported(), self._started(loss_fn) as loop:
-            for record in loop.steps():
-                try:
-                    yield Step(
-                        record.step, math.nan if record.loss is None else record.loss, record.lr, record.world_size
-                    )
-                except GeneratorExit:
-                    conclude_after_break(sys._getframe().f_back, lambda: self._conclude(loop))
-                    raise
+        return Steps(self._train(loss_fn), self._refusals_reported)
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
         """Average `metric_fn(model, batch)`, a dict of means or (sum, count) pairs, over a dataset.
@@ -149,6 +142,17 @@ class Run:
             experiment = self._recipe.options.experiment
             limit = experiment.max_micro_batch_size or experiment.global_batch_size
             return evaluate(self._recipe, dataset, metric_fn, limit, None)
+
+    def _train(self, loss_fn: LossFunction) -> Generator[Step, None, None]:
+        with self._refusals_reported(), self._started(loss_fn) as loop:
+            for record in loop.steps():
+                try:
+                    yield Step(
+                        record.step, math.nan if record.loss is None else record.loss, record.lr, record.world_size
+                    )
+                except GeneratorExit:
+                    conclude_after_break(sys._getframe().f_back, lambda: self._conclude(loop))
+                    raise
 
     @contextlib.contextmanager
     def _started(self, loss_fn: LossFunction) -> Iterator[Loop]:
