@@ -1,6 +1,8 @@
+import pytest
+
 from steadystep.contract.messages import Exit, Report
 from steadystep_operator.coordination.failures import Failures
-from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable
+from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
 from steadystep_operator.coordination.roster import PATIENCE_SECONDS, Member, Roster, Target
 
 RAISED, KILLED = Exit(code=1, message="first"), Exit(code=-9)
@@ -23,6 +25,25 @@ def test_success_needs_the_main_process_to_finish_and_exit_0():
     assert not has_succeeded(members(a=main, b=seated("finished")))
     assert not has_succeeded(members(a=seated("finished", is_main=True, exit=RAISED), b=done))
     assert not has_succeeded(members(a=seated("left", is_main=True, exit=Exit(code=0))))
+
+
+@pytest.mark.parametrize("late", [seated(), None], ids=["a moment behind", "not heard since a restart"])
+@pytest.mark.parametrize("is_main", [True, False])
+def test_a_member_that_is_heard_to_finish_after_its_peer_has_exited_is_waited_for(late, is_main):
+    done = seated("finished", is_main=is_main, exit=Exit(code=0))
+    group = {"a": Member("a", done, has_seat=True), "b": Member("b", late, has_seat=True)}
+
+    assert (training_finished(group), has_succeeded(group)) == (True, False)
+    assert next_roster(PAIR, group, Target(2, 1)) is None
+
+
+def test_success_waits_neither_for_a_joiner_nor_for_a_group_that_cannot_finish():
+    main = Member("a", seated("finished", is_main=True, exit=Exit(code=0)), has_seat=True)
+    silent = Member("c", seated(), lost=True, has_seat=True)
+
+    assert has_succeeded({"a": main, "b": Member("b")})
+    assert has_succeeded({"a": main, "b": Member("b", seated("broken"), has_seat=True)})
+    assert has_succeeded({"a": main, "b": Member("b", seated(), has_seat=True), "c": silent})
 
 
 def test_a_joiner_is_removed_when_training_ends_without_it():

@@ -21,13 +21,31 @@ def test_success_keeps_the_ended_pods_and_removes_one_that_never_joined(scene):
     agents = scene.train(2)
     scene.scale(3)
     scene.pods(3)
-    agents[1].say(phase="finished")
-    scene.pods(2)  # the operator has heard, so the main worker's exit cannot overtake this
     for agent in agents:
         agent.say(phase="finished", exit=Exit(code=0))
     scene.server.kubectl("wait", "-n", scene.namespace, "tj/lm", "--for=condition=Succeeded", "--timeout=60s")
     assert [name_of(pod) for pod in scene.pods(2)] == [agent.name for agent in agents]
     assert scene.event("Succeeded")["type"] == "Normal"
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["a moment behind", "not heard since a restart"])
+@pytest.mark.parametrize("first", [0, 1], ids=["main", "peer"])
+def test_a_worker_that_is_heard_to_finish_after_the_other_has_exited_is_left_to_end(scene, first, restart):
+    scene.add_node("a", gpus=2)
+    scene.apply(replicas=2)
+    late = scene.train(2)[1 - first]
+    pods = scene.pods(2)
+    with late.held_back():
+        if restart:
+            scene.operator.kill()
+        scene.end(pods[first], 0, message=DONE.model_copy(update={"is_main": first == 0}).model_dump_json())
+        if restart:
+            scene.operator.start()
+        eventually(lambda: scene.status()["internal"]["ended"], "the operator to see the exit")
+        assert scene.status()["phase"] == "Running"
+        late.say(phase="finished", exit=Exit(code=0))
+    assert scene.status(phase="Succeeded")["internal"]["nextSerial"] == 2
+    assert uids(scene.pods(2)) == uids(pods)
 
 
 def test_the_termination_message_is_evidence_and_a_sidecar_holds_nothing_up(scene):

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+from collections.abc import Iterator
 
 from steadystep.contract.env import AGENT_PORT
 from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Progress, Report, Resize, decode, encode
@@ -40,6 +41,12 @@ class ScriptedAgent:
         """As a main worker that came with no state, and has taken up this step. `changes` are in the same report."""
         before_any_step = progress(step).model_copy(update={"learning_rate": None, "loss": None})
         self.say(**{"progress": before_any_step, "resumed_from": step, **changes})
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Meanwhile it sends no heartbeat and greets no new connection. Only the caller can make it speak."""
+        with self._lock:
+            yield
 
     def send(self, data: bytes) -> None:
         with self._lock, contextlib.suppress(OSError):

@@ -67,20 +67,27 @@ class Coordinator:
             self._links.popitem()[1].close()
 
     def _member(self, replica: Replica, roster: Roster) -> Member:
-        link = self._links.get(replica.name)
+        link, has_seat = self._links.get(replica.name), replica.name in roster.members
         if replica.ended:
             if link:
                 link.close()
             heard = link.report if link else None
             report = heard if heard and heard.exit else replica.last_report or heard
-            return Member(replica.name, report, replica.wanted, lost=True)
+            return Member(replica.name, report, replica.wanted, lost=True, has_seat=has_seat)
         if link is None and replica.endpoint:
-            link = AgentLink(replica.endpoint, self._on_change, expected=replica.name in roster.members)
+            link = AgentLink(replica.endpoint, self._on_change, expected=has_seat)
             self._links[replica.name] = link
         if link is None:
-            return Member(replica.name, wanted=replica.wanted, lost=replica.name in roster.members)
+            return Member(replica.name, wanted=replica.wanted, lost=has_seat, has_seat=has_seat)
         return Member(
-            replica.name, link.report, replica.wanted, link.silent, link.ready_seconds, replica.domain, link.protocol
+            replica.name,
+            link.report,
+            replica.wanted,
+            link.silent,
+            link.ready_seconds,
+            replica.domain,
+            link.protocol,
+            has_seat,
         )
 
     def _seat(self, name: str) -> Seat | None:

@@ -57,21 +57,32 @@ def removable(roster: Roster, members: Members, keep: int) -> set[str]:
 
 def training_finished(members: Members) -> bool:
     """Whether the last step is saved, and some member is still to say how the script ended."""
-    return has_succeeded(members) or any(m.running and m.in_phase("finished") for m in members.values())
+    return has_succeeded(members) or _is_concluding(members)
 
 
 def has_succeeded(members: Members) -> bool:
     """The main process exited 0 after training, and no other is still running the code below the loop."""
-    finished = [member for member in members.values() if member.in_phase("finished")]
-    reports = [member.report for member in finished if member.report]
+    reports = [member.report for member in members.values() if member.report and member.in_phase("finished")]
     main_is_done = any(report.is_main and report.exit and report.exit.code == 0 for report in reports)
-    return main_is_done and not any(member.running for member in finished)
+    return main_is_done and not _is_concluding(members)
 
 
 def is_settled(roster: Roster, members: Members) -> bool:
     """Whether everyone on the roster trains in its generation."""
     present = [member for member in _seated(roster, members) if member.active]
     return bool(present) and len(present) == len(roster.members) and _is_formed(roster, present)
+
+
+def _is_concluding(members: Members) -> bool:
+    """Whether some member runs the code below the loop, even if it has not been heard to say so."""
+    if any(member.running and member.in_phase("finished") for member in members.values()):
+        return True
+    # A group finishes together, but one member's exit can overtake another's news, as after a coordinator's restart.
+    group = [member for member in members.values() if member.has_seat]
+    behind = [member for member in group if not member.in_phase("finished")]
+    if len(behind) == len(group) or not all(member.running for member in behind):
+        return False  # after a loss, the others may still be waiting for the lost one
+    return any(member.report is None or member.in_phase("training", "holding") for member in behind)
 
 
 def _start(roster: Roster, members: Members, target: Target) -> Roster | None:

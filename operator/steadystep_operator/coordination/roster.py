@@ -41,6 +41,7 @@ class Member:
     ready_seconds: float = 0
     domain: tuple[str, ...] = ()  # where it is, widest first: such as zone, rack, host
     protocol: int = PROTOCOL_VERSION  # known even if its reports cannot be read
+    has_seat: bool = False  # on the roster that it was observed with
 
     @property
     def running(self) -> bool:
