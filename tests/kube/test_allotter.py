@@ -118,6 +118,20 @@ def test_nobody_is_preempted_for_room_that_a_deleted_job_is_about_to_free(cluste
     assert cluster.grant("modest", 1, held=("a",)).cause == "preemption"
 
 
+def test_nobody_is_preempted_for_room_that_a_job_was_freeing_when_it_finished(cluster):
+    cluster.node("a", 2)
+    cluster.pod("stays", "a")
+    owner = {"kind": "TrainingJob", "uid": "finished", "controller": True}
+    cluster.pod("ends", "a", ownerReferences=[owner], labels={"steadystep.dev/job": "old"})
+    cluster.ask("finished", 0, releasing=("a",))
+    cluster.ask("urgent", 1, priority=1)
+    assert cluster.grant("modest", 1, held=("a",)).releases == ()
+    cluster.allotter.withdraw("finished")  # its agent has reported the exit, and the kubelet has not yet
+    assert cluster.grant("modest", 1, held=("a",)).releases == ()
+    cluster.now += 120  # the kubelet may never do so
+    assert cluster.grant("modest", 1, held=("a",)).cause == "preemption"
+
+
 @pytest.mark.parametrize("watched", [True, False])
 def test_a_node_that_has_flickered_is_grown_onto_only_after_a_while(cluster, watched):
     cluster.node("a", 4)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 MOVE_SECONDS = 30  # between moves that pull a job together, in the whole cluster
 MAX_PLACEHOLDERS = 64  # of one job at a time
 _RETRY_SECONDS = 5
+_PARTING_SECONDS = 15  # for the pods of a job that is over to end, or to be deleted
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Allotter:
         # By job: the node of each pod that its demand counts and the cache may lack, not yet or no longer.
         self._expected: dict[str, dict[str, str]] = {}
         self._allotments: dict[str, Allotment] = {}  # each is the answer to the job's present demand
+        self._parting: dict[str, float] = {}  # jobs that withdrew while they were freeing room: until when it counts
         self._departures: deque[Departure] = deque()
         self._changed = asyncio.Event()
         self._valid_until = math.inf
@@ -79,8 +81,11 @@ class Allotter:
     def withdraw(self, key: str) -> None:
         self._expected.pop(key, None)
         self._allotments.pop(key, None)
-        if self._demands.pop(key, None):
+        if demand := self._demands.pop(key, None):
             self._changed.set()
+            if demand.request.releasing:
+                # A job succeeds on its agents' word, a moment before the kubelets say that its pods have ended.
+                self._parting[key] = self._clock() + _PARTING_SECONDS
 
     def expect(self, key: str, nodes: Mapping[str, str]) -> None:
         """Hold room for pods, by name, until the job's next demand. Other jobs are served while they are created."""
@@ -118,6 +123,7 @@ class Allotter:
         self._changed.clear()
         self._valid_until = math.inf
         self._forget_departures(now)
+        self._parting = {key: until for key, until in self._parting.items() if until > now}
         has_movable = any(demand.request.movable for demand in self._demands.values())
         may_move = has_movable and now >= self._next_move
         if has_movable and not may_move:
@@ -164,7 +170,9 @@ class Allotter:
 
     def _leavers_of_no_job(self, budget: Budget, now: float) -> Iterator[Request]:
         """The last pods of deleted and finished jobs. Nobody is preempted for room that they are about to free."""
-        for uid, pod in self._cache.terminating.items():
+        pods = self._cache.pods.items() if self._parting else ()
+        parting = {uid: pod for uid, pod in pods if pod.job_uid in self._parting}
+        for uid, pod in (self._cache.terminating | parting).items():
             worker = pod.worker
             if worker and worker.job_uid not in self._demands and worker.will_free(now) and pod.usage and pod.footprint:
                 charges = budget.charges(pod.namespace, pod.footprint)
@@ -195,6 +203,7 @@ class Allotter:
             yield self._departures[0].time + LAG_SECONDS
         if moment := self._room.next_change:
             yield moment
+        yield from self._parting.values()
         yield from (pod.deadline for pod in self._cache.terminating.values() if pod.deadline and pod.deadline > now)
 
     def _forget_departures(self, now: float) -> None:
