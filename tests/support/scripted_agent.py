@@ -87,7 +87,9 @@ class ScriptedAgent:
         if self.report.exit or not (seated or self.report.holds_state):
             return
         if generation.halt or not seated:
-            self.say(phase="left", holds_state=False, exit=Exit(code=0))
+            # A worker joins the generation that halts it. One that left from an earlier one would look like a fault.
+            number = generation.number if seated else self.report.generation
+            self.say(phase="left", generation=number, holds_state=False, exit=Exit(code=0))
             return
         resizes = self.report.resizes
         if before and self.report.holds_state:
