@@ -88,7 +88,7 @@ def test_watches_that_expire_or_fail_start_again(bare_scene, start_operator, pro
         proxy.end_watches(code)
         scene.apply(f"after-{code}")
         scene.train(1, f"after-{code}")
-    assert proxy.open_watches == WATCHES
+    eventually(lambda: proxy.open_watches == WATCHES, "every watch")
     assert operator.terminate() == 0
 
 

@@ -260,7 +260,8 @@ def test_the_pods_of_dead_nodes_are_not_waited_for_and_their_replacements_go_els
     scene.server.request("DELETE", f"{scene.core}/pods/{name_of(terminating)}")
 
     def replaced():
-        return not dead & {scene.node_of(pod) for pod in scene.pods(3)}
+        # One that is sent to a dead node may be removed before it is bound, so none is waited for.
+        return all(pod["spec"].get("nodeName") not in (None, *dead) for pod in scene.pods(3))
 
     eventually(replaced, "replacements on other nodes")
     assert scene.train(3)[0] is survivor

@@ -37,8 +37,8 @@ def test_the_figures_reach_status_and_metrics_and_inform_plan(scene, tmp_path):
     scene.add_node("a", 2)
     scene.apply(replicas=2, batch={"globalSize": 100, "adaptive": {"maxGlobalSize": 400}})
     main, _ = scene.train(2)
-    report(main, SCALES_WELL, noise_scale=250.0, seconds_left=50000, global_batch_size=200)
     main.say(drift="the scheduler advances 4 times a step")
+    report(main, SCALES_WELL, noise_scale=250.0, seconds_left=50000, global_batch_size=200)
 
     status = scene.status(noiseScale=250, secondsLeft=50000, globalBatchSize=200)
     (drift,) = (one for one in status["conditions"] if one["type"] == "ScheduleDrift")

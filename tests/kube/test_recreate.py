@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.apiserver import eventually
 from support.documents import template
 from support.operator_rig import name_of, variables_of
 
@@ -68,6 +69,7 @@ def test_only_sizes_that_divide_the_batch_are_granted_and_status_says_so(scene):
 def test_it_succeeds_when_every_pod_has_exited_with_0(scene):
     first, second = started(scene, 2)
     scene.end(first, 0)
+    eventually(lambda: scene.status()["internal"]["ended"], "the operator to see the exit")
     scene.scale(4)
     assert scene.status(failures=0)["phase"] != "Succeeded"
     assert len(scene.pods(2)) == 2

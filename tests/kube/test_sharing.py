@@ -63,7 +63,7 @@ def test_an_urgent_job_shrinks_another_which_grows_back(scene):
     waited = scene.operator.metrics(namespace=scene.namespace, trainingjob="hurry")
     assert waited["steadystep_job_waiting_seconds_total"] > 0
 
-    scene.server.request("DELETE", f"{scene.jobs}/hurry")
+    scene.delete("hurry")
     for pod in scene.pods(2, "hurry"):
         scene.vanish(pod)
     scene.train(4)
@@ -112,7 +112,7 @@ def test_a_job_is_paused_only_by_a_class_that_preempts_and_comes_back(scene):
     scene.clear_leavers(2)
     (pod,) = scene.pods(1, "usual")
 
-    scene.server.request("DELETE", f"{scene.jobs}/usual")
+    scene.delete("usual")
     scene.vanish(pod)
     scene.train(2)
     scene.status(reason=None, failures=0)

@@ -17,7 +17,7 @@ def test_of_two_jobs_that_do_not_both_fit_one_holds_nothing(scene):
     assert condition(status, "Allocated") == ("False", "InsufficientCapacity")
     assert scene.pods(0, "second") == []
 
-    scene.server.request("DELETE", f"{scene.jobs}/first")
+    scene.delete("first")
     for pod in pods:
         scene.vanish(pod)
     scene.train(3, "second")
@@ -56,6 +56,7 @@ def test_a_pod_that_the_scheduler_turns_down_goes_elsewhere(scene):
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
     scene.apply(replicas=2, template=template({"affinity": affinity}))
     assert "anti-affinity" in scene.status(reason="Unschedulable")["message"]
+    eventually(lambda: any("nodeName" in pod["spec"] for pod in scene.pods(2)), "the other pod to be bound")
     scene.turn_down_long_ago(next(pod for pod in scene.pods(2) if "nodeName" not in pod["spec"]))
     scene.status(reason=None)
     eventually(lambda: all("nodeName" in pod["spec"] for pod in scene.pods(2)), "both pods to be bound")

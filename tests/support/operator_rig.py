@@ -90,28 +90,34 @@ class Scene:
         self.core = f"/api/v1/namespaces/{self.namespace}"
         self.jobs = f"{JOBS}/namespaces/{self.namespace}/trainingjobs"
         self.agents: dict[str, ScriptedAgent] = {}
+        self._gpus = 0  # on the nodes that take pods, less the strangers'
+        self._has_jobs = False
 
     def close(self) -> None:
         self.server.request("DELETE", self.jobs)
         # Or it could make a pod that outlives this test, on a node of the next.
         eventually(lambda: self.namespace not in (self.operator.get("/metrics") or ""), "the operator to let go")
+        self._await_gpus("wanted", 0)  # a job's demand stands until the pass that is under way has ended
         self.server.request("DELETE", "/api/v1/nodes")
         self.server.request("DELETE", f"{self.core}/resourcequotas")
         self.server.request("DELETE", f"{_PRIORITY_CLASSES}?labelSelector=made-by=test")
         self.server.request("DELETE", f"{self.core}/pods?gracePeriodSeconds=0")
         for agent in self.agents.values():
             agent.close()
+        self._await_gpus("free", 0)
 
     def add_node(self, name: str, gpus: int, labels: Json | None = None, **spec: Any) -> None:
         room = {"cpu": "16", "memory": "64Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
         metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
         self.server.request("POST", "/api/v1/nodes", {"metadata": metadata, "spec": spec, "status": status})
+        self._gpus += 0 if spec.get("unschedulable") else gpus
 
     def add_stranger(self, name: str, node: str, gpus: int) -> Json:
         """A pod that is no job's."""
         container = {"name": "notebook", "image": "notebook", "resources": {"limits": {"nvidia.com/gpu": gpus}}}
         pod = {"metadata": {"name": name}, "spec": {"nodeName": node, "containers": [container]}}
+        self._gpus -= gpus
         return self.server.request("POST", f"{self.core}/pods", pod)
 
     def add_claim(self, name: str = "runs", *, bound: bool = True) -> None:
@@ -129,7 +135,16 @@ class Scene:
             self.server.request("PATCH", f"{claims}/{name}/status", {"status": {"phase": "Bound"}})
 
     def apply(self, name: str = "lm", **spec: Any) -> Json:
+        if not self._has_jobs:
+            # Each kind has its own watch, so the first job could overtake the nodes and pods that were set up for it.
+            self._await_gpus("free", self._gpus)
+            self._has_jobs = True
         return self.server.request("POST", self.jobs, job_document(name, **spec))
+
+    def delete(self, name: str) -> None:
+        """Waits until the operator knows, or it might replace a pod that goes next. Nothing here collects garbage."""
+        self.server.request("DELETE", f"{self.jobs}/{name}")
+        eventually(lambda: not self.operator.metrics(namespace=self.namespace, trainingjob=name), "the job to be gone")
 
     def edit(self, name: str = "lm", **spec: Any) -> None:
         self.server.request("PATCH", f"{self.jobs}/{name}", {"spec": spec})
@@ -231,6 +246,11 @@ class Scene:
     def vanish(self, pod: Json) -> None:
         with contextlib.suppress(Refused):
             self.server.request("DELETE", f"{self.core}/pods/{name_of(pod)}?gracePeriodSeconds=0")
+
+    def _await_gpus(self, kind: str, count: int) -> None:
+        """Returns at once if the operator is not running, or does not lead."""
+        gauge = f"steadystep_cluster_gpus_{kind}"
+        eventually(lambda: self.operator.metrics().get(gauge, count) == count, f"{gauge} to be {count}")
 
     def _log_tail(self) -> str:
         return self.operator.log.read_text()[-3000:]
