@@ -71,6 +71,10 @@ def classifier():
         def on_step_end(self, args, state, control, model, **_):
             note("steps", bias=model.bias.tolist())
 
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                note("logged", loss=logs["loss"])
+
         def on_evaluate(self, args, state, control, **_):
             note("evaluated", step=state.global_step)
 
@@ -86,12 +90,13 @@ def classifier():
         metric_for_best_model="loss",
         greater_is_better=True,  # so that the first epoch stays the best
         dataloader_num_workers=1,
+        logging_steps=4,
     )
     callbacks = [Steps(), transformers.EarlyStoppingCallback(2)]
     trainer = Trainer(Model(3, 2), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
     assert set(next(iter(trainer.get_train_dataloader()))) == {"point", "labels"}
-    trainer.train()
-    note("best", bias=trainer.model.bias.tolist())
+    outcome = trainer.train()
+    note("best", bias=trainer.model.bias.tolist(), loss=outcome.training_loss)
     refusal_of(trainer.train)
 
 
@@ -141,7 +146,26 @@ def lightning_with_its_defaults():
     note("best", path=best.best_model_path, batches=len(data.train_dataloader()))
 
 
+def lightning_with_an_average():
+    import lightning
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
+    from steadystep.integrations.lightning import Trainer
+
+    class Watcher(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            note("biases", step=trainer.global_step, bias=module.layer.bias.item())
+
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            pass
+
+    module, callbacks = lightning_module(), [Watcher(), EMAWeightAveraging(decay=0.9)]
+    Trainer(default_root_dir=notes, max_epochs=99, callbacks=callbacks).fit(module, DataLoader(points, 2))
+    note("average", bias=module.layer.bias.item())
+
+
 def lightning_outside_a_job():
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
     from lightning.pytorch.plugins import MixedPrecision
 
     from steadystep.integrations.lightning import Trainer
@@ -157,6 +181,7 @@ def lightning_outside_a_job():
     refusal_of(lambda: fit(DataLoader(points, 4, sampler=SubsetRandomSampler(range(12)))))
     refusal_of(lambda: fit(DataLoader(points, None)))
     refusal_of(lambda: fit(DataLoader(points, 4), limit_train_batches=1))
+    refusal_of(lambda: fit(DataLoader(points, 4), callbacks=GradientAccumulationScheduler({0: 2})))
     fit(DataLoader(points, 4), plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0)))
 
 

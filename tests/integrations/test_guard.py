@@ -12,6 +12,8 @@ SOUND = StepFacts(
     planned_rate=0.1,
     updates=1,
     scheduler_steps=1,
+    scheduler_length=100,
+    total_steps=100,
     has_unknown_scheduler=False,
     skipped=False,
     world_size=4,
@@ -37,6 +39,7 @@ def test_a_step_on_plan_passes(changes):
         ({"rate": 0.05, "scheduler_steps": 4}, "advances 4 times a step, once for each process"),
         ({"planned_rate": None, "scheduler_steps": 3}, "advances 3 times a step, once for each accumulation pass"),
         ({"planned_rate": None, "scheduler_steps": 12}, "once for each pass of each process"),
+        ({"planned_rate": None, "scheduler_length": 300}, "built for the run's 300 passes, not its 100 steps"),
         ({"planned_rate": None, "has_unknown_scheduler": True}, "starts over at each resize"),
     ],
 )

@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -142,6 +143,9 @@ def test_a_classifier_stops_early_at_the_same_step_after_a_resume_at_an_epochs_e
     assert [note["step"] for note in stock.notes("evaluated")] == [0, 3, 6, 9]
     biases = [note["bias"] for note in stock.notes("steps")]
     assert (run.weights["bias"].tolist(), stock.notes("best")[0]["bias"]) == (biases[8], biases[2])
+    losses = run.column("loss")
+    assert [note["loss"] for note in stock.notes("logged")] == pytest.approx([mean(losses[:4]), mean(losses[4:8])])
+    assert stock.notes("best")[0]["loss"] == pytest.approx(mean(losses))
     assert "has already trained" in stock.notes("refusals")[0]["text"]
     assert "steadystep: warning" not in run.text
 
@@ -157,11 +161,24 @@ def test_lightning_schedules_validates_and_keeps_its_best_checkpoint_by_step_at_
     assert stock.notes("best") == [{"path": str(run.output / "lightning/epoch=0-step=3.ckpt"), "batches": 12}]
 
 
+def test_lightnings_average_of_the_weights_survives_a_resume_and_state_that_does_not_is_named(stock):
+    spec = {**RECREATE, "duration": {"steps": 10}}
+    stopped = stock.run({"name": "lightning_with_an_average", "stop_in": 7}, 4, expect=1, **spec)
+    stock.run({"name": "lightning_with_an_average"}, 4, replicas=2, **spec)
+
+    average, *later = (note["bias"] for note in stock.notes("biases"))
+    for bias in later:
+        average = 0.9 * average + 0.1 * bias
+    assert (len(later), stock.notes("average")[0]["bias"]) == (9, pytest.approx(average, abs=1e-6))
+    assert "does not call Watcher.on_load_checkpoint. Keep" in stopped.text
+
+
 def test_outside_a_job_lightning_keeps_to_its_arguments_or_says_why_not(stock, outside_a_job):
     run = outside_a_job(name="lightning_outside_a_job", overflow_in=2)
 
     assert [line.get("skipped") for line in run.log] == [None, "overflow", None, None, None, None]
-    for note, cause in zip(stock.notes("refusals"), ["SubsetRandomSampler", "batch_size", "limit_train"], strict=True):
+    causes = ["SubsetRandomSampler", "batch_size", "limit_train", "GradientAccumulationScheduler"]
+    for note, cause in zip(stock.notes("refusals"), causes, strict=True):
         assert cause in note["text"]
 
 

@@ -13,6 +13,8 @@ class StepFacts:
     planned_rate: float | None  # None if only the script's scheduler knows it
     updates: int  # of the optimizer
     scheduler_steps: int | None  # None without a scheduler that should advance with each step
+    scheduler_length: int | None  # in steps, if it tells
+    total_steps: int
     has_unknown_scheduler: bool
     skipped: bool
     world_size: int
@@ -47,6 +49,8 @@ def _scheduler_fault(step: StepFacts) -> str | None:
     if step.has_unknown_scheduler:
         return "the optimizer has a scheduler that Steadystep was not given, and that starts over at each resize"
     count = step.scheduler_steps
+    if count == 1 and step.passes > 1 and step.scheduler_length == step.total_steps * step.passes:
+        return f"the scheduler is built for the run's {step.scheduler_length} passes, not its {step.total_steps} steps"
     if count is None or count == 1 or step.skipped:
         return None
     reasons = {

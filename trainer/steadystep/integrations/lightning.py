@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
@@ -17,6 +17,7 @@ from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations.epochs import Epochs
 from steadystep.integrations.feed import Place
+from steadystep.integrations.lightning_state import averagers, kept_state, lost_state
 from steadystep.integrations.rates import Rates
 from steadystep.integrations.session import Session
 from steadystep.training.errors import Refusal
@@ -82,6 +83,8 @@ def _check(trainer: Trainer, model: pl.LightningModule, ckpt_path: Any) -> None:
         raise Refusal("A strategy that spawns or forks its processes is not supported: use ddp.")
     if not model.automatic_optimization:
         raise Refusal("Manual optimization is not supported: a step must be one update of one optimizer.")
+    if any(isinstance(one, GradientAccumulationScheduler) for one in trainer.callbacks):
+        raise Refusal("GradientAccumulationScheduler would change the job's global batch.")
     if not _is_whole_epoch(trainer.limit_train_batches) or trainer.reload_dataloaders_every_n_epochs:
         raise Refusal(
             "limit_train_batches, fast_dev_run, overfit_batches and reload_dataloaders_every_n_epochs "
@@ -166,10 +169,10 @@ class _Steps(pl.Callback):
         with session.refusals_reported():
             settings = session.options.experiment.learning_rate
             rates = Rates(trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others)
-        callbacks = {
-            one.state_key: one for one in trainer.callbacks if type(one).state_dict is not pl.Callback.state_dict
-        }
-        session.start(module, rates, getattr(trainer.precision_plugin, "scaler", None), callbacks)
+        session.start(module, rates, getattr(trainer.precision_plugin, "scaler", None), kept_state(trainer))
+        if lost := lost_state(trainer):
+            message = f"A resize or a resume does not call {' or '.join(lost)}. Keep that state in a state_dict."
+            session.warn("StateNotKept", message)
 
         done, loop = session.steps_done, trainer.fit_loop
         epochs, steps_in_epoch = divmod(done, session.timeline.steps_per_epoch)
@@ -189,6 +192,11 @@ class _Steps(pl.Callback):
     def on_validation_start(self, trainer: Any, module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
             self.session.end_step()  # so that the step is not lost if a peer is
+            self.session.note_swapped_weights(swapped=bool(averagers(trainer)))
+
+    def on_validation_end(self, trainer: Any, module: pl.LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.session.note_swapped_weights(swapped=False)
 
     def on_train_end(self, trainer: Any, module: pl.LightningModule) -> None:
         self.session.conclude()

@@ -10,6 +10,8 @@ from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
 from steadystep.training.updating import SchedulerFactory, build_scheduler, learning_rate, step_scheduler
 
+_LENGTHS = ("T_max", "total_steps", "total_iters")  # as torch's schedulers call it
+
 
 class Rates:
     def __init__(
@@ -45,6 +47,11 @@ class Rates:
     def scheduler_steps(self) -> int | None:
         """In this step, of the framework's scheduler."""
         return self._counted[0].last_epoch - self._position if self._counted else None
+
+    @property
+    def scheduler_length(self) -> int | None:
+        lengths = (getattr(one, name, None) for one in self._counted for name in _LENGTHS)
+        return next(filter(None, lengths), None)
 
     def begin(self, step: int) -> None:
         self.updates = 0

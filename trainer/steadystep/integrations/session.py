@@ -162,6 +162,16 @@ class Session:
             self._course.record(tally.as_record(step, self.timeline.span(step).epoch, self._rate, skipped), tally)
         self._tally, self._ended, self._made, self._begun = None, tally, [], 0
 
+    def note_swapped_weights(self, *, swapped: bool) -> None:
+        """While the model holds other weights than the run's, as for validation, a fault must not save them."""
+        with self._watchdog.steering(state_is_whole=not swapped):
+            pass
+
+    def warn(self, reason: str, message: str) -> None:
+        """Once for the job."""
+        if self._course.is_main and not self.steps_done:
+            self._reporter.warn(reason, message)
+
     def conclude(self) -> None:
         """Complete the run at the last step that was made. One that has only begun is dropped."""
         if not self.finished:
@@ -234,6 +244,8 @@ class Session:
             planned_rate=rates.planned,
             updates=rates.updates,
             scheduler_steps=rates.scheduler_steps,
+            scheduler_length=rates.scheduler_length,
+            total_steps=self.timeline.total_steps,
             has_unknown_scheduler=rates.has_unknown_scheduler,
             skipped=skipped,
             world_size=tally.world_size,

@@ -31,6 +31,7 @@ _HISTORY = (
     "num_input_tokens_seen",
     "total_flos",
 )
+_LOSSES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")  # what the logged means are made of
 
 
 class Trainer(transformers.Trainer):
@@ -54,10 +55,16 @@ class Trainer(transformers.Trainer):
         self.callback_handler.callbacks.insert(0, steps := _Steps(self))
         self._awaits_data = True
         try:
-            return super().train(None, *args, **kwargs)
+            outcome = super().train(None, *args, **kwargs)
         finally:
             self._awaits_data = False
             self.remove_callback(steps)
+        return outcome._replace(training_loss=outcome.metrics["train_loss"])
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self.is_in_train and "train_runtime" in logs:  # the Trainer would divide by the steps of this launch
+            logs["train_loss"] = self._total_loss_scalar / max(self.state.global_step, 1)
+        super().log(logs, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         """The job's batches for `train`. A script that asks, to count them or look at one, gets the stock loader."""
@@ -131,7 +138,7 @@ class _Steps(transformers.TrainerCallback):
         rates = Rates(optimizer, settings, session.timeline.total_steps, stepwise=[trainer.lr_scheduler])
         model = trainer.accelerator.unwrap_model(trainer.model)
         session.start(model, rates, trainer.accelerator.scaler, {"trainer": _History(trainer)})
-        state.global_step = trainer._globalstep_last_logged = trainer._initial_global_step = session.steps_done
+        state.global_step = trainer._initial_global_step = session.steps_done
         state.epoch = state.global_step / session.timeline.steps_per_epoch
         args.eval_on_start &= not session.steps_done  # or each resize would cost early stopping some patience
 
@@ -154,15 +161,22 @@ class _History:
     """What the Trainer and its callbacks remember, such as the patience left to early stopping."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._state = trainer.state
+        self._trainer, self._state = trainer, trainer.state
         self._callbacks = [one for one in trainer.callback_handler.callbacks if isinstance(one, ExportableState)]
 
     def state_dict(self) -> dict[str, Any]:
         history = {name: copy.copy(getattr(self._state, name)) for name in _HISTORY}
-        return {**history, "callbacks": [callback.state().get("attributes", {}) for callback in self._callbacks]}
+        return {
+            **history,
+            "losses": {name: copy.deepcopy(getattr(self._trainer, name)) for name in _LOSSES},
+            "callbacks": [callback.state().get("attributes", {}) for callback in self._callbacks],
+        }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         for name in _HISTORY:
             setattr(self._state, name, stored[name])
+        for name in _LOSSES:
+            setattr(self._trainer, name, stored["losses"][name])
+        self._trainer._tr_loss = self._trainer._tr_loss.to(self._trainer.args.device)
         for callback, attributes in zip(self._callbacks, stored["callbacks"], strict=True):
             vars(callback).update(attributes)
