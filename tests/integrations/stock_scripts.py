@@ -26,6 +26,12 @@ def stop_in(step):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def lose_a_worker_evaluating(step):
+    if step == script.get("lose_a_worker_evaluating") and os.environ["RANK"] == "1" and not (notes / "lost").exists():
+        (notes / "lost").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def refusal_of(action):
     try:
         action()
@@ -54,6 +60,26 @@ def accelerate_loop():
             model(next(iter(held_out)))
 
 
+def accelerate_with_a_loss_scale():
+    from accelerate import Accelerator
+
+    from steadystep.integrations.accelerate import Run
+
+    accelerator, model = Accelerator(cpu=True), nn.Linear(3, 1)
+    # What mixed_precision="fp16" sets up on a GPU.
+    accelerator.scaler = torch.amp.GradScaler("cpu", 1024.0, growth_interval=4)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    run = Run(accelerator, model, optimizer, points)
+    for batch in run.batches():
+        stop_in(run.step)
+        with accelerator.accumulate(model):
+            run.backward(model(batch).square().mean() * (torch.inf if run.step == 2 else 1))
+            optimizer.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            note("scales", scale=accelerator.scaler.get_scale())
+
+
 def classifier():
     import transformers
 
@@ -75,6 +101,9 @@ def classifier():
             if "loss" in logs:
                 note("logged", loss=logs["loss"])
 
+        def on_prediction_step(self, args, state, control, **_):
+            lose_a_worker_evaluating(state.global_step)
+
         def on_evaluate(self, args, state, control, **_):
             note("evaluated", step=state.global_step)
 
@@ -91,16 +120,18 @@ def classifier():
         greater_is_better=True,  # so that the first epoch stays the best
         dataloader_num_workers=1,
         logging_steps=4,
+        per_device_eval_batch_size=4,
     )
     callbacks = [Steps(), transformers.EarlyStoppingCallback(2)]
     trainer = Trainer(Model(3, 2), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
     assert set(next(iter(trainer.get_train_dataloader()))) == {"point", "labels"}
     outcome = trainer.train()
     note("best", bias=trainer.model.bias.tolist(), loss=outcome.training_loss)
-    refusal_of(trainer.train)
+    if script.get("train_again"):
+        refusal_of(trainer.train)
 
 
-def lightning_module():
+def lightning_module(by_epoch=False):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -114,6 +145,7 @@ def lightning_module():
             return self.layer(batch).square().mean() * (torch.inf if overflows else 1)
 
         def validation_step(self, batch):
+            lose_a_worker_evaluating(self.global_step)
             self.log("error", float(self.global_step), sync_dist=True)
             if not self.trainer.sanity_checking:
                 note("validated", step=self.global_step)
@@ -121,6 +153,10 @@ def lightning_module():
         def configure_optimizers(self):
             note("configured", epochs=self.trainer.max_epochs, steps=self.trainer.max_steps)
             optimizer = torch.optim.SGD(self.parameters(), 0.1, fused=True)
+            if by_epoch:
+                decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+                plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+                return [optimizer], [{"scheduler": decay}, {"scheduler": plateau, "monitor": "error"}]
             halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
             return [optimizer], [{"scheduler": halving, "interval": "step", "frequency": 4}]
 
@@ -144,6 +180,13 @@ def lightning_with_its_defaults():
     )
     trainer.fit(lightning_module(), data)
     note("best", path=best.best_model_path, batches=len(data.train_dataloader()))
+
+
+def lightning_by_epoch():
+    from steadystep.integrations.lightning import Trainer
+
+    trainer = Trainer(default_root_dir=notes, max_epochs=99)
+    trainer.fit(lightning_module(by_epoch=True), DataLoader(points, 2), DataLoader(points, 12))
 
 
 def lightning_with_an_average():

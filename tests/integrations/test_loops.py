@@ -135,10 +135,20 @@ def test_a_break_before_a_steps_work_and_a_peek_at_a_prepared_loader_leave_whole
     assert "steadystep: warning" not in run.text
 
 
+def test_accelerates_loss_scale_survives_a_resume_and_an_overflow_does_not_hold_the_schedule_up(stock):
+    spec = {**RECREATE, "duration": {"steps": 8}, "learningRate": COSINE}
+    stock.run({"name": "accelerate_with_a_loss_scale", "stop_in": 4}, 8, 2, replicas=2, expect=1, **spec)
+    run = stock.run({"name": "accelerate_with_a_loss_scale"}, 8, 2, **spec)
+
+    assert [note["scale"] for note in stock.notes("scales")] == [1024] + [512] * 4 + [1024] * 3
+    assert [line.get("skipped") for line in run.log] == [None, "overflow"] + [None] * 6
+    assert run.column("lr") == pytest.approx([cosine(0.1, 8)(done) for done in range(8)])
+
+
 def test_a_classifier_stops_early_at_the_same_step_after_a_resume_at_an_epochs_end(stock):
     spec = {**RECREATE, "duration": {"steps": 40}}
     stock.run({"name": "classifier", "stop_in": 6}, 8, 2, expect=1, **spec)
-    run = stock.run({"name": "classifier"}, 8, 2, replicas=2, **spec)
+    run = stock.run({"name": "classifier", "train_again": True}, 8, 2, replicas=2, **spec)
 
     assert [note["step"] for note in stock.notes("evaluated")] == [0, 3, 6, 9]
     biases = [note["bias"] for note in stock.notes("steps")]

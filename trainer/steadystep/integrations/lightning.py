@@ -17,7 +17,7 @@ from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations.epochs import Epochs
 from steadystep.integrations.feed import Place
-from steadystep.integrations.lightning_state import averagers, kept_state, lost_state
+from steadystep.integrations.lightning_state import kept_state, lost_state, needs_validation
 from steadystep.integrations.rates import Rates
 from steadystep.integrations.session import Session
 from steadystep.training.errors import Refusal
@@ -169,7 +169,8 @@ class _Steps(pl.Callback):
         with session.refusals_reported():
             settings = session.options.experiment.learning_rate
             rates = Rates(trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others)
-        session.start(module, rates, getattr(trainer.precision_plugin, "scaler", None), kept_state(trainer))
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        session.start(module, rates, scaler, kept_state(trainer), needs_evaluation=needs_validation(trainer))
         if lost := lost_state(trainer):
             message = f"A resize or a resume does not call {' or '.join(lost)}. Keep that state in a state_dict."
             session.warn("StateNotKept", message)
@@ -192,11 +193,6 @@ class _Steps(pl.Callback):
     def on_validation_start(self, trainer: Any, module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
             self.session.end_step()  # so that the step is not lost if a peer is
-            self.session.note_swapped_weights(swapped=bool(averagers(trainer)))
-
-    def on_validation_end(self, trainer: Any, module: pl.LightningModule) -> None:
-        if not trainer.sanity_checking:
-            self.session.note_swapped_weights(swapped=False)
 
     def on_train_end(self, trainer: Any, module: pl.LightningModule) -> None:
         self.session.conclude()

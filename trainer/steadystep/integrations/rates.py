@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
 from steadystep.training.updating import SchedulerFactory, build_scheduler, learning_rate, step_scheduler
 
 _LENGTHS = ("T_max", "total_steps", "total_iters")  # as torch's schedulers call it
+
+
+def follows_a_metric(scheduler: object) -> bool:
+    """As ReduceLROnPlateau does, and its like in Transformers."""
+    return hasattr(scheduler, "patience")
 
 
 class Rates:
@@ -30,9 +34,8 @@ class Rates:
         self.optimizer = optimizer
         self._plan = Schedule(settings, total_steps) if settings else None
         self._theirs = [*stepwise, *others]
-        self._counted = [
-            one for one in stepwise if hasattr(one, "last_epoch") and not isinstance(one, ReduceLROnPlateau)
-        ]
+        self._counted = [one for one in stepwise if hasattr(one, "last_epoch") and not follows_a_metric(one)]
+        self.follows_a_metric = any(map(follows_a_metric, self._theirs))
         self.has_unknown_scheduler = "initial_lr" in optimizer.param_groups[0] and not self._theirs
         self._ours = build_scheduler(optimizer, factory, None if self._theirs else settings, total_steps)
         self.updates = 0  # of the optimizer, in this step

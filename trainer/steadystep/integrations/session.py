@@ -88,8 +88,14 @@ class Session:
     def refusals_reported(self) -> AbstractContextManager[None]:
         return refusals_reported(lambda: self._link)
 
-    def start(self, model: nn.Module, rates: Rates, scaler: Any, extras: Mapping[str, Any]) -> None:
-        """Join the job, and take up its state."""
+    def start(
+        self, model: nn.Module, rates: Rates, scaler: Any, extras: Mapping[str, Any], *, needs_evaluation: bool = False
+    ) -> None:
+        """Join the job, and take up its state.
+
+        A run that goes on from a step skips that step's evaluation. With `needs_evaluation`, that would change the run.
+        """
+        self._needs_evaluation = needs_evaluation or rates.follows_a_metric
         with self.refusals_reported():
             check_model(model)
             check_optimizer(rates.optimizer)
@@ -158,14 +164,9 @@ class Session:
         self._guard(step, tally, skipped=skipped is not None)
         self._rates.advance()
         self._state.step = step
-        with self._watchdog.steering(state_is_whole=True):
+        with self._watchdog.steering(state_is_whole=not self._needs_evaluation):
             self._course.record(tally.as_record(step, self.timeline.span(step).epoch, self._rate, skipped), tally)
         self._tally, self._ended, self._made, self._begun = None, tally, [], 0
-
-    def note_swapped_weights(self, *, swapped: bool) -> None:
-        """While the model holds other weights than the run's, as for validation, a fault must not save them."""
-        with self._watchdog.steering(state_is_whole=not swapped):
-            pass
 
     def warn(self, reason: str, message: str) -> None:
         """Once for the job."""

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations.accelerate import check_data_parallel, place_of
 from steadystep.integrations.epochs import Epochs
-from steadystep.integrations.rates import Rates
+from steadystep.integrations.rates import Rates, follows_a_metric
 from steadystep.integrations.session import Session
 from steadystep.training.errors import Refusal
 from steadystep.training.linking import refusals_reported
@@ -137,7 +137,9 @@ class _Steps(transformers.TrainerCallback):
         settings = session.options.experiment.learning_rate
         rates = Rates(optimizer, settings, session.timeline.total_steps, stepwise=[trainer.lr_scheduler])
         model = trainer.accelerator.unwrap_model(trainer.model)
-        session.start(model, rates, trainer.accelerator.scaler, {"trainer": _History(trainer)})
+        stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
+        scaler, extras = trainer.accelerator.scaler, {"trainer": _History(trainer)}
+        session.start(model, rates, scaler, extras, needs_evaluation=stops_early or args.load_best_model_at_end)
         state.global_step = trainer._initial_global_step = session.steps_done
         state.epoch = state.global_step / session.timeline.steps_per_epoch
         args.eval_on_start &= not session.steps_done  # or each resize would cost early stopping some patience
@@ -145,7 +147,7 @@ class _Steps(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
         state.epoch = state.global_step / trainer._session.timeline.steps_per_epoch
-        if trainer.accelerator.optimizer_step_was_skipped and not hasattr(trainer.lr_scheduler, "patience"):
+        if trainer.accelerator.optimizer_step_was_skipped and not follows_a_metric(trainer.lr_scheduler):
             step_scheduler(trainer.lr_scheduler)  # the Trainer would let the schedule slip by a step
         trainer._session.end_step()
 
