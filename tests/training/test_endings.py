@@ -69,3 +69,12 @@ def test_sigterm_without_an_agent_saves_the_step(lab):
 
     run = lab.run_without_agent(script(), 3, global_batch_size=8, steps=10)
     assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=10)))
+
+
+def test_without_an_agent_a_survivor_ends_the_loops_body_before_it_saves(lab):
+    killed = script(evaluate_at=[4], mishaps=[mishap("SIGKILL", 4, "evaluate", 1)])
+    run = lab.run_without_agent(killed, 2, global_batch_size=8, steps=10, expect=None)
+
+    assert [(note["rank"], note["step"]) for note in lab.notes("metrics")] == [(0, 4)]
+    assert (run.checkpoints, len(run.log)) == ([4], 4)
+    assert "GroupBroken" in run.text

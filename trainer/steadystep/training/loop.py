@@ -53,7 +53,9 @@ class Loop:
             try:
                 return evaluate(self._recipe, dataset, metric_fn, limit, membership.group)
             except GroupBroken as fault:
-                membership.drop_group(fault)
+                # With no agent that would save and stop in the middle of the body. The next step finds the fault again.
+                if self._reporter.link.elastic:
+                    membership.drop_group(fault)
         # Groups form only between steps. Alone, a worker reaches the same result, more slowly.
         return evaluate(self._recipe, dataset, metric_fn, limit, None)
 
