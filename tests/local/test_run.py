@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -88,6 +89,33 @@ def test_ctrl_c_checkpoints_and_a_second_run_is_kept_out_meanwhile(lab):
 
     assert stopped.checkpoints == [len(stopped.log)]
     assert f"a checkpoint of step {len(stopped.log)}" in stopped.text
+
+
+def test_ctrl_c_checkpoints_though_it_has_ended_the_reader_of_the_output(tmp_path):
+    program = """
+import steadystep, torch
+model = torch.nn.Linear(1, 1)
+run = steadystep.Run(model, torch.optim.SGD(model.parameters()), torch.ones(8, 1), loader_workers=0)
+for step in run.train(lambda model, batch: model(batch).mean()):
+    print(step.number)
+"""
+    output = tmp_path / "output"
+    job = job_file(tmp_path, [sys.executable, "-c", program], **SMALL | {"duration": ENDLESS["duration"]})
+    process = start(run_command(job, output))
+    assert "1\n" in process.stdout
+
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    stopped = finish(process, output, 130)
+
+    assert stopped.checkpoints == [len(stopped.log)]
+
+
+def test_a_daemon_that_holds_the_scripts_output_does_not_hold_the_run(tmp_path):
+    program = "import subprocess; print(subprocess.Popen(['sleep', '900'], start_new_session=True).pid, end=' stays')"
+    text = run(tmp_path, [sys.executable, "-c", program])
+
+    os.kill(int(re.search(r"(\d+) stays", text)[1]), signal.SIGKILL)
 
 
 def test_no_worker_outlives_the_command(lab):

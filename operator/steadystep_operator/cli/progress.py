@@ -1,8 +1,11 @@
 """Shows a local run: a live bar on a terminal, plain lines elsewhere."""
 
 import contextlib
+import io
+import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
@@ -20,6 +23,10 @@ class PlainDisplay:
 
     def say(self, text: str) -> None:
         print(printable(text), flush=True)
+
+    def show_worker_line(self, line: bytes) -> None:
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
 
     def resized(self, resize: Resize) -> None:
         self.say(
@@ -43,13 +50,27 @@ class LiveDisplay(PlainDisplay):
     def say(self, text: str) -> None:
         self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def show_worker_line(self, line: str) -> None:
-        self.say(last_state(line))
+    def show_worker_line(self, line: bytes) -> None:
+        self.say(last_state(line.decode(errors="replace")))
 
     def progress(self, progress: Progress) -> None:
         self._bar.update(
             self._task, total=progress.total_steps, completed=progress.step, description=_figures(progress)
         )
+
+
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def drop_unwritable_output() -> None:
+    """Ctrl-C also ends a `tee`, and a hang-up takes the terminal away, just when the run has a checkpoint to save."""
+    file = io.BufferedWriter(_LossyFile(sys.stdout.fileno(), "w", closefd=False))
+    sys.stdout = io.TextIOWrapper(file, sys.stdout.encoding, sys.stdout.errors, line_buffering=True)
 
 
 @contextlib.contextmanager

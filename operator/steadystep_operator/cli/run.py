@@ -11,7 +11,7 @@ from steadystep.contract.batch import full_step_plan
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.cli.errors import UsageError, require_extra
-from steadystep_operator.cli.progress import LiveDisplay, open_display
+from steadystep_operator.cli.progress import drop_unwritable_output, open_display
 from steadystep_operator.cli.terminal import printable
 from steadystep_operator.local.devices import visible_gpus
 from steadystep_operator.local.folder import reserved
@@ -50,6 +50,7 @@ def run(
     else:
         require_extra("trainer")
 
+    drop_unwritable_output()
     with reserved(output, spec.experiment()), open_display(live=not spec.recreates) as display:
         where = "GPUs" if gpus else "CPU processes" + (", as no GPU was found" if spec.gpus_per_replica else "")
         display.say(f"Training on {where}. Output: {output}")
@@ -58,8 +59,7 @@ def run(
         variables = ReplicaEnv(spec, output, most_replicas)
         if spec.recreates:
             raise typer.Exit(asyncio.run(run_gang(spec, variables, gpus, display.say)))
-        show_line = display.show_worker_line if isinstance(display, LiveDisplay) else None
-        launcher = Launcher(spec, variables, gpus, show_line)
+        launcher = Launcher(spec, variables, gpus, display.show_worker_line)
         result = asyncio.run(LocalJob(spec, resizes, launcher, display).run())
     _conclude(result, output)
 

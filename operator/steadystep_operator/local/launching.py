@@ -16,9 +16,8 @@ from steadystep.contract import env
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.coordination.agent_link import Endpoint
 from steadystep_operator.coordination.coordinator import Replica
+from steadystep_operator.local.relaying import Relay
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
-
-_LINE_BYTES = 65536
 
 
 @dataclass
@@ -53,7 +52,11 @@ class LocalReplica:
 
 class Launcher:
     def __init__(
-        self, spec: TrainingJobSpec, variables: ReplicaEnv, gpus: Sequence[str], show_line: Callable[[str], None] | None
+        self,
+        spec: TrainingJobSpec,
+        variables: ReplicaEnv,
+        gpus: Sequence[str],
+        show_line: Callable[[bytes], None] | None,
     ) -> None:
         """With no `gpus`, workers use the CPU. With no `show_line`, they write straight to this process's output."""
         self._spec, self._variables, self._gpus, self._show_line = spec, variables, gpus, show_line
@@ -70,7 +73,12 @@ class Launcher:
             return None
         name, token = f"replica-{next(self._numbers)}", secrets.token_hex(16)
         lifeline_end, lifeline = os.pipe()
-        with socket.create_server((LOOPBACK, 0)) as listener, os.fdopen(lifeline_end, "rb"):
+        output, output_end = os.pipe()
+        with (
+            socket.create_server((LOOPBACK, 0)) as listener,
+            os.fdopen(lifeline_end, "rb"),
+            os.fdopen(output_end, "wb"),
+        ):
             plumbing = {
                 env.MEMBER: name,
                 env.TOKEN: token,
@@ -83,13 +91,13 @@ class Launcher:
                 *(sys.executable, "-P", "-m", "steadystep.agent", "--", *self._spec.trainer_container().argv),
                 env=self._variables.of(size, place, plumbing) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)},
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE if self._show_line else None,
-                stderr=subprocess.STDOUT if self._show_line else None,
+                stdout=output_end if self._show_line else None,
+                stderr=subprocess.STDOUT if os.path.sameopenfile(1, 2) else None,
                 pass_fds=(listener.fileno(), lifeline_end),
                 start_new_session=True,  # Ctrl-C is for this process, which then stops the job in good order
             )
             replica = LocalReplica(name, Endpoint(LOOPBACK, token, listener.getsockname()[1]), process, gpus, lifeline)
-        watcher = asyncio.create_task(self._watch(process, on_exit))
+        watcher = asyncio.create_task(self._watch(process, output, on_exit))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return replica
@@ -97,16 +105,7 @@ class Launcher:
     async def wait_for_all(self) -> None:
         await asyncio.gather(*self._watchers)
 
-    async def _watch(self, process: asyncio.subprocess.Process, on_exit: Callable[[], None]) -> None:
-        if process.stdout and self._show_line:
-            rest = b""
-            while chunk := await process.stdout.read(_LINE_BYTES):
-                *lines, rest = (rest + chunk).split(b"\n")
-                if len(rest) > _LINE_BYTES:
-                    lines, rest = [*lines, rest], b""
-                for line in lines:
-                    self._show_line(line.decode(errors="replace"))
-            if rest:
-                self._show_line(rest.decode(errors="replace"))
-        await process.wait()
+    async def _watch(self, process: asyncio.subprocess.Process, output: int, on_exit: Callable[[], None]) -> None:
+        with contextlib.closing(Relay(output, self._show_line or (lambda _: None))):
+            await process.wait()
         on_exit()
