@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.jobs import ON_CPU, finish, job_file, read_log, run_command, start, wait_until
-from support.training import assert_same_experiment, batches_of, plain_loop, script
+from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 SMALL = {"batch": {"globalSize": 8}, "duration": {"steps": 20}}
 ENDLESS = {"duration": {"steps": 10**9}, "replicas": 2}
@@ -89,6 +89,22 @@ def test_ctrl_c_checkpoints_and_a_second_run_is_kept_out_meanwhile(lab):
 
     assert stopped.checkpoints == [len(stopped.log)]
     assert f"a checkpoint of step {len(stopped.log)}" in stopped.text
+
+
+@pytest.mark.parametrize(
+    ("number", "saved"), [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGHUP, True)], ids=str
+)
+def test_only_ctrl_c_cuts_a_stop_short(lab, number, saved):
+    process = lab.start(script(mishaps=[mishap("wait for the test", 3, "body", 0)]), 8, **ENDLESS | {"replicas": 1})
+    wait_until(lambda: len(lab.notes("steps")) == 3)
+    process.send_signal(signal.SIGTERM)
+    assert any(line.startswith("Stopping") for line in process.stdout)
+
+    process.send_signal(number)
+    if saved:
+        lab.go_on()
+
+    assert bool(finish(process, lab.output, 128 + signal.SIGTERM).checkpoints) == saved
 
 
 def test_ctrl_c_checkpoints_though_it_has_ended_the_reader_of_the_output(tmp_path):

@@ -28,7 +28,10 @@ async def run_gang(
     gang, stops = Gang(), list[signal.Signals]()
 
     def stop(number: signal.Signals) -> None:
-        _signal(gang, signal.SIGKILL if stops else signal.SIGTERM)
+        if not stops:
+            _signal(gang, signal.SIGTERM)
+        elif number == signal.SIGINT:  # `timeout` and a terminal that closes send their one signal twice
+            _signal(gang, signal.SIGKILL)
         stops.append(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

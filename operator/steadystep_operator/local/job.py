@@ -164,10 +164,10 @@ class LocalJob:
         self._checkpoint = max((step for step in saved if step is not None), default=None)
 
     def _stop(self, number: signal.Signals) -> None:
-        if self._stopped_by:
+        if not self._stopped_by:
+            self._stopped_by = number
+            self._display.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
+        elif number == signal.SIGINT:  # `timeout` and a terminal that closes send their one signal twice
             for replica in self._replicas.values():
                 replica.remove()
-        else:
-            self._display.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
-        self._stopped_by = number
         self.scale(0)
