@@ -1,6 +1,8 @@
 import codecs
+import errno
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +53,30 @@ def test_a_folder_gives_its_visible_text_files_in_order_of_name(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     assert read_corpus([tmp_path], "text") == b"one\n\ntwo\n\nthree"
+
+
+def test_a_linked_folder_is_read_and_none_twice(tmp_path):
+    for name, text in {"..data/a/x.txt": "one", "m.txt": "two", "z/x.txt": "three"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for link, target in {"a": "..data/a", "latest": "z", "z/up": ".."}.items():
+        (tmp_path / link).symlink_to(target)
+    assert read_corpus([tmp_path], "text") == b"one\n\ntwo\n\nthree"
+
+
+def test_a_folder_that_cannot_be_listed_is_not_left_out_in_silence(tmp_path, monkeypatch):
+    def list_unless_locked(folder, iterdir=Path.iterdir):  # modes would not stop root
+        if folder.name in ("lost+found", "private"):
+            raise PermissionError(errno.EACCES, "Permission denied", str(folder))
+        return iterdir(folder)
+
+    monkeypatch.setattr(Path, "iterdir", list_unless_locked)
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "lost+found").mkdir()
+    assert read_corpus([tmp_path], "text") == b"one"
+    (tmp_path / "private").mkdir()
+    with pytest.raises(InputError, match="private: Permission denied"):
+        read_corpus([tmp_path], "text")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,17 +72,29 @@ def _files(path: Path) -> list[Path]:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: not a regular file; every worker must be able to read the data from its start")
         return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _FOLDER_SUFFIXES
-        and not file.is_dir()
-        # A mounted ConfigMap, for one, has a second copy of each file in a hidden folder.
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
+    files = sorted(file for file in _visible_files(path) if file.suffix.lower() in _FOLDER_SUFFIXES)
     if not files:
         raise InputError(f"{path}: no file in this folder ends in {', '.join(_FOLDER_SUFFIXES)}")
     return files
+
+
+def _visible_files(root: Path) -> Iterator[Path]:
+    """Follows links, but enters a folder once, and by its own name if it can."""
+    waiting, entered = deque([root]), set()
+    while waiting:
+        if (real := (folder := waiting.popleft()).resolve()) in entered:
+            continue
+        entered.add(real)
+        for entry in sorted(folder.iterdir()):
+            # A ConfigMap has a second copy of each file in a hidden folder, and a volume has a folder only for root.
+            if entry.name.startswith(".") or entry.name == "lost+found":
+                continue
+            if not entry.is_dir():
+                yield entry
+            elif entry.is_symlink():
+                waiting.append(entry)
+            else:
+                waiting.appendleft(entry)
 
 
 def _documents(file: Path, text_field: str) -> Iterator[bytes]:
