@@ -62,6 +62,19 @@ def test_it_learns_the_default_corpus_and_keeps_another_experiment_out_of_its_fo
     assert re.fullmatch(r"error: .*32.*16.*\n", other.stderr)
 
 
+def test_other_flags_do_not_resume_a_run(tmp_path):
+    same = [*SMALL, "--steps", 2, "--output", tmp_path]
+    assert gpt(*same).returncode == 0
+    for flags, words in [
+        (["--learning-rate", 0.001], "--learning-rate 0.003, but this one has 0.001"),
+        (["--width", 16], "size mismatch for tokens.weight"),
+    ]:
+        other = gpt(*same, *flags)
+        assert other.returncode == 2
+        assert re.fullmatch(f"error: .*{words}.*\n", other.stderr)
+    assert gpt(*same).returncode == 0
+
+
 def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path):
     data = tmp_path / "data.jsonl"
     data.write_text((json.dumps({"body": "the same line again and again!"}) + "\n") * 101)

@@ -1,7 +1,8 @@
 """The training script proper. Nothing in it depends on the number of workers."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,9 @@ def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Op
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
     samples, held_out = Windows(split.training, options.context), Windows(split.held_out, options.context)
-    try:
+    if not _is_in_job():  # a job's schedule or adaptive batch moves the rate
+        optimizer.register_load_state_dict_pre_hook(_check_resumed_rate)
+    with _refusals_explained():
         run = steadystep.Run(
             model,
             optimizer,
@@ -61,23 +64,45 @@ def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Op
             loader_workers=0,  # a sample is a slice of memory
             **_run_settings(options),
         )
-    except ValueError as refusal:
-        raise InputError(str(refusal)) from None
 
     def report(label: str) -> None:
         metrics = run.evaluate(held_out, lambda model, windows: {"loss": loss(model, windows)})
         if run.is_main:
             print(f"{label}: held-out loss {metrics['loss']:.4f}", flush=True)
 
-    for step in run.train(loss):
-        if step.number == 1 and run.is_main:
-            size = sum(parameter.numel() for parameter in model.parameters())
-            print(f"{size:,} parameters, {len(samples):,} samples, {len(held_out):,} more held out", flush=True)
-        if options.eval_every and step.number % options.eval_every == 0:
-            report(f"step {step.number}")
+    with _refusals_explained():
+        for step in run.train(loss):
+            if step.number == 1 and run.is_main:
+                size = sum(parameter.numel() for parameter in model.parameters())
+                print(f"{size:,} parameters, {len(samples):,} samples, {len(held_out):,} more held out", flush=True)
+            if options.eval_every and step.number % options.eval_every == 0:
+                report(f"step {step.number}")
     if run.is_main:  # below the loop, a worker evaluates alone
         report("final")
     return run.is_main
+
+
+@contextlib.contextmanager
+def _refusals_explained() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as refusal:
+        # Of a checkpoint that does not fit, torch lists every tensor.
+        raise InputError(" ".join(map(str.strip, str(refusal).splitlines()[:2]))) from None
+
+
+def _check_resumed_rate(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> None:
+    """The checkpoint's rate would take the flag's place."""
+    before, now = stored["param_groups"][0]["lr"], optimizer.defaults["lr"]
+    if before != now:
+        raise InputError(
+            f"the output folder holds a run with --learning-rate {before}, but this one has {now}. "
+            "Use the same value, or another folder"
+        )
+
+
+def _is_in_job() -> bool:
+    return "STEADYSTEP_GLOBAL_BATCH_SIZE" in os.environ
 
 
 def _run_settings(options: Options) -> dict[str, Any]:
@@ -90,7 +115,7 @@ def _run_settings(options: Options) -> dict[str, Any]:
         "seed": options.seed,
         "output_dir": options.output,
     }
-    if "STEADYSTEP_GLOBAL_BATCH_SIZE" not in os.environ:
+    if not _is_in_job():
         settings["global_batch_size"] = options.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
         settings["steps"] = None if options.epochs else options.steps or DEFAULT_STEPS
     return {name: value for name, value in settings.items() if value is not None}
