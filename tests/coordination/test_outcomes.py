@@ -69,6 +69,16 @@ def test_a_leaver_is_removed_only_once_it_has_left():
     assert removable(shrunk, members(a=seated(), b=seated("left", exit=Exit(code=0))), 1) == {"b"}
 
 
+@pytest.mark.parametrize("stopping", [False, True])
+def test_a_leaver_whose_whole_group_is_lost_carries_the_run_on_or_saves_it(stopping):
+    shrunk = next_roster(PAIR, members(a=seated(), b=seated()), Target(1, 1))
+    stranded = {"a": Member("a", seated(), lost=True), "b": Member("b", seated(stopping=stopping))}
+
+    after = next_roster(shrunk, stranded, Target(1, 1))
+    assert (after.members, after.revoked, after.halt) == (("b",), shrunk.number, stopping)
+    assert removable(after, stranded, 1) == {"a"}
+
+
 def test_replicas_that_fail_together_are_one_failure_with_the_first_message():
     first = Failures().after(RAISED, started=0, ended=100, step=5)
     both = first.after(Exit(code=1, message="second"), started=0, ended=101, step=5)

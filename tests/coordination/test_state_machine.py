@@ -209,3 +209,13 @@ class Job(RuleBasedStateMachine):
 
 TestJob = Job.TestCase
 TestJob.settings = settings(derandomize=True, deadline=None, max_examples=150, stateful_step_count=40)
+
+
+def test_it_settles_when_all_who_stay_are_lost_in_the_step_before_a_shrink():
+    job = Job()
+    job.start(minimum=1, extra=1)
+    job.scale(extra=0)
+    job.coordinate()
+    job.kill(0)
+    job.teardown()
+    assert job.roster.members == ("w1",)

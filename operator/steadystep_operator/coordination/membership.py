@@ -86,8 +86,11 @@ def _is_concluding(members: Members) -> bool:
 
 
 def _start(roster: Roster, members: Members, target: Target) -> Roster | None:
-    if any(member.active and member.holds_state for member in members.values()):
-        return None  # a leaver is still writing its checkpoint
+    if holders := [member for member in members.values() if member.active and member.holds_state]:
+        # Leavers may be waiting for the lost ones to finish a step, which only a new generation ends.
+        stranded = [member for member in holders if member.name in roster.leavers]
+        # Any other is still writing its checkpoint.
+        return _change(roster, members, stranded, target, repair=True) if stranded else None
     joiners = _joiners(roster, members, target.size)
     if not joiners or len(joiners) < target.minimum:
         return None
