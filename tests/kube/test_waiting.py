@@ -49,6 +49,13 @@ def test_the_scheduler_agrees_with_the_choice_of_nodes(scene):
         assert words in message
 
 
+def test_a_field_that_is_left_empty_in_the_template_counts_as_unset(scene):
+    scene.add_node("spot", 1, taints=[{"key": "spot", "effect": "NoSchedule"}])
+    pod = {"tolerations": [{"key": "spot", "value": None, "effect": None}]}
+    scene.apply(template=template(pod, resources={"requests": {"cpu": None}, "limits": None}))
+    scene.train(1)
+
+
 def test_a_pod_that_the_scheduler_turns_down_goes_elsewhere(scene):
     scene.add_node("a", gpus=2)
     scene.add_node("b", gpus=2)

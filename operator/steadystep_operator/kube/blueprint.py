@@ -1,6 +1,7 @@
 """What all pods of a job have in common: the user's template, with what Steadystep adds to it."""
 
 from pathlib import PurePosixPath
+from typing import Any
 
 from pydantic import Field
 
@@ -63,8 +64,8 @@ def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
 def _draw(job: TrainingJob, options: Options) -> Blueprint:
     template = job.spec.template or PodTemplate()
     container = job.spec.trainer_container()
-    spec = template.spec.model_dump(exclude_none=True)
-    trainer = container.model_dump(exclude_none=True)
+    spec = _without_nulls(template.spec.model_dump())
+    trainer = _without_nulls(container.model_dump())
     index = template.spec.trainer_index
     spec["containers"][index : index + 1] = [trainer]
 
@@ -96,6 +97,13 @@ def _draw(job: TrainingJob, options: Options) -> Blueprint:
         within=job.spec.placement.within,
         derived_env=job.spec.derived_env(),
     )
+
+
+def _without_nulls(value: Any) -> Any:
+    """In a pod, a key that YAML leaves empty is unset. In a template, the API server keeps it."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _put_agent_first(trainer: Json) -> None:
