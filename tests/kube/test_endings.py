@@ -111,6 +111,19 @@ def test_an_image_without_steadystep_fails_the_job_and_says_so(scene):
     assert "install steadystep in the image" in scene.status(phase="Failed")["message"]
 
 
+def test_a_failed_init_container_is_blamed_and_not_the_sidecar_that_was_stopped_with_it(scene):
+    scene.add_node("a", gpus=1)
+    before = [{"name": "proxy", "image": "proxy", "restartPolicy": "Always"}, {"name": "fetch", "image": "fetch"}]
+    scene.apply(backoffLimit=0, template=template({"initContainers": before}))
+    common = {"image": "any", "imageID": "", "ready": False, "restartCount": 0}
+    ended = [
+        {"name": "proxy", "state": {"terminated": {"exitCode": 143}}, **common},
+        {"name": "fetch", "state": {"terminated": {"exitCode": 1, "message": "no such bucket"}}, **common},
+    ]
+    scene.set_containers(scene.pods(1)[0], {}, phase="Failed", initContainerStatuses=ended)
+    assert scene.status(phase="Failed")["message"] == "init container fetch ended with code 1 (Error): no such bucket"
+
+
 def test_a_spec_that_only_the_operator_can_fault_fails_that_job_alone(scene):
     scene.add_node("a", gpus=1)
     scene.apply(

@@ -212,7 +212,8 @@ def _ending(status: Json, trainer_state: Json) -> Ending | None:
         )
     if status.get("phase") not in ("Succeeded", "Failed"):
         return None
-    for container in status.get("initContainerStatuses", ()):
+    # Nothing starts after the one that failed, and sidecars before it are stopped because of it.
+    for container in reversed(status.get("initContainerStatuses", ())):
         terminated = container.get("state", {}).get("terminated", {})
         if terminated.get("exitCode"):
             outcome = _exit(f"init container {container['name']}", terminated)
