@@ -77,6 +77,19 @@ def test_it_succeeds_when_every_pod_has_exited_with_0(scene):
     scene.status(phase="Succeeded")
 
 
+def test_an_image_that_cannot_be_pulled_can_be_mended(scene):
+    scene.add_node("a", gpus=2)
+    scene.apply(replicas=2, resizeStrategy="Recreate", backoffLimit=0, template=template(image="lm:typo"))
+    for pod in scene.pods(2):
+        scene.node_of(pod)
+        scene.set_containers(pod, {"trainer": {"waiting": {"reason": "ImagePullBackOff"}}})
+    scene.status(reason="ImagePullBackOff")
+    scene.edit(template=template(image="lm:1"))
+    scene.clear_leavers(2)
+    assert [pod["spec"]["containers"][0]["image"] for pod in run(scene, 2)] == ["lm:1", "lm:1"]
+    assert scene.status(failures=0)["resizes"] == []
+
+
 def test_a_pause_does_not_wait_for_the_peer_of_a_pod_that_has_exited(scene):
     first, _ = started(scene, 2)
     scene.end(first, 0)

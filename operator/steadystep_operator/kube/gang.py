@@ -25,12 +25,12 @@ _OUTPUT_LOST = Event(
 )
 
 
-def gang_members(pods: Sequence[Worker], roster: Roster, is_misplaced: Callable[[Worker], bool]) -> dict[str, Member]:
+def gang_members(pods: Sequence[Worker], roster: Roster, is_unfit: Callable[[Worker], bool]) -> dict[str, Member]:
     """What agents would have reported, as far as the kubelets tell it."""
     seated = [pod for pod in pods if pod.name in roster.members]
     # When one is taken away the others fail too, and that is no fault of theirs.
     is_whole = len(seated) == len(roster.members) and not any(
-        pod.terminating or pod.disrupted or is_misplaced(pod) for pod in seated
+        pod.terminating or pod.disrupted or is_unfit(pod) for pod in seated
     )
 
     killed = {pod.name for pod in seated if pod.ending and pod.ending.exit and was_killed(pod.ending.exit)}

@@ -61,7 +61,8 @@ class Observation:
 
 def with_blueprint(memory: Memory, drawn: Blueprint | None, pods: Sequence[Worker]) -> Memory:
     """Take up the job's present template, unless a group is training with an earlier one."""
-    if drawn == memory.blueprint or any(pod.live and pod.name in memory.roster.members for pod in pods):
+    running = (pod.name for pod in pods if pod.live and pod.endpoint)  # a gang is on the roster before it runs
+    if drawn == memory.blueprint or any(name in memory.roster.members for name in running):
         return memory
     if memory.blueprint and memory.recreation and memory.recreation.cause != "failure":
         return memory  # a resize under Recreate is no pause

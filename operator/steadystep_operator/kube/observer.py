@@ -68,9 +68,7 @@ class Observer:
         drawn = self._draw(job)
         memory = with_blueprint(stored.memory, drawn if isinstance(drawn, Blueprint) else None, pods)
         if job.spec.recreates:
-            members = gang_members(
-                pods, memory.roster, lambda pod: self._is_down(pod, memory) or is_turned_down(pod, now)
-            )
+            members = gang_members(pods, memory.roster, lambda pod: self._is_unfit_for_gang(pod, memory, now))
         else:
             members = self.coordinator.observe([self._replica(pod, memory, now) for pod in pods], memory.roster)
         priority, unplaceable = self._priority(memory.blueprint, pods)
@@ -145,6 +143,10 @@ class Observer:
         return as_replica(
             pod, memory, domain, misplaced=waiting and (self._is_down(pod, memory) or is_turned_down(pod, now))
         )
+
+    def _is_unfit_for_gang(self, pod: Worker, memory: Memory, now: float) -> bool:
+        is_outdated = pod.live and pod.revision != memory.revision
+        return is_outdated or self._is_down(pod, memory) or is_turned_down(pod, now)
 
     def _is_down(self, pod: Worker, memory: Memory) -> bool:
         """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
