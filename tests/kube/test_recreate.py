@@ -2,6 +2,7 @@
 
 import pytest
 
+from steadystep_operator.kube.times import timestamp
 from support.apiserver import eventually
 from support.documents import template
 from support.operator_rig import name_of, variables_of
@@ -88,6 +89,15 @@ def test_an_image_that_cannot_be_pulled_can_be_mended(scene):
     scene.clear_leavers(2)
     assert [pod["spec"]["containers"][0]["image"] for pod in run(scene, 2)] == ["lm:1", "lm:1"]
     assert scene.status(failures=0)["resizes"] == []
+
+
+@pytest.mark.parametrize(("lasted", "phase"), [(59, "Succeeded"), (60, "Resizing")])
+def test_an_exit_with_0_at_the_pods_deadline_is_no_success(scene, lasted, phase):
+    (pod,) = started(scene, 1, backoffLimit=0, template=template({"activeDeadlineSeconds": 60}))
+    # The kubelet may give the pod's phase and reason only in a later update.
+    stopped = {"terminated": {"exitCode": 0, "finishedAt": timestamp(1000 + lasted)}}
+    scene.set_containers(pod, {"trainer": stopped}, startTime=timestamp(1000))
+    scene.status(phase=phase, failures=0)
 
 
 def test_a_pause_does_not_wait_for_the_peer_of_a_pod_that_has_exited(scene):

@@ -58,7 +58,7 @@ class Worker:
     ending: Ending | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
     deadline: float | None = None  # by which it should be gone, once it is deleted
-    disrupted: bool = False  # evicted, preempted or lost with its node
+    disrupted: bool = False  # evicted, preempted, stopped at its activeDeadlineSeconds or lost with its node
     lost_with_node: bool = False
     unschedulable_since: float | None = None
     problem: Problem | None = None
@@ -170,11 +170,19 @@ def _read_worker(body: Json) -> Worker | None:
         deadline=_deadline(metadata),
         disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True"
         or status.get("reason") == "Evicted"
-        or lost_with_node,
+        or lost_with_node
+        or _ran_out_of_time(spec, status, state),
         lost_with_node=lost_with_node,
         unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
         problem=Problem("Unschedulable", scheduled.get("message", "")) if unschedulable else _problem(status),
     )
+
+
+def _ran_out_of_time(spec: Json, status: Json, trainer_state: Json) -> bool:
+    """By the times, since the kubelet may tell of the trainer's end before it gives the pod's reason."""
+    allowed, started = spec.get("activeDeadlineSeconds"), unix_time(status.get("startTime"))
+    finished = unix_time(trainer_state.get("terminated", {}).get("finishedAt"))
+    return bool(allowed and started and finished and finished >= started + allowed)
 
 
 def _variable(container: Json, name: str) -> str:
