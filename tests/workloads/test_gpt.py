@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import signal
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from steadystep.workloads.gpt.model import GPT
+from support.jobs import finish, start
 
 SMALL = ["--layers", "1", "--width", "32", "--context", "16"]
 
@@ -73,6 +75,14 @@ def test_other_flags_do_not_resume_a_run(tmp_path):
         assert other.returncode == 2
         assert re.fullmatch(f"error: .*{words}.*\n", other.stderr)
     assert gpt(*same).returncode == 0
+
+
+def test_ctrl_c_saves_the_step(tmp_path):
+    process = start([sys.executable, "-m", "steadystep.workloads.gpt", *SMALL, "--epochs", "999", "--output", tmp_path])
+    assert any("parameters" in line for line in process.stdout)
+    process.send_signal(signal.SIGINT)
+    stopped = finish(process, tmp_path, 128 + signal.SIGTERM)
+    assert stopped.checkpoints == [len(stopped.log)]
 
 
 def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path):

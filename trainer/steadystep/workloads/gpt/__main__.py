@@ -1,5 +1,6 @@
 """Checks the flags and the data, then trains."""
 
+import signal
 import sys
 from importlib.util import find_spec
 
@@ -8,6 +9,7 @@ from steadystep.workloads.gpt.options import InputError, Options, parse_options
 
 
 def main() -> int:
+    signal.signal(signal.SIGINT, _stop_in_good_order)
     try:
         options = parse_options(sys.argv[1:])
         (_fine_tune if options.model else _train_from_scratch)(options)
@@ -15,6 +17,12 @@ def main() -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def _stop_in_good_order(*_: object) -> None:
+    """On SIGTERM the library finishes its step and saves it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _train_from_scratch(options: Options) -> None:
