@@ -107,6 +107,15 @@ def test_only_ctrl_c_cuts_a_stop_short(lab, number, saved):
     assert bool(finish(process, lab.output, 128 + signal.SIGTERM).checkpoints) == saved
 
 
+def test_a_stop_before_the_first_step_does_not_deny_an_earlier_checkpoint(tmp_path):
+    job = job_file(tmp_path, ["sh", "-c", "echo up; exec sleep 900"], **SMALL)
+    process = start(run_command(job, tmp_path / "output"))
+    assert "up\n" in process.stdout
+    process.send_signal(signal.SIGINT)
+
+    assert "Suspended, with no new checkpoint" in finish(process, tmp_path / "output", 130).text
+
+
 def test_ctrl_c_checkpoints_though_it_has_ended_the_reader_of_the_output(tmp_path):
     program = """
 import steadystep, torch

@@ -81,7 +81,7 @@ def _conclude(result: Result, output: Path) -> None:
     if result.phase == "Succeeded":
         print(printable(f"Succeeded after {result.step} steps. The model is {output / 'model.pt'}"))
         return
-    saved = "nothing saved" if result.checkpoint is None else f"a checkpoint of step {result.checkpoint}"
+    saved = "no new checkpoint" if result.checkpoint is None else f"a checkpoint of step {result.checkpoint}"
     if result.phase == "Suspended":
         print(f"Suspended, with {saved}. Run again with the same --output to resume.")
         raise typer.Exit(128 + result.stopped_by if result.stopped_by else 0)
