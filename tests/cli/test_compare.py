@@ -49,6 +49,13 @@ def test_the_first_difference_is_named(run, change, words):
     assert words in outcome.out
 
 
+def test_a_step_is_named_by_its_number_in_logs_with_a_gap(run):
+    folders = run(), run(lr=0.2)
+    for log in (folder / STEP_LOG for folder in folders):
+        log.write_text(log.read_text().partition("\n")[2])
+    assert "differ at step 2" in steadystep("compare", *folders).out
+
+
 def test_two_losses_that_are_not_finite_agree(run):
     assert steadystep("compare", run(loss=None), run(loss=None)).code == 0
 

@@ -27,6 +27,7 @@ class Verdict:
     equal_steps: int
     largest_loss_gap: float
     differences: list[str]  # in the step after the equal ones
+    next_step: int  # its number, which a gap in both logs puts beyond their count
 
 
 def compare(
@@ -54,7 +55,7 @@ def compare(
     weights_differ = bitwise and tolerance == 0 and len(set(hashes)) > 1
 
     if verdict.differences:
-        lines = [f"The runs differ at step {verdict.equal_steps + 1}:", *(f"  {line}" for line in verdict.differences)]
+        lines = [f"The runs differ at step {verdict.next_step}:", *(f"  {line}" for line in verdict.differences)]
     elif weights_differ:
         lines = [f"The runs differ in their final weights, though all {verdict.equal_steps} steps match."]
     else:
@@ -70,11 +71,13 @@ def compare(
 
 
 def compare_steps(first: Iterator[StepRecord], second: Iterator[StepRecord], tolerance: float) -> Verdict:
-    equal, largest_gap = 0, 0.0
+    equal, largest_gap, number = 0, 0.0, 1
     for ours, theirs in zip_longest(first, second):
         if ours is None or theirs is None:
             lengths = [equal + bool(step) + sum(1 for _ in rest) for step, rest in ((ours, first), (theirs, second))]
-            return Verdict(equal, largest_gap, [f"length: {lengths[0]} steps against {lengths[1]}"])
+            return Verdict(equal, largest_gap, [f"length: {lengths[0]} steps against {lengths[1]}"], number)
+        if ours.step == theirs.step:
+            number = ours.step
         differences = [
             f"{name}: {mine} against {other}"
             for name, mine, other in (
@@ -90,9 +93,9 @@ def compare_steps(first: Iterator[StepRecord], second: Iterator[StepRecord], tol
             losses = ["not finite" if loss is None else loss for loss in (ours.loss, theirs.loss)]
             differences.append(f"loss: {losses[0]} against {losses[1]} (tolerance {tolerance:g})")
         if differences:
-            return Verdict(equal, largest_gap, differences)
-        equal, largest_gap = equal + 1, max(largest_gap, gap)
-    return Verdict(equal, largest_gap, [])
+            return Verdict(equal, largest_gap, differences, number)
+        equal, largest_gap, number = equal + 1, max(largest_gap, gap), number + 1
+    return Verdict(equal, largest_gap, [], number)
 
 
 def _loss_gap(first: float | None, second: float | None) -> float:
