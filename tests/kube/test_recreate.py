@@ -107,6 +107,20 @@ def test_a_pause_does_not_wait_for_the_peer_of_a_pod_that_has_exited(scene):
     scene.status(phase="Suspended")
 
 
+def test_without_a_claim_it_can_be_paused_only_until_a_pod_runs(scene):
+    scene.add_node("a", gpus=1)
+    scene.apply(resizeStrategy="Recreate", template=template())
+    scene.node_of(scene.pods(1)[0])
+    scene.edit(suspend=True)
+    scene.status(phase="Suspended")
+    scene.clear_leavers(1)
+
+    scene.edit(suspend=False)
+    run(scene, 1)
+    scene.edit(suspend=True)
+    scene.status(phase="Running", reason="CannotPause")
+
+
 def test_a_killed_pod_costs_no_retry_though_its_peer_is_seen_to_fail_with_it(scene):
     killed, peer = started(scene, 2, backoffLimit=0)
     scene.operator.kill()

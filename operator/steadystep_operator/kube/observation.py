@@ -49,7 +49,8 @@ class Observation:
 
     @property
     def pausable(self) -> bool:
-        return self.job.spec.checkpoint.claim_name is not None or not self.seated
+        has_started = not all(member.in_phase("starting") for member in self.seated)
+        return self.job.spec.checkpoint.claim_name is not None or not has_started
 
     @property
     def wanted(self) -> int:
