@@ -64,17 +64,23 @@ def test_it_learns_the_default_corpus_and_keeps_another_experiment_out_of_its_fo
     assert re.fullmatch(r"error: .*32.*16.*\n", other.stderr)
 
 
-def test_other_flags_do_not_resume_a_run(tmp_path):
-    same = [*SMALL, "--steps", 2, "--output", tmp_path]
-    assert gpt(*same).returncode == 0
-    for flags, words in [
-        (["--learning-rate", 0.001], "--learning-rate 0.003, but this one has 0.001"),
-        (["--width", 16], "size mismatch for tokens.weight"),
+def test_other_flags_or_text_do_not_resume_a_run(tmp_path):
+    text = tmp_path / "a.txt"
+    same = [*SMALL, "--steps", 2, "--data", text, "--output", tmp_path / "output"]
+
+    def resume(*flags, phrase="one text. "):
+        text.write_text(phrase * 50)
+        return gpt(*same, *flags)
+
+    assert resume().returncode == 0
+    for other, words in [
+        (resume("--learning-rate", 0.001), "--learning-rate 0.003, but this one has 0.001"),
+        (resume(phrase="the next. "), "began with text of SHA-256"),
+        (resume("--width", 16), "size mismatch for tokens.weight"),
     ]:
-        other = gpt(*same, *flags)
         assert other.returncode == 2
         assert re.fullmatch(f"error: .*{words}.*\n", other.stderr)
-    assert gpt(*same).returncode == 0
+    assert resume().returncode == 0
 
 
 def test_ctrl_c_saves_the_step(tmp_path):

@@ -15,6 +15,7 @@ import steadystep
 from steadystep.workloads.gpt.corpus import Split
 from steadystep.workloads.gpt.model import GPT
 from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_STEPS, InputError, Options
+from steadystep.workloads.gpt.origin import Origin
 
 
 class Windows(Dataset[Tensor]):
@@ -52,8 +53,6 @@ def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Op
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
     samples, held_out = Windows(split.training, options.context), Windows(split.held_out, options.context)
-    if not _is_in_job():  # a job's schedule or adaptive batch moves the rate
-        optimizer.register_load_state_dict_pre_hook(_check_resumed_rate)
     with _refusals_explained():
         run = steadystep.Run(
             model,
@@ -61,6 +60,7 @@ def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Op
             samples,
             max_grad_norm=1.0,
             precision=options.precision,
+            state={"origin": Origin(options, split.training)},
             loader_workers=0,  # a sample is a slice of memory
             **_run_settings(options),
         )
@@ -91,20 +91,6 @@ def _refusals_explained() -> Iterator[None]:
         raise InputError(" ".join(map(str.strip, str(refusal).splitlines()[:2]))) from None
 
 
-def _check_resumed_rate(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> None:
-    """The checkpoint's rate would take the flag's place."""
-    before, now = stored["param_groups"][0]["lr"], optimizer.defaults["lr"]
-    if before != now:
-        raise InputError(
-            f"the output folder holds a run with --learning-rate {before}, but this one has {now}. "
-            "Use the same value, or another folder"
-        )
-
-
-def _is_in_job() -> bool:
-    return "STEADYSTEP_GLOBAL_BATCH_SIZE" in os.environ
-
-
 def _run_settings(options: Options) -> dict[str, Any]:
     """Only what the user asked for, so that no default contradicts a job."""
     settings: dict[str, Any] = {
@@ -115,7 +101,7 @@ def _run_settings(options: Options) -> dict[str, Any]:
         "seed": options.seed,
         "output_dir": options.output,
     }
-    if not _is_in_job():
+    if "STEADYSTEP_GLOBAL_BATCH_SIZE" not in os.environ:
         settings["global_batch_size"] = options.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
         settings["steps"] = None if options.epochs else options.steps or DEFAULT_STEPS
     return {name: value for name, value in settings.items() if value is not None}
