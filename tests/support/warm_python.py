@@ -52,7 +52,8 @@ def serve(address, *modules):
 
 
 def supervise(caller):
-    import select
+    import contextlib
+    import threading
 
     _, outputs, _, _ = socket.recv_fds(caller, 1, 2)
     script, folder, variables = json.loads(caller.makefile().readline())
@@ -60,11 +61,15 @@ def supervise(caller):
     if pid == 0:
         caller.close()
         return become(script, folder, variables, outputs)
-    ready, _, _ = select.select([caller, os.pidfd_open(pid)], [], [])
-    if caller in ready:
-        os.kill(pid, signal.SIGKILL)
+
+    def end_with_the_caller():
+        with contextlib.suppress(OSError):
+            caller.recv(1)
+            os.kill(pid, signal.SIGKILL)
+
+    threading.Thread(target=end_with_the_caller, daemon=True).start()  # conda's Python has no pidfd_open to select on
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if caller not in ready:
+    with contextlib.suppress(OSError):
         caller.sendall(f"{code}\n".encode())
     os._exit(0)
 
