@@ -1,3 +1,6 @@
+import psutil
+
+from support.jobs import finish, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 TEN_STEPS = {"duration": {"steps": 10}, "replicas": 2}
@@ -53,6 +56,18 @@ def test_an_exception_in_the_body_is_not_a_break(lab):
     assert not (run.output / "completed.json").exists()
     assert run.text.count("retry 1 of 1") == 1
     assert run.text.rstrip().endswith("ZeroDivisionError: the script's own fault")
+
+
+def test_a_peer_that_raises_below_the_loop_does_not_cut_the_main_worker_short(lab):
+    mishaps = [mishap("wait for the test", 11, "below the loop", 0), mishap("raise", 11, "below the loop", 1)]
+    process = lab.start(script(mishaps=mishaps), 8, backoffLimit=0, **TEN_STEPS)
+    assert any("ZeroDivisionError" in line for line in process.stdout)
+    (peer,) = (note["pid"] for note in lab.notes("started") if note["rank"] == 1)
+    wait_until(lambda: not psutil.pid_exists(peer))
+    lab.go_on()
+
+    finish(process, lab.output)
+    assert [note["is_main"] for note in lab.notes("after")] == [True]
 
 
 def test_exiting_with_0_in_the_middle_is_not_a_success(lab):

@@ -46,6 +46,9 @@ def mishap(place):
                 os.kill(os.getpid(), signal.Signals[planned["do"]])
             elif planned["do"] == "raise":
                 raise ZeroDivisionError("the script's own fault")
+            elif planned["do"] == "wait for the test":
+                while not (notes / "go on").exists():
+                    time.sleep(0.01)
             elif planned["do"] == "exit":
                 sys.exit(0)
             elif planned["do"] == "out of memory":
@@ -162,12 +165,10 @@ for step in steps:
     action = mishap("body")
     if action == "break":
         break
-    if action == "wait for the test":
-        while not (notes / "go on").exists():
-            time.sleep(0.01)
     if action == "evaluate" or step.number in script.get("evaluate_at", []):
         note("metrics", step=step.number, **run.evaluate(problem.dataset[:-3], metric_fn))
     current_step += 1
+mishap("below the loop")
 note("after", is_main=run.is_main, saved=(notes.parent / "output/model.pt").exists())
 if run.is_main:
     torch.save({name: part.state_dict() for name, part in problem.state.items()}, notes / "state.pt")

@@ -88,7 +88,7 @@ class LocalJob:
             return "Succeeded"
         for member in members.values():
             self._count_failure(member)
-        if self._failures.exhausted(self._spec.backoff_limit):
+        if self._failures.exhausted(self._spec.backoff_limit) and not training_finished(members):
             return "Failed"
         if not self._size and not any(member.running for member in members.values()):
             return "Suspended"
