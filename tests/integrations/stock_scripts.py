@@ -228,4 +228,5 @@ def lightning_outside_a_job():
     fit(DataLoader(points, 4), plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0)))
 
 
-globals()[script["name"]]()
+if __name__ == "__main__":  # from Python 3.14, a stock DataLoader's processes import this file
+    globals()[script["name"]]()
