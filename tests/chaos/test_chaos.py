@@ -133,17 +133,25 @@ def test_memory_and_descriptors_stay_flat_over_resizes(lab, request):
         resize=resize,
     )
 
-    def coordinator_at(step):
-        wait_until(lambda: len(read_log(lab.output)) >= step, seconds=900)
-        return psutil.Process(process.pid).num_fds(), psutil.Process(process.pid).memory_info().rss
+    def main_at(step):
+        def noted():
+            return [note for note in lab.notes("steps") if note["is_main"] and note["step"] == step]
 
-    used = {"coordinator": (coordinator_at(early), coordinator_at(late))}
+        wait_until(noted, seconds=900)
+        return noted()[0]
+
+    coordinator, half_way = psutil.Process(process.pid), main_at(early + 1)
+    before = {
+        coordinator: (coordinator.num_fds(), coordinator.memory_info().rss),
+        psutil.Process(half_way["pid"]): (half_way["descriptors"], half_way["memory"]),
+    }
+    main_at(late)
+    # The last group's sockets are closed by a thread, which a step can overtake.
+    wait_until(lambda: all(one.num_fds() <= descriptors + 4 for one, (descriptors, _) in before.items()))
+    used = [(before[one], (one.num_fds(), one.memory_info().rss)) for one in before]
     lab.go_on()
     finish(process, lab.output)
-    main = {note["step"]: (note["descriptors"], note["memory"]) for note in lab.notes("steps") if note["is_main"]}
-    used["main worker"] = (main[early + 1], main[late])
-    print("Descriptors and bytes, half way and at the end:", used)
+    print("Descriptors and bytes of the coordinator and the main worker, half way and at the end:", used)
 
-    for (descriptors_before, memory_before), (descriptors, memory) in used.values():
-        assert descriptors <= descriptors_before + 4, used
+    for (_, memory_before), (_, memory) in used:
         assert memory <= memory_before + 4 * 2**20, used
