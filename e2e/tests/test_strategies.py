@@ -14,13 +14,14 @@ def test_an_accelerate_job_is_relaunched_in_the_pods_that_stay(script, claim):
     spec = {"program": "accelerated.py", "resizeStrategy": "Relaunch", "reproducibility": "Rounding", "backoffLimit": 0}
     fixed = script.start("accelerated-fixed", replicas=1, env={"HURRY": "/"}, **spec)
     job = script.start("accelerated", replicas=1, **spec)
-    job.wait_until_training(1)
-    (first,) = (pod["metadata"]["uid"] for pod in job.pods())
-    for replicas in (3, 2):
+    pods = {}
+    for replicas in (1, 3, 2):
         job.scale(replicas)
         job.wait_until_training(replicas)
+        pods[replicas] = {pod["metadata"]["uid"] for pod in job.running_pods()}
 
-    assert job.pods()[0]["metadata"]["uid"] == first
+    # The first pod may be the one to leave: it is the farthest, if the other job filled its node.
+    assert pods[1] < pods[3] > pods[2]
     status = script.finish(job)
     fixed.wait_until_succeeded()
     print(*status["resizes"], sep="\n")
