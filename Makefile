@@ -11,7 +11,7 @@ TOOLS := .tools/installed
 # A job's command is `python`, which must be the one that has Steadystep.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test chaos bench lint tools images e2e cluster cluster-shell cluster-down
+.PHONY: demo test-unit test chaos bench lint tools images e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(DEMO_VENV)
@@ -19,6 +19,9 @@ demo: $(DEMO_VENV)
 	$(BIN)/steadystep run examples/demo.yaml --output $(RUNS)/fixed
 	$(BIN)/steadystep compare $(RUNS)/resized $(RUNS)/fixed
 	$(BIN)/steadystep plot $(RUNS)/resized $(RUNS)/fixed --output $(RUNS)/plot.png
+
+test-unit: $(VENV)
+	$(BIN)/pytest -m unit $(ARGS)
 
 test: $(VENV)
 	@$(MAKE) --no-print-directory tools \

@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 
@@ -9,6 +10,25 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=0)
     parser.addoption("--chaos-jobs", type=int, default=2, help="how many jobs to run, with ten faults each")
     parser.addoption("--chaos-resizes", type=int, default=20, help="over how many resizes to look for leaks")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    global _unit_test_running
+    _unit_test_running = item.get_closest_marker("unit") is not None
+    try:
+        return (yield)
+    finally:
+        _unit_test_running = False
+
+
+def _refuse_processes(event, _):
+    if _unit_test_running and event in ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system"):
+        pytest.fail("a test that is marked `unit` must start no process")
+
+
+_unit_test_running = False
+sys.addaudithook(_refuse_processes)
 
 
 @pytest.fixture(scope="session")
