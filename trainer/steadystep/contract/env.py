@@ -6,6 +6,7 @@ from steadystep.contract.batch import full_step_plan
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import Experiment, JobSettings
 from steadystep.contract.timeline import known_total_steps
+from steadystep.contract.timeouts import Timeouts
 
 PREFIX = "STEADYSTEP_"
 OUTPUT_DIR = "STEADYSTEP_OUTPUT_DIR"
@@ -21,6 +22,7 @@ NODE_RANK = "STEADYSTEP_INTERNAL_NODE_RANK"  # its expected place, for RANK at l
 LISTEN_FD = "STEADYSTEP_INTERNAL_LISTEN_FD"  # optional: a listening socket, in place of AGENT_PORT
 LIFELINE_FD = "STEADYSTEP_INTERNAL_LIFELINE_FD"  # optional: a pipe whose end means that the launcher is gone
 REPORT_FILE = "STEADYSTEP_INTERNAL_REPORT_FILE"  # optional: where to leave the last Report, as JSON under 4 KiB
+TIMEOUTS = "STEADYSTEP_INTERNAL_TIMEOUTS"  # optional: Timeouts as JSON. The coordinator reads it from its own env
 # From an agent to its workers:
 AGENT = "STEADYSTEP_INTERNAL_AGENT"  # "port:secret", on loopback
 LAUNCH = "STEADYSTEP_INTERNAL_LAUNCH"  # under Relaunch: the Report that the script carries on from
@@ -31,6 +33,10 @@ TORCHRUN_PORT = 29500
 
 def job_settings(variables: Mapping[str, str]) -> JobSettings:
     return JobSettings.model_validate_json(variables[SETTINGS])
+
+
+def timeouts(variables: Mapping[str, str]) -> Timeouts:
+    return Timeouts.model_validate_json(variables.get(TIMEOUTS, "{}"))
 
 
 def replica_shape(variables: Mapping[str, str]) -> tuple[int, int]:
