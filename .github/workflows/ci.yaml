@@ -18,7 +18,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-        with: {persist-credentials: false}
+        with: {persist-credentials: false, fetch-depth: 0}  # tests/released takes the releases from history
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - uses: mamba-org/setup-micromamba@v2
