@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import yaml
 
 from steadystep.contract import env
@@ -9,6 +10,8 @@ from steadystep.contract.settings import Experiment, LearningRate
 from support.apiserver import CRD, ROOT
 from support.exported import exported_metrics
 from support.tables import first_column, names_in, rows
+
+pytestmark = pytest.mark.unit
 
 CHART = ROOT / "charts/steadystep"
 
