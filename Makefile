@@ -10,8 +10,10 @@ VENV := .venv/installed
 TOOLS := .tools/installed
 # A job's command is `python`, which must be the one that has Steadystep.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Or each of the many processes that the tests start would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-unit test chaos bench lint tools images e2e cluster cluster-shell cluster-down
+.PHONY: demo test-unit test chaos bench lint venv tools images e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(DEMO_VENV)
@@ -43,6 +45,8 @@ lint: $(VENV)
 	$(BIN)/mypy -p e2e.harness -m e2e.__main__
 	$(BIN)/lint-imports
 
+venv: $(VENV)
+
 tools: $(TOOLS)
 
 ifdef E2E_KUBECONFIG
@@ -66,15 +70,14 @@ cluster-shell: $(VENV)
 cluster-down: $(VENV)
 	$(BIN)/python -m e2e down
 
-$(DEMO_VENV): pyproject.toml constraints.txt
+# The demo needs fewer packages than the rest, which need all of the demo's too.
+$(DEMO_VENV): EXTRA := all
+$(VENV): EXTRA := dev
+$(DEMO_VENV) $(VENV): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all]'
-	@touch $@
-
-$(VENV): $(DEMO_VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@touch $@
+	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --constraint constraints.txt --editable '.[$(EXTRA)]'
+	@touch $(DEMO_VENV) $@
 
 $(TOOLS):
 	@test -n "$(CONDA)" || { echo "To fetch etcd, kube-apiserver, kubectl and helm, install micromamba" \
