@@ -5,7 +5,10 @@ from pathlib import Path
 
 from support.jobs import finish, job_file, start
 
-SCRIPT = str(Path(__file__).with_name("train.py"))
+
+def script_command(python):
+    """Behind `env`, or Relaunch would start its standby in the warm interpreter too, and so with today's code."""
+    return ["env", *python, str(Path(__file__).with_name("train.py"))]
 
 
 def run_job(tree, output, command, *flags, env=None, **spec):

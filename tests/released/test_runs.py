@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from released.releases import TODAY
-from released.script_jobs import SCRIPT, env_seen, run_job
+from released.script_jobs import env_seen, run_job, script_command
 from support.jobs import Finished
 
 BATCH = {"globalSize": 24, "maxMicroSize": 8}
@@ -68,7 +68,7 @@ class Runs:
 @pytest.fixture(scope="module", params=CASES)
 def runs(request, release, python, tmp_path_factory):
     first_size, stop, spec = CASES[request.param]
-    folder, command = tmp_path_factory.mktemp("runs"), [*python, SCRIPT]
+    folder, command = tmp_path_factory.mktemp("runs"), script_command(python)
     whole = run_job(release, folder / "whole", command, **spec)
     begun = run_job(release, folder / "stopped", command, f"--resize={stop}:0", **spec | {"replicas": first_size})
     assert begun.checkpoints == [stop] == [len(begun.log)]

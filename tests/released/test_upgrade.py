@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from released.comparing import assert_kept
 from released.manifests import shown_jobs
 from released.pod_process import PodProcess
-from released.script_jobs import SCRIPT, env_seen
+from released.script_jobs import env_seen, script_command
 from support.apiserver import eventually, free_port, running
 from support.documents import job_document, template
 from support.jobs import read_log
@@ -152,7 +152,7 @@ def test_the_api_server_takes_its_manifests(release, upgrade):
 
 def test_its_agent_and_library_train_through_resizes_under_todays_operator(release, upgrade, python, tmp_path):
     scene, steps = upgrade.scene, 300
-    trainer = template(command=[*python, SCRIPT], env=[{"name": "SECONDS_A_STEP", "value": "0.3"}])
+    trainer = template(command=script_command(python), env=[{"name": "SECONDS_A_STEP", "value": "0.3"}])
     job = scene.server.request(
         "POST", scene.jobs, job_document(duration={"steps": steps}, checkpoint=ON_CLAIM, template=trainer)
     )

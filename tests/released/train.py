@@ -7,9 +7,11 @@ import time
 from pathlib import Path
 
 # A fork of the warm interpreter has today's library loaded, and has not read its PYTHONPATH.
-for name in [name for name in sys.modules if name.startswith("steadystep")]:
-    del sys.modules[name]
-sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
+sources = tuple(os.environ["PYTHONPATH"].split(os.pathsep))
+if "steadystep" in sys.modules and not sys.modules["steadystep"].__file__.startswith(sources):
+    for name in [name for name in sys.modules if name.startswith("steadystep")]:
+        del sys.modules[name]
+sys.path[:0] = sources
 
 import torch  # noqa: E402
 from torch import nn  # noqa: E402
@@ -40,6 +42,7 @@ def with_the_library():
 
 
 def with_accelerate():
+    sys.modules["deepspeed"] = None  # Accelerate would import it, which takes seconds
     from accelerate import Accelerator
 
     from steadystep.integrations.accelerate import Run
