@@ -9,6 +9,6 @@ def shown_jobs(release):
     for page in (release.root / "README.md", *release.root.glob("docs/*.md")):
         blocks = re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
         texts |= {f"{page.name}, block {number}": block for number, block in enumerate(blocks, start=1)}
-    jobs = {str(place): text for place, text in texts.items() if "kind: TrainingJob" in text}
+    jobs = {str(place): text for place, text in texts.items() if re.search("(?m)^kind: TrainingJob", text)}
     assert jobs
     return jobs
