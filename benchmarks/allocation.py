@@ -13,7 +13,7 @@ from steadystep.contract.fitting import fit
 from steadystep.contract.goodput import BatchLimits
 from steadystep.contract.steptime import Timing, Timings
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.forecasting import speeds
+from steadystep_operator.allocation.goodput.speeds import speeds
 from steadystep_operator.allocation.snapshot import (
     Constraints,
     Forecast,

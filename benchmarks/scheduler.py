@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from steadystep_operator.simulation.replay import replay
-from steadystep_operator.simulation.rules import PolicyName, Rules
+from steadystep_operator.simulation.scenario import PolicyName, Rules
 from steadystep_operator.simulation.tables import InputError
 from steadystep_operator.simulation.workload import read_workload
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from steadystep_operator.api.jobfile import load_job
-from steadystep_operator.cli.progress import PlainDisplay
+from steadystep_operator.cli.runs.display import PlainDisplay
 from steadystep_operator.local.job import LocalJob
 from steadystep_operator.local.launching import Launcher
 from steadystep_operator.local.replica_env import ReplicaEnv

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import typer
 
+from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.main import app
-from steadystep_operator.cli.terminal import printable
 from support.apiserver import ROOT, ApiServer, free_port
 from support.command_line import steadystep
 

@@ -131,7 +131,7 @@ def test_what_stands_in_the_way_is_said_in_one_line(scene, viewer, tmp_path, com
 
 
 def test_a_server_that_says_nothing_is_given_up(control_plane, monkeypatch):
-    monkeypatch.setattr("steadystep_operator.cli.cluster._ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr("steadystep_operator.cli.cluster.client._ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         kubeconfig = control_plane.kubeconfig(proxy_port=silent.getsockname()[1])
         assert "timed out" in refusal("status", "--kubeconfig", kubeconfig)

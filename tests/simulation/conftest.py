@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from steadystep_operator.simulation.replay import replay
-from steadystep_operator.simulation.rules import Rules
+from steadystep_operator.simulation.scenario import Rules
 from steadystep_operator.simulation.workload import read_workload
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from steadystep_operator.simulation.applications import Application
 from steadystep_operator.simulation.replay import replay
-from steadystep_operator.simulation.rules import PolicyName, Rules
+from steadystep_operator.simulation.scenario import PolicyName, Rules
 from steadystep_operator.simulation.workload import read_workload
 
 

@@ -1,7 +1,7 @@
 """The names of the operator's metrics."""
 
-from steadystep_operator.kube.allotter import GpuTotals
-from steadystep_operator.kube.metrics import Metrics
+from steadystep_operator.kube.capacity.allocation_loop import GpuTotals
+from steadystep_operator.kube.runtime.metrics import Metrics
 
 
 def exported_metrics() -> dict[str, str]:

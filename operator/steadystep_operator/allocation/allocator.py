@@ -10,13 +10,13 @@ from types import MappingProxyType
 
 import numpy as np
 
-from steadystep_operator.allocation.explaining import shortfall
 from steadystep_operator.allocation.fairness import fair_sizes, poorest_first
+from steadystep_operator.allocation.goodput.policy import Steering, contended_shares
 from steadystep_operator.allocation.ledger import Job, Ledger, charge
-from steadystep_operator.allocation.reclaiming import Reclaimer
-from steadystep_operator.allocation.reserving import Reservations
+from steadystep_operator.allocation.preemption import Reclaimer
+from steadystep_operator.allocation.reservations import Reservations
+from steadystep_operator.allocation.shortfall import shortfall
 from steadystep_operator.allocation.snapshot import Grant, Node, Policy, QuotaLimit, Request
-from steadystep_operator.allocation.steering import Steering, contended_shares
 from steadystep_operator.allocation.topology import Mask
 
 _DEFAULT_POLICY = Policy()

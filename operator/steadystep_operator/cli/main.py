@@ -8,17 +8,17 @@ import typer
 
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.jobfile import JobFileError
-from steadystep_operator.cli.compare import compare
-from steadystep_operator.cli.errors import UsageError
-from steadystep_operator.cli.examples import EXAMPLES, FIRST_STEPS, epilog
-from steadystep_operator.cli.logs import logs
-from steadystep_operator.cli.operator import operator
-from steadystep_operator.cli.plan import plan
-from steadystep_operator.cli.plot import plot
-from steadystep_operator.cli.run import run
-from steadystep_operator.cli.simulate import simulate
-from steadystep_operator.cli.status import status
-from steadystep_operator.cli.terminal import printable
+from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.base.terminal import printable
+from steadystep_operator.cli.commands.compare import compare
+from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
+from steadystep_operator.cli.commands.logs import logs
+from steadystep_operator.cli.commands.operator import operator
+from steadystep_operator.cli.commands.plan import plan
+from steadystep_operator.cli.commands.plot import plot
+from steadystep_operator.cli.commands.run import run
+from steadystep_operator.cli.commands.simulate import simulate
+from steadystep_operator.cli.commands.status import status
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -16,7 +16,7 @@ from steadystep.contract import env
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.coordination.agent_link import Endpoint
 from steadystep_operator.coordination.coordinator import Replica
-from steadystep_operator.local.relaying import Relay
+from steadystep_operator.local.output_relay import Relay
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 
 

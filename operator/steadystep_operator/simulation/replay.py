@@ -4,11 +4,11 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from steadystep_operator.simulation.allocating import Allocating
-from steadystep_operator.simulation.outcome import Outcome, outcome_of
-from steadystep_operator.simulation.rules import PolicyName, Rules
+from steadystep_operator.simulation.allocator_scheduler import Allocating
+from steadystep_operator.simulation.job import Training
+from steadystep_operator.simulation.result import Outcome, outcome_of
+from steadystep_operator.simulation.scenario import PolicyName, Rules
 from steadystep_operator.simulation.tiresias import Tiresias
-from steadystep_operator.simulation.training import Training
 from steadystep_operator.simulation.workload import Submission
 
 _LONGEST_QUIET = 60  # seconds between allocations that are driven by events, since forecasts drift

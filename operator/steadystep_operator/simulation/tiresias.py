@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from steadystep_operator.simulation.rules import Rules
-from steadystep_operator.simulation.training import Training
+from steadystep_operator.simulation.job import Training
+from steadystep_operator.simulation.scenario import Rules
 
 _DEMOTED_AFTER = 16 * 3600  # GPU-seconds
 

@@ -1,0 +1,1 @@
+"""Divides contended GPUs by how much they speed each job up."""

@@ -1,0 +1,1 @@
+"""What all commands share: errors, checks of arguments, and safe text."""

@@ -1,0 +1,1 @@
+"""Reads a cluster's jobs and logs, for `status` and `logs`."""

@@ -1,0 +1,147 @@
+"""Reads one namespace's jobs, pods and logs, with no more rights than the built-in view role gives."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import urllib3
+import yaml
+from kubernetes import config
+from kubernetes.client.api_client import ApiClient
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.config.config_exception import ConfigException
+
+from steadystep_operator.api.trainingjob import JOB_LABEL, PLURAL
+from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.kube.client.gateway import collection_path, refusal
+from steadystep_operator.kube.objects.jobs import UNREADABLE_STATUS, StoredJob, read_job
+from steadystep_operator.kube.objects.pods import Worker, read_pod
+from steadystep_operator.kube.objects.resources import Json
+
+_CONNECT_SECONDS = 5
+_ANSWER_SECONDS = 10
+_MAX_COMPLAINT = 300
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class ClusterError(UsageError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        """The status is 0 if there was no answer."""
+        super().__init__(" ".join(message.split())[:_MAX_COMPLAINT])
+        self.status = status
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+class Cluster:
+    def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
+        configuration = Configuration()
+        try:
+            own_namespace = _configure(configuration, kubeconfig, context)
+        except (ConfigException, OSError, ValueError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+            # The last three are what the client raises for a file that is YAML but no kubeconfig.
+            raise ClusterError(f"no cluster to ask; check KUBECONFIG, --kubeconfig and --context ({error})") from None
+        configuration.retries = False
+        configuration.keep_alive = True  # or a log whose connection has died would seem merely quiet
+        logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of each connection beyond its pool
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)  # only where the kubeconfig asks for that
+        self.namespace = namespace or own_namespace
+        self._client = ApiClient(configuration)
+
+    def jobs(self) -> list[StoredJob]:
+        try:
+            return [self._job(body) for body in self._read(PLURAL)["items"]]
+        except ClusterError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                raise ClusterError("this cluster has no TrainingJobs: Steadystep is not installed", 404) from None
+            raise
+
+    def job(self, name: str) -> StoredJob:
+        try:
+            return self._job(self._read(f"{PLURAL}/{name}"))
+        except ClusterError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                raise ClusterError(f"there is no TrainingJob {name} in the namespace {self.namespace}", 404) from None
+            raise
+
+    def workers(self, job: StoredJob) -> list[Worker]:
+        """Oldest first. Those of an earlier job of the same name are left out."""
+        pods = self._read("pods", {"labelSelector": f"{JOB_LABEL}={job.ref.name}"})["items"]
+        workers = [pod.worker for pod in map(read_pod, pods) if pod.worker and pod.job_uid == job.ref.uid]
+        return sorted(workers, key=lambda worker: worker.serial)
+
+    def log(self, pod: str, container: str | None, *, since: str | None, follow: bool) -> Iterator[bytes]:
+        """Each line begins with its time."""
+        options = {"container": container, "sinceTime": since, "timestamps": "true", "follow": str(follow).lower()}
+        query = {name: value for name, value in options.items() if value}
+        with self._answer(f"pods/{pod}/log", query, None if follow else _ANSWER_SECONDS) as response:
+            yield from response
+
+    def _job(self, body: Json) -> StoredJob:
+        job = read_job(body)
+        if job.unread_status is not None and job.status.reason != UNREADABLE_STATUS:  # or the operator says so itself
+            raise UsageError(f"cannot read the status of {job.ref.name}; is the operator of a newer release?")
+        return job
+
+    def _read(self, resource: str, query: Mapping[str, str] | None = None) -> Json:
+        with self._answer(resource, query or {}, _ANSWER_SECONDS) as response, contextlib.suppress(ValueError):
+            if isinstance(body := json.loads(response.data), dict) and "metadata" in body:
+                return body
+        raise ClusterError(f"{self._client.configuration.host} does not answer as a Kubernetes API server does")
+
+    @contextlib.contextmanager
+    def _answer(self, resource: str, query: Mapping[str, str], patience: float | None) -> Iterator[Any]:
+        plural, slash, rest = resource.partition("/")
+        path = collection_path(plural, self.namespace) + slash + rest
+        request = self._client.param_serialize(
+            "GET", path, query_params=list(query.items()), auth_settings=["BearerToken"]
+        )
+        try:
+            response = self._client.call_api(*request, _request_timeout=(_CONNECT_SECONDS, patience)).response
+            with contextlib.closing(response):
+                if response.status == HTTPStatus.UNAUTHORIZED:
+                    raise ClusterError("the cluster does not accept your credentials; log in again", response.status)
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    raise ClusterError(refusal(response.data), response.status)
+                yield response
+        except (urllib3.exceptions.HTTPError, ApiException, OSError) as error:
+            cause = error.__cause__ or error
+            raise ClusterError(f"no answer from the API server at {self._client.configuration.host}: {cause}") from None
+
+
+def _configure(configuration: Configuration, kubeconfig: Path | None, context: str | None) -> str:
+    """Looks where kubectl does, and returns the namespace that it would use."""
+    paths = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
+    default = Path("~/.kube/config").expanduser()
+    if "KUBERNETES_SERVICE_HOST" in os.environ and not (paths or context or default.exists()):
+        config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+        return _POD_NAMESPACE.read_text().strip()
+    paths = paths or str(default)
+    with _logged_errors_raised():
+        config.load_kube_config(paths, context, configuration, persist_config=False)  # type: ignore[no-untyped-call]
+    merged = config.kube_config.KubeConfigMerger(paths).config  # type: ignore[no-untyped-call]
+    chosen = merged["contexts"].get_with_name(context or merged["current-context"])
+    return str(chosen["context"].safe_get("namespace") or "default")
+
+
+@contextlib.contextmanager
+def _logged_errors_raised() -> Iterator[None]:
+    """If a credential plugin fails, the client only logs that, and goes on as nobody."""
+    errors = BufferingHandler(capacity=100)
+    errors.setLevel(logging.ERROR)
+    logging.root.addHandler(errors)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(errors)
+    if errors.buffer:
+        raise ClusterError(f"the kubeconfig's credentials cannot be had: {errors.buffer[0].getMessage()}")

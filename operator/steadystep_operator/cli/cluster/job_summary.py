@@ -1,0 +1,177 @@
+"""Puts jobs into words. Pure."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from steadystep_operator.api.reasons import UNSEEN, advice_for
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob, TrainingJobSpec
+from steadystep_operator.cli.base.wording import columns, duration
+from steadystep_operator.kube.objects.jobs import StoredJob
+from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.problem import Problem
+from steadystep_operator.kube.objects.times import unix_time
+from steadystep_operator.plurals import count
+
+_LABEL_WIDTH = 13
+_TEXT_WIDTH = 87
+_RECENT_RESIZES = 5
+_OPERATOR_PATIENCE_SECONDS = 30
+_TROUBLE = {"DurableOutput": "False", "StorageHealthy": "False", "ProgressLost": "True", "ScheduleDrift": "True"}
+
+
+def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iterator[str]:
+    if not jobs:
+        yield f"There are no TrainingJobs in the namespace {namespace}."
+        return
+    rows = [("NAME", "PHASE", "REPLICAS", "STEP", "LOSS", "ETA", "AGE", "REASON")]
+    for job in jobs:
+        spec, status, problem = _spec(job), job.status, _problem(job, now)
+        rows.append(
+            (
+                job.ref.name,
+                status.phase or "Pending",
+                "-" if job.finished or not spec else f"{status.replicas or 0}/{spec.wanted_replicas}",
+                "-" if _is_silent(job) else _steps(status),
+                "-" if status.loss is None else f"{status.loss:.4g}",
+                _time_left(status) or "-",
+                duration(now - job.created),
+                problem.reason if problem else "",
+            )
+        )
+    yield from columns(rows)
+
+
+def describe_job(job: StoredJob, workers: Sequence[Worker], now: float) -> Iterator[str]:
+    spec, status = _spec(job), job.status
+    yield from _field("Job", f"{job.ref.name} in {job.ref.namespace}, created {duration(now - job.created)} ago")
+    yield from _field("Phase", (status.phase or "Pending") + _size(job))
+    yield from _field("Progress", "not reported under Recreate" if _is_silent(job) else _progress(status))
+    if spec:
+        yield from _field("Batch", _batch(spec, status))
+        yield from _field("Checkpoint", _checkpoint(job, spec))
+    if workers:
+        yield ""
+        pods = [(one.name, one.node or "-", _state(job, one), duration(now - one.created)) for one in workers]
+        yield from columns([("POD", "NODE", "STATE", "AGE"), *pods])
+    if status.resizes:
+        yield ""
+        yield from _resizes(status, now)
+
+    problem = _problem(job, now)
+    if problem:
+        yield from _trouble("Problem", problem, problem.reason, job)
+    for condition in status.conditions:
+        if _TROUBLE.get(condition.type) == condition.status and condition.reason != status.reason:
+            topic = condition.type if condition.type == "ScheduleDrift" else condition.reason
+            yield from _trouble("Warning", Problem(condition.reason, condition.message), topic, job)
+
+
+def _spec(job: StoredJob) -> TrainingJobSpec | None:
+    return job.job.spec if isinstance(job.job, TrainingJob) else None
+
+
+def _is_silent(job: StoredJob) -> bool:
+    return bool((spec := _spec(job)) and spec.recreates)
+
+
+def _problem(job: StoredJob, now: float) -> Problem | None:
+    status = job.status
+    if status.phase is None and not status.reason and now - job.created > _OPERATOR_PATIENCE_SECONDS:
+        return Problem(UNSEEN, "no operator has looked at this job")
+    return Problem(status.reason, status.message or "") if status.reason and status.phase != "Succeeded" else None
+
+
+def _size(job: StoredJob) -> str:
+    spec = _spec(job)
+    if job.finished or not spec or not spec.wanted_replicas:
+        return ""
+    minimum = f" (at least {spec.min_replicas})" if spec.min_replicas > 1 else ""
+    return f", with {job.status.replicas or 0} of {count(spec.wanted_replicas, 'replica')}{minimum}"
+
+
+def _steps(status: JobStatus) -> str:
+    step, total = status.step or 0, status.total_steps
+    return f"{step}/{total} ({step * 100 // total}%)" if total else str(step)
+
+
+def _is_training(status: JobStatus) -> bool:
+    return status.phase in ("Running", "Resizing")
+
+
+def _time_left(status: JobStatus) -> str | None:
+    return duration(status.seconds_left) if _is_training(status) and status.seconds_left is not None else None
+
+
+def _progress(status: JobStatus) -> str:
+    parts = [f"step {_steps(status)}"]
+    if left := _time_left(status):
+        parts.append(f"about {left} left")
+    if status.loss is not None:
+        parts.append(f"loss {status.loss:.4g}")
+    if status.learning_rate is not None:
+        parts.append(f"learning rate {status.learning_rate:.3g}")
+    return ", ".join(parts)
+
+
+def _batch(spec: TrainingJobSpec, status: JobStatus) -> str:
+    text = f"{count(status.global_batch_size or spec.batch.global_size, 'sample')} in a step"
+    if status.replicas and status.world_size:
+        text += f", on {count(status.world_size, 'worker')}"
+        if status.accumulation_steps and status.micro_batch_size:
+            text += f"; accumulation {status.accumulation_steps}, micro-batches of up to {status.micro_batch_size}"
+    return text if status.noise_scale is None else f"{text}; noise scale {status.noise_scale:,.0f}"
+
+
+def _checkpoint(job: StoredJob, spec: TrainingJobSpec) -> str:
+    status, claim = job.status, spec.checkpoint.claim_name
+    text = "left to the script" if spec.recreates else "none yet"
+    if status.last_checkpoint is not None:
+        text = f"step {status.last_checkpoint}"
+    return f"{text}; output in {status.output_path} on the claim {claim}" if claim and status.output_path else text
+
+
+def _state(job: StoredJob, worker: Worker) -> str:
+    roster = job.memory.roster
+    if worker.ending:
+        code = worker.ending.exit.code if worker.ending.exit else None
+        return "out of memory" if worker.ending.out_of_memory else "ended" if code is None else f"exited {code}"
+    if worker.terminating or worker.name in roster.leavers or job.finished:
+        return "leaving"
+    if worker.problem:
+        return worker.problem.reason
+    if job.unread_status is not None:
+        return "unknown"
+    if worker.name in roster.members:
+        return "training" if _is_training(job.status) else "waiting"
+    return "warming up" if worker.endpoint else "starting"
+
+
+def _resizes(status: JobStatus, now: float) -> Iterator[str]:
+    recent = status.resizes[-_RECENT_RESIZES:]
+    rows = [
+        (
+            f"{duration(now - (unix_time(one.time) or now))} ago",
+            "-" if one.after_step is None else str(one.after_step),
+            f"{one.from_world_size} -> {one.to_world_size}",
+            one.cause,
+            f"{one.pause_seconds:.2f} s",
+        )
+        for one in recent
+    ]
+    yield from columns([("RESIZED", "AFTER STEP", "WORKERS", "CAUSE", "PAUSE"), *rows])
+    if (earlier := sum(status.resize_counts.values()) - len(recent)) > 0:
+        yield f"and {count(earlier, 'earlier resize')}"
+
+
+def _trouble(label: str, problem: Problem, topic: str, job: StoredJob) -> Iterator[str]:
+    advice = advice_for(topic).replace("JOB", f"{job.ref.name} -n {job.ref.namespace}")
+    yield ""
+    yield from _field(label, f"{problem.reason}: {problem.message}".rstrip(": \n"))
+    yield from _field("What to do", textwrap.fill(advice, _TEXT_WIDTH, break_on_hyphens=False, break_long_words=False))
+
+
+def _field(label: str, text: str) -> Iterator[str]:
+    """Every later line is indented, so that no message can pass for a field."""
+    for number, line in enumerate(text.split("\n")):
+        yield f"{'' if number else label:<{_LABEL_WIDTH}}{line}".rstrip(" ")

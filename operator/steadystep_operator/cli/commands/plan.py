@@ -1,0 +1,190 @@
+"""`steadystep plan`: what a job does at a given size."""
+
+import json
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from enum import StrEnum
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+from pydantic import ValidationError
+
+from steadystep.contract.batch import full_step_plan
+from steadystep.contract.env import plan_env
+from steadystep.contract.model import JsonModel
+from steadystep.contract.schedule import known_warmup_steps
+from steadystep.contract.settings import Experiment
+from steadystep.contract.steptime import Placement
+from steadystep.contract.timeline import Timeline, known_total_steps
+from steadystep_operator.allocation.goodput.speeds import speed
+from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.base.terminal import printable
+from steadystep_operator.cli.commands.frameworks import Framework, settings_for
+from steadystep_operator.plurals import count
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class RankPlan(JsonModel):
+    rank: int
+    replica: int
+    samples: int
+    micro_batches: tuple[int, ...]
+
+
+class SizeForecast(JsonModel):
+    replicas: int
+    seconds_left_on_one_node: int
+    seconds_left_across_nodes: int
+
+
+class JobPlan(JsonModel):
+    replicas: int
+    world_size: int
+    global_batch_size: int
+    total_steps: int | None
+    warmup_steps: int | None
+    accumulation_steps: int
+    ranks: list[RankPlan]
+    env: dict[str, str]
+    forecasts: list[SizeForecast] | None = None
+
+
+def plan(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")],
+    replicas: Annotated[int | None, typer.Option(help="The size to plan for. By default the job's own.")] = None,
+    output: Annotated[Format, typer.Option("--output", "-o", help="How to print the plan.")] = Format.TEXT,
+    framework: Annotated[
+        Framework | None, typer.Option("--for", help="Print the settings that this framework needs for the plan.")
+    ] = None,
+) -> None:
+    """Check a job file, and show what the job does at a size."""
+    job = load_job(file)
+    if replicas is None:
+        replicas = job.spec.replicas or job.spec.min_replicas
+    job.spec.check_replicas(replicas)
+    if replicas == 0:
+        raise UsageError("--replicas: a job is paused at 0 replicas, so there is nothing to plan")
+    if framework:
+        settings = settings_for(framework, job.spec, replicas)
+        as_json = output is Format.JSON or framework is Framework.DEEPSPEED
+        print(json.dumps(settings, indent=2) if as_json else yaml.safe_dump(settings, sort_keys=False).rstrip())
+        return
+    if problem := job.spec.command_problem():
+        print(f"warning: {printable(problem)}", file=sys.stderr)
+
+    figures = plan_job(job, replicas)
+    if output is Format.JSON:
+        print(json.dumps(figures.model_dump(exclude=None if figures.forecasts else {"forecasts"}), indent=2))
+    else:
+        print("\n".join(_describe(job, figures)))
+
+
+def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
+    experiment, workers = job.spec.experiment(), job.spec.workers_per_replica
+    batch = full_step_plan(experiment, replicas, workers, exact=job.spec.recreates)
+    total = known_total_steps(experiment)
+    return JobPlan(
+        replicas=replicas,
+        world_size=replicas * workers,
+        global_batch_size=experiment.global_batch_size,
+        total_steps=total,
+        warmup_steps=known_warmup_steps(experiment.learning_rate, total),
+        accumulation_steps=batch.accumulation_steps,
+        ranks=[
+            RankPlan(rank=rank, replica=rank // workers, samples=sum(sizes), micro_batches=sizes)
+            for rank, sizes in enumerate(batch.ranks)
+        ],
+        env=plan_env(experiment, replicas, workers, node_rank=0, exact=job.spec.recreates),
+        forecasts=_forecasts(job, replicas),
+    )
+
+
+def _forecasts(job: TrainingJob, replicas: int) -> list[SizeForecast] | None:
+    """For a job that was read from a cluster with its status: at the size that it has, and at the planned one."""
+    try:
+        status = JobStatus.model_validate(job.status)
+    except ValidationError:
+        return None
+    if (model := status.step_time) is None or (work := status.work_left) is None:
+        return None
+
+    def seconds(size: int, nodes: int) -> int:
+        placement = Placement(size * job.spec.workers_per_replica, nodes)
+        return round(work / speed(model, placement, job.spec.batch_limits(), status.noise_scale or 0))
+
+    return [
+        SizeForecast(
+            replicas=size, seconds_left_on_one_node=seconds(size, 1), seconds_left_across_nodes=seconds(size, size)
+        )
+        for size in dict.fromkeys([status.replicas or replicas, replicas])
+    ]
+
+
+def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
+    experiment, gpus = job.spec.experiment(), job.spec.gpus_per_replica
+    devices = count(gpus, "GPU") if gpus else "1 CPU process"
+    yield f"Job            {job.metadata.name}"
+    yield f"Size           {count(figures.replicas, 'replica')} of {devices}: {count(figures.world_size, 'worker')}"
+    yield f"Global batch   {count(figures.global_batch_size, 'sample')} in each step"
+    if adaptive := job.spec.batch.adaptive:
+        yield f"{'':<15}at first, then up to {adaptive.max_global_size}: the figures below are for the start"
+    yield f"Accumulation   {figures.accumulation_steps}"
+    yield f"Length         {_length(experiment)}"
+    yield f"Learning rate  {_schedule(experiment, figures.warmup_steps)}"
+    yield ""
+    yield f"{'Ranks':<15}{'Samples each':<15}Micro-batches"
+    for sizes, alike in groupby(figures.ranks, key=lambda rank: rank.micro_batches):
+        first, *others = (rank.rank for rank in alike)
+        ranks = f"{first}-{others[-1]}" if others else str(first)
+        passes = ", ".join(f"{len(list(equal))} of {size}" for size, equal in groupby(sizes))
+        yield f"{ranks:<15}{sum(sizes):<15}{passes or 'none: idle'}"
+    yield ""
+    if figures.forecasts:
+        yield f"{'Time left at':<15}{'On one node':<15}Across nodes"
+        for one in figures.forecasts:
+            near, far = (
+                timedelta(seconds=min(left, 10**13))
+                for left in (one.seconds_left_on_one_node, one.seconds_left_across_nodes)
+            )
+            yield f"{count(one.replicas, 'replica'):<15}{near!s:<14} {far}"
+        yield ""
+    yield "Environment of the first pod"
+    yield from (f"  {name}={value}" for name, value in figures.env.items())
+
+
+def _length(experiment: Experiment) -> str:
+    if experiment.samples is None:
+        if experiment.epochs:
+            return f"{count(experiment.epochs, 'epoch')}; set spec.data.samples to see that in steps"
+        return count(experiment.steps or 0, "step")
+    timeline = Timeline(experiment, experiment.samples)
+    text = f"{count(timeline.total_steps, 'step')}, {timeline.steps_per_epoch} to an epoch"
+    last = timeline.span(timeline.steps_per_epoch).size
+    if last < experiment.global_batch_size:
+        text += f"; an epoch ends with a step of {count(last, 'sample')}"
+    return text
+
+
+def _schedule(experiment: Experiment, warmup_steps: int | None) -> str:
+    rate = experiment.learning_rate
+    if rate is None:
+        return "set by the script"
+    text = f"{rate.schedule} at {rate.peak:g}"
+    if rate.schedule != "Constant":
+        text = f"{rate.schedule} from {rate.peak:g} to {rate.final:g}"
+    if rate.decay_steps:
+        text += f" over the last {count(rate.decay_steps, 'step')}"
+    if warmup_steps is None:
+        return f"{text}, after a warm-up of {rate.warmup_fraction:g} of the run"
+    return f"{text}, after a warm-up of {count(warmup_steps, 'step')}" if warmup_steps else text

@@ -1,0 +1,58 @@
+"""`steadystep plot`: the course of one run or several."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadystep_operator.cli.base.arguments import check_picture, writing
+from steadystep_operator.cli.base.errors import UsageError, require_extra
+from steadystep_operator.cli.base.terminal import printable
+
+_DEFAULT_PICTURE = Path("plot.png")
+
+
+def plot(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' output folders.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help=f"A PNG, SVG or PDF. By default, {_DEFAULT_PICTURE}."),
+    ] = None,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="LOGDIR", help="Write TensorBoard's files there, and a picture only with -o.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="With --tensorboard: go on until the runs have finished.")
+    ] = False,
+) -> None:
+    """Draw loss, learning rate, workers, throughput and resizes."""
+    if follow and not tensorboard:
+        raise UsageError("--follow: needs --tensorboard, as a picture is drawn only once")
+    picture = output or (None if tensorboard else _DEFAULT_PICTURE)
+    if picture:
+        check_picture("--output", picture)
+        require_extra("plot")
+    runs = _named(folders)
+    if tensorboard:
+        require_extra("tensorboard")
+        from steadystep_operator.cli.runs.tensorboard_export import export
+
+        with writing("--tensorboard", tensorboard):
+            export(runs, tensorboard, follow=follow)
+        print(printable(f"Wrote {tensorboard}. To see it: tensorboard --logdir {tensorboard}"))
+    if picture:
+        from steadystep_operator.cli.runs.curves import read_curves
+        from steadystep_operator.cli.runs.drawing import draw
+
+        curves = {name: read_curves(folder) for name, folder in runs.items()}
+        with writing("--output", picture):
+            draw(curves, picture)
+        print(printable(f"Drew {picture}"))
+
+
+def _named(folders: list[Path]) -> dict[str, Path]:
+    """Each by as much of its path as tells it from the others."""
+    paths = {Path(os.path.normpath(folder.absolute())): folder for folder in folders}
+    root = os.path.commonpath([path.parent for path in paths])
+    return {str(path.relative_to(root)): folder for path, folder in paths.items()}

@@ -1,0 +1,90 @@
+"""`steadystep run`: a job on this machine, with no cluster."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadystep.contract.batch import full_step_plan
+from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.cli.base.errors import UsageError, require_extra
+from steadystep_operator.cli.base.terminal import printable
+from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display
+from steadystep_operator.local.devices import visible_gpus
+from steadystep_operator.local.folder import reserved
+from steadystep_operator.local.job import LocalJob, Result
+from steadystep_operator.local.launching import Launcher
+from steadystep_operator.local.recreate import run_gang
+from steadystep_operator.local.replica_env import ReplicaEnv
+from steadystep_operator.local.resizes import parse_resizes
+
+_MAX_WORKERS = 64
+
+
+def run(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is written. The same folder resumes.")],
+    resize: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STEP:REPLICAS,...", help="Change size right after these steps. 0 replicas pauses."),
+    ] = None,
+) -> None:
+    """Run a job's command here, in the current folder, with no cluster."""
+    spec = load_job(file).spec
+    if problem := spec.command_problem():
+        raise UsageError(problem)
+    if not spec.trainer_container().command:
+        raise UsageError("spec.template.spec.containers: a command is required, as the image is not used here")
+    if spec.recreates and resize:
+        raise UsageError("--resize: under Recreate a job does not tell its steps; run again with other spec.replicas")
+    if not spec.replicas:
+        raise UsageError("spec.replicas: is 0, so there is nothing to run")
+    resizes = parse_resizes(",".join(resize or []), spec)
+    most_replicas = max([spec.replicas, *(planned.replicas for planned in resizes)])
+    gpus = _choose_gpus(spec, most_replicas)
+    if spec.recreates:
+        full_step_plan(spec.experiment(), spec.replicas, spec.workers_per_replica, exact=True)
+    else:
+        require_extra("trainer")
+
+    drop_unwritable_output()
+    with reserved(output, spec.experiment()), open_display(live=not spec.recreates) as display:
+        where = "GPUs" if gpus else "CPU processes" + (", as no GPU was found" if spec.gpus_per_replica else "")
+        display.say(f"Training on {where}. Output: {output}")
+        if from_cluster := [variable.name for variable in spec.trainer_container().env if variable.value_from]:
+            display.say(f"Taking {', '.join(from_cluster)} from this shell: valueFrom needs a cluster.")
+        variables = ReplicaEnv(spec, output, most_replicas)
+        if spec.recreates:
+            raise typer.Exit(asyncio.run(run_gang(spec, variables, gpus, display.say)))
+        launcher = Launcher(spec, variables, gpus, display.show_worker_line)
+        result = asyncio.run(LocalJob(spec, resizes, launcher, display).run())
+    _conclude(result, output)
+
+
+def _choose_gpus(spec: TrainingJobSpec, replicas: int) -> list[str]:
+    workers = replicas * spec.workers_per_replica
+    if workers > _MAX_WORKERS:
+        raise UsageError(f"spec.replicas, --resize: {workers} workers are more than a local run's {_MAX_WORKERS}")
+    gpus = visible_gpus() if spec.gpus_per_replica else []
+    if 0 < len(gpus) < workers:
+        raise UsageError(
+            f"spec.replicas, --resize: {replicas} replicas need {workers} GPUs, and this machine has {len(gpus)}. "
+            "Ask for fewer, or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        )
+    return gpus
+
+
+def _conclude(result: Result, output: Path) -> None:
+    if result.phase == "Succeeded":
+        print(printable(f"Succeeded after {result.step} steps. The model is {output / 'model.pt'}"))
+        return
+    saved = "no new checkpoint" if result.checkpoint is None else f"a checkpoint of step {result.checkpoint}"
+    if result.phase == "Suspended":
+        print(f"Suspended, with {saved}. Run again with the same --output to resume.")
+        raise typer.Exit(128 + result.stopped_by if result.stopped_by else 0)
+    failure = result.failure
+    print(printable(f"Failed: {failure.message if failure else ''}"), file=sys.stderr)
+    raise typer.Exit(2 if failure and failure.permanent else 1)

@@ -1,0 +1,79 @@
+"""`steadystep status`: how a namespace's jobs are doing, or one of them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from steadystep_operator.cli.base.terminal import printable
+from steadystep_operator.cli.cluster.options import Context, Kubeconfig, Namespace, connect, job_name
+
+if TYPE_CHECKING:
+    from steadystep_operator.cli.cluster.client import Cluster
+
+_WATCH_SECONDS = 2  # about as often as the operator writes progress
+
+
+@dataclass(frozen=True)
+class _View:
+    text: str
+    source: object  # what the text was made from, the clock aside
+    is_final: bool = False
+
+
+def status(
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="By default, a table of all jobs.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until the job ends.")] = False,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Show how jobs are doing, and how to help one that is stuck."""
+    name = None if job is None else job_name(job)
+    cluster = connect(kubeconfig, context, namespace)
+    view = _look(cluster, name)
+    if watch:
+        _watch(view, lambda: _look(cluster, name))
+    else:
+        print(printable(view.text))
+
+
+def _look(cluster: "Cluster", name: str | None) -> _View:
+    from steadystep_operator.cli.cluster.job_summary import describe_job, describe_jobs
+
+    if name is None:
+        jobs = cluster.jobs()
+        return _View("\n".join(describe_jobs(jobs, cluster.namespace, time.time())), jobs)
+    job = cluster.job(name)
+    workers = cluster.workers(job)
+    return _View("\n".join(describe_job(job, workers, time.time())), (job, workers), job.finished)
+
+
+def _watch(view: _View, look: Callable[[], _View]) -> None:
+    """A terminal is drawn over. Anything else gets the text again after each change."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from steadystep_operator.cli.cluster.client import ClusterError
+
+    console, shown, answered = Console(), None, view
+    in_place = console.file.isatty() and console.is_interactive
+    with Live(console=console if in_place else Console(quiet=True, force_terminal=False), auto_refresh=False) as live:
+        while True:
+            if in_place:
+                live.update(Text(printable(view.text)), refresh=True)
+            elif view.source != shown:
+                print(printable(view.text), end="\n\n", flush=True)
+            if view.is_final:
+                return
+            shown = view.source
+            time.sleep(_WATCH_SECONDS)
+            try:
+                view = answered = look()
+            except ClusterError as error:
+                if not error.may_pass:
+                    raise
+                view = _View(f"Out of date, and trying again: {error}\n\n{answered.text}", error.status)

@@ -1,0 +1,1 @@
+"""Shows a run: live as it trains, or from its output folder."""

@@ -1,0 +1,62 @@
+"""Reads the step log in an output folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import ValidationError
+
+from steadystep.contract.steplog import STEP_LOG, StepRecord
+from steadystep_operator.cli.base.errors import UsageError, first_problem
+
+_MAX_LINE_BYTES = 64 * 1024
+
+
+class StepReader:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / STEP_LOG
+        self._lines = 0
+        with self._explained():
+            self._file: BinaryIO = self._path.open("rb")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def is_replaced(self) -> bool:
+        """A new main worker puts a copy in the log's place, and a resume cuts that copy back."""
+        try:
+            return not os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+        except OSError:
+            return True  # NFS drops a file that has lost its name
+
+    def more(self, *, may_be_torn: bool) -> Iterator[StepRecord]:
+        """The steps since the last call. A last line that may be torn is left for the next."""
+        with self._explained():
+            while line := self._file.readline(_MAX_LINE_BYTES):
+                try:
+                    record = StepRecord.model_validate_json(line.removeprefix(b"\xef\xbb\xbf"))
+                except ValidationError as error:
+                    if may_be_torn and not line.endswith(b"\n") and len(line) < _MAX_LINE_BYTES:
+                        self._file.seek(-len(line), os.SEEK_CUR)
+                        return
+                    if line.strip():
+                        raise UsageError(f"{self._path}, line {self._lines + 1}: {first_problem(error)}") from None
+                else:
+                    yield record
+                self._lines += line.endswith(b"\n")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(f"{self._path.parent}: not a run's output folder, as it has no {STEP_LOG}") from None
+        except OSError as error:
+            raise UsageError(f"{self._path}: cannot be read: {error.strerror}") from None
+
+
+def read_steps(folder: Path, *, may_be_torn: bool = False) -> Iterator[StepRecord]:
+    with contextlib.closing(StepReader(folder)) as reader:
+        yield from reader.more(may_be_torn=may_be_torn)

@@ -1,0 +1,71 @@
+"""Copies step logs into TensorBoard's event files. The log stays the one record, so workers write nothing more."""
+
+import contextlib
+import time
+from array import array
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from steadystep.contract.output import COMPLETED
+from steadystep.contract.steplog import StepRecord
+from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.runs.quantities import quantities
+from steadystep_operator.cli.runs.step_log import StepReader
+
+_SUFFIX = ".steadystep"
+_FOLLOW_SECONDS = 1
+
+
+def export(runs: Mapping[str, Path], logdir: Path, *, follow: bool) -> None:
+    with contextlib.ExitStack() as stack:
+        copies = [stack.enter_context(contextlib.closing(_Copy(path, logdir / name))) for name, path in runs.items()]
+        while (copies := [copy for copy in copies if not copy.catch_up()]) and follow:
+            time.sleep(_FOLLOW_SECONDS)
+
+
+class _Copy:
+    def __init__(self, folder: Path, target: Path) -> None:
+        self._folder = folder
+        self._reader = StepReader(folder)
+        target.mkdir(parents=True, exist_ok=True)
+        for earlier in target.glob(f"events.out.tfevents.*{_SUFFIX}"):
+            earlier.unlink()
+        self._writer = EventFileWriter(str(target), max_queue_size=1000, filename_suffix=_SUFFIX)
+        self._times = array("d")  # of the lines copied: a step that is done again has another
+        self._position = 0
+        self._before: StepRecord | None = None
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+    def catch_up(self) -> bool:
+        """Returns whether the run has finished."""
+        finished = (self._folder / COMPLETED).exists()  # asked first, or its last lines could be missed
+        if self._reader.is_replaced():
+            self._reader.close()
+            self._reader, self._position, self._before = StepReader(self._folder), 0, None
+        for step in self._reader.more(may_be_torn=True):
+            if self._position == len(self._times) or self._times[self._position] != step.time:
+                try:
+                    self._write(step)
+                except (OverflowError, ValueError):
+                    raise UsageError(f"{self._folder}: its step log has a number that is too large") from None
+            self._position, self._before = self._position + 1, step
+        self._writer.flush()
+        return finished
+
+    def _write(self, step: StepRecord) -> None:
+        if not self._position or self._position < len(self._times):
+            # On this mark TensorBoard forgets what it has from this step on.
+            restart = SessionLog(status=SessionLog.START)
+            self._writer.add_event(Event(wall_time=step.time, step=step.step, session_log=restart))
+            del self._times[self._position :]
+        figures = quantities(step, self._before)._asdict()
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items() if value is not None]
+        self._writer.add_event(Event(wall_time=step.time, step=step.step, summary=Summary(value=values)))
+        self._times.append(step.time)

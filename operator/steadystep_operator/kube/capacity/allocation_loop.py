@@ -1,0 +1,232 @@
+"""Keeps every job's demand, and runs the allocator again whenever they or the cluster have changed."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from steadystep_operator.allocation.allocator import allocate
+from steadystep_operator.allocation.snapshot import Grant, Policy, Request
+from steadystep_operator.kube.capacity.demand import Demand
+from steadystep_operator.kube.capacity.node_usage import Room
+from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS, Budget, Departure, draw_budget, spend
+from steadystep_operator.kube.client.cache import Cache
+from steadystep_operator.kube.objects.nodes import StoredNode
+from steadystep_operator.kube.objects.pods import Pod, Usage
+from steadystep_operator.kube.objects.quotas import Quota
+
+log = logging.getLogger(__name__)
+
+MOVE_SECONDS = 30  # between moves that pull a job together, in the whole cluster
+MAX_PLACEHOLDERS = 64  # of one job at a time
+_RETRY_SECONDS = 5
+_PARTING_SECONDS = 15  # for the pods of a job that is over to end, or to be deleted
+
+
+@dataclass(frozen=True)
+class Allotment:
+    grant: Grant
+    placeholders: int = 0  # Pending pods to show to a node autoscaler
+
+
+@dataclass(frozen=True)
+class GpuTotals:
+    free: float
+    held: float
+    wanted: float
+
+
+class Allotter:
+    def __init__(
+        self, cache: Cache, policy: Policy, wake: Callable[[str], None], clock: Callable[[], float] = time.time
+    ) -> None:
+        self._cache, self._policy, self._wake, self._clock = cache, policy, wake, clock
+        self._room = Room(cache)
+        self._demands: dict[str, Demand] = {}
+        # By job: the node of each pod that its demand counts and the cache may lack, not yet or no longer.
+        self._expected: dict[str, dict[str, str]] = {}
+        self._allotments: dict[str, Allotment] = {}  # each is the answer to the job's present demand
+        self._parting: dict[str, float] = {}  # jobs that withdrew while they were freeing room: until when it counts
+        self._departures: deque[Departure] = deque()
+        self._changed = asyncio.Event()
+        self._valid_until = math.inf
+        self._next_move = 0.0
+        self._mover: str | None = None  # it has been offered a move, and has not taken it yet
+        cache.nodes.listeners.append(self._on_node)
+        cache.pods.listeners.append(self._on_pod)
+        cache.quotas.listeners.append(self._on_quota)
+
+    def close(self) -> None:
+        self._cache.nodes.listeners.remove(self._on_node)
+        self._cache.pods.listeners.remove(self._on_pod)
+        self._cache.quotas.listeners.remove(self._on_quota)
+
+    def submit(self, demand: Demand) -> Allotment | None:
+        """None if the answer has to be worked out. The job is woken then, and whenever the answer changes."""
+        key = demand.request.key
+        if self._expected.pop(key, None) or self._demands.get(key) != demand:
+            before = self._allotments.pop(key, None)
+            self._demands[key] = demand
+            self._changed.set()
+            if demand.is_met and not (before and before.grant.cause):
+                self._allotments[key] = Allotment(Grant(demand.request.wanted))
+        if key == self._mover:
+            self._mover = None
+        return self._allotments.get(key)
+
+    def withdraw(self, key: str) -> None:
+        self._expected.pop(key, None)
+        self._allotments.pop(key, None)
+        if demand := self._demands.pop(key, None):
+            self._changed.set()
+            if demand.request.releasing:
+                # A job succeeds on its agents' word, a moment before the kubelets say that its pods have ended.
+                self._parting[key] = self._clock() + _PARTING_SECONDS
+
+    def expect(self, key: str, nodes: Mapping[str, str]) -> None:
+        """Hold room for pods, by name, until the job's next demand. Other jobs are served while they are created."""
+        demand = self._demands[key]
+        request = replace(demand.request, held=(*demand.request.held, *nodes.values()))
+        self._demands[key], self._expected[key] = replace(demand, request=request), dict(nodes)
+
+    def gpus(self) -> GpuTotals:
+        resource, requests = self._policy.gpu_resource, [demand.request for demand in self._demands.values()]
+        return GpuTotals(
+            free=self._room.free(resource) / 1000,
+            held=sum(len(one.held + one.releasing) * one.needs.get(resource, 0) for one in requests) / 1000,
+            wanted=sum(one.wanted * one.needs.get(resource, 0) for one in requests) / 1000,
+        )
+
+    async def run(self) -> None:
+        """One allocation answers all that has changed meanwhile, and they take at most half of the time."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    None if math.isinf(self._valid_until) else self._valid_until - self._clock()
+                ):
+                    await self._changed.wait()
+            began = time.monotonic()
+            try:
+                self.share_out()
+            except Exception:
+                log.exception("The allocation failed")
+                self._changed.set()
+                await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(time.monotonic() - began)
+
+    def share_out(self) -> None:
+        now = self._clock()
+        self._changed.clear()
+        self._valid_until = math.inf
+        self._forget_departures(now)
+        self._parting = {key: until for key, until in self._parting.items() if until > now}
+        has_movable = any(demand.request.movable for demand in self._demands.values())
+        may_move = has_movable and now >= self._next_move
+        if has_movable and not may_move:
+            self._valid_until = self._next_move
+        if not may_move and all(map(self._is_content, self._demands)):
+            return
+
+        expected = list(self._unseen_pods())
+        footprints = [(demand.request.namespace, demand.footprint) for demand, _ in expected]
+        budget = draw_budget(self._cache.quotas.values(), self._cache.pods.values(), footprints, self._departures, now)
+        nodes = self._room.nodes((Usage(node, demand.request.needs) for demand, node in expected), now)
+        requests = [
+            self._request(demand, arrival, budget, may_move=may_move)
+            for arrival, demand in enumerate(self._demands.values())
+        ]
+        requests += self._leavers_of_no_job(budget, now)
+        grants = allocate(nodes, requests, budget.left, self._policy)
+
+        if may_move:
+            self._next_move = now + MOVE_SECONDS
+            self._mover = next((one.key for one in requests if one.movable and grants[one.key].cause == "move"), None)
+        self._valid_until = min([self._valid_until, *self._deadlines(now)])
+        before, self._allotments = self._allotments, dict(self._allot(requests, grants, budget))
+        for key, allotment in self._allotments.items():
+            if allotment != before.get(key):
+                self._wake(key)
+
+    def _is_content(self, key: str) -> bool:
+        allotment = self._allotments.get(key)
+        return self._demands[key].is_met and allotment is not None and not allotment.grant.releases
+
+    def _unseen_pods(self) -> Iterator[tuple[Demand, str]]:
+        for key, nodes in self._expected.items():
+            seen = {worker.name for worker in self._cache.workers(key) if worker.holds_room}
+            yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
+
+    def _request(self, demand: Demand, arrival: int, budget: Budget, *, may_move: bool) -> Request:
+        request = replace(demand.request, arrival=arrival)
+        if request.movable and not may_move and request.key != self._mover:
+            request = replace(request, movable=False)
+        if charges := budget.charges(request.namespace, demand.footprint):
+            request = replace(request, charges=charges)
+        return request
+
+    def _leavers_of_no_job(self, budget: Budget, now: float) -> Iterator[Request]:
+        """The last pods of deleted and finished jobs. Nobody is preempted for room that they are about to free."""
+        pods = self._cache.pods.items() if self._parting else ()
+        parting = {uid: pod for uid, pod in pods if pod.job_uid in self._parting}
+        for uid, pod in (self._cache.terminating | parting).items():
+            worker = pod.worker
+            if worker and worker.job_uid not in self._demands and worker.will_free(now) and pod.usage and pod.footprint:
+                charges = budget.charges(pod.namespace, pod.footprint)
+                yield Request(uid, 0, 1, pod.usage.needs, releasing=(worker.node,), charges=charges)
+
+    def _allot(
+        self, requests: list[Request], grants: Mapping[str, Grant], budget: Budget
+    ) -> Iterator[tuple[str, Allotment]]:
+        spare, admissible = dict(budget.left), dict(budget.admissible)
+        for request in requests:
+            for limit, cost in request.charges.items():
+                spare[limit] -= cost * (grants[request.key].size - len(request.held) - len(request.releasing))
+        for request in sorted(requests, key=lambda one: one.precedence):
+            if demand := self._demands.get(request.key):
+                grant, charges, placeholders = grants[request.key], dict(request.charges), 0
+                if grant.additions and charges:
+                    # The rest waits for the quota's status to catch up, or the API server would refuse it.
+                    count = spend(admissible, charges, len(grant.additions), 0 if request.held else request.minimum)
+                    grant = replace(grant, additions=grant.additions[:count])
+                if demand.wakes_autoscaler:
+                    missing = spend(spare, charges, request.wanted - grant.size, request.minimum - grant.size)
+                    placeholders = min(missing, MAX_PLACEHOLDERS)
+                yield request.key, Allotment(grant, placeholders)
+
+    def _deadlines(self, now: float) -> Iterator[float]:
+        """When time alone changes what there is to share."""
+        if self._departures:
+            yield self._departures[0].time + LAG_SECONDS
+        if moment := self._room.next_change:
+            yield moment
+        yield from self._parting.values()
+        yield from (pod.deadline for pod in self._cache.terminating.values() if pod.deadline and pod.deadline > now)
+
+    def _forget_departures(self, now: float) -> None:
+        while self._departures and self._departures[0].time + LAG_SECONDS <= now:
+            self._departures.popleft()
+
+    def _on_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
+        self._room.note(old, new, self._clock())
+        self._changed.set()
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if (old and old.usage) != (new and new.usage):
+            self._room.move(old.usage if old else None, new.usage if new else None)
+            self._changed.set()
+        if old and old.usage and not (new and new.usage) and old.worker and old.worker.job_uid in self._demands:
+            # Until the job's next demand, its room would count twice: as free, and as about to be freed.
+            self._expected.setdefault(old.worker.job_uid, {})[old.name] = old.usage.node
+        if new and new.deadline and not (old and old.deadline):
+            self._changed.set()
+        if self._cache.quotas and (old and old.footprint) != (new and new.footprint):
+            if old and old.footprint:
+                self._departures.append(Departure(old.namespace, old.footprint, self._clock()))
+            self._changed.set()
+
+    def _on_quota(self, _old: Quota | None, _new: Quota | None) -> None:
+        self._changed.set()

@@ -1,0 +1,135 @@
+"""The operator's picture of the cluster. Watches, lists and the answers to its own writes all feed it."""
+
+import logging
+import time
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from typing import Generic, TypeVar
+
+from steadystep_operator.kube.objects.jobs import StoredJob, read_job
+from steadystep_operator.kube.objects.nodes import StoredNode, read_node
+from steadystep_operator.kube.objects.pods import Placeholder, Pod, Worker, read_pod
+from steadystep_operator.kube.objects.priorities import PriorityClass, read_priority_class
+from steadystep_operator.kube.objects.quotas import Quota, read_quota
+from steadystep_operator.kube.objects.resources import Json
+
+log = logging.getLogger(__name__)
+
+_TOMBSTONE_SECONDS = 600
+
+View = TypeVar("View")
+
+
+class Store(Mapping[str, View], Generic[View]):
+    """Views of objects by UID. It never goes back to an older version, so a slow watch cannot undo a write."""
+
+    def __init__(self, read: Callable[[Json], View]) -> None:
+        self.listeners: list[Callable[[View | None, View | None], None]] = []  # called with the old and the new
+        self._read = read
+        self._views: dict[str, View] = {}
+        self._versions: dict[str, int] = {}
+        self._tombstones: dict[str, float] = {}
+
+    def __getitem__(self, uid: str) -> View:
+        return self._views[uid]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._views)
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def values(self) -> ValuesView[View]:
+        return self._views.values()
+
+    def items(self) -> ItemsView[str, View]:
+        return self._views.items()
+
+    def is_news(self, uid: str, version: int) -> bool:
+        return uid not in self._tombstones and version > self._versions.get(uid, -1)
+
+    def put(self, body: Json) -> None:
+        metadata = body["metadata"]
+        uid, version = metadata["uid"], int(metadata["resourceVersion"])
+        if not self.is_news(uid, version):
+            return
+        self._versions[uid] = version
+        try:
+            view = self._read(body)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            log.error("Cannot read %s/%s: %.500r", metadata.get("namespace", ""), metadata["name"], str(error))
+            return
+        old, self._views[uid] = self._views.get(uid), view
+        self._tell(old, view)
+
+    def remove(self, uid: str) -> None:
+        self._tombstones[uid] = time.monotonic()
+        self._versions.pop(uid, None)
+        self._tell(self._views.pop(uid, None), None)
+
+    def prune(self, listed: set[str], version: int) -> None:
+        """Drop what a full list, as of this version, did not have. A watch that was cut misses deletions."""
+        for uid in [uid for uid, known in self._versions.items() if uid not in listed and known <= version]:
+            self.remove(uid)
+        oldest = time.monotonic() - _TOMBSTONE_SECONDS
+        self._tombstones = {uid: moment for uid, moment in self._tombstones.items() if moment > oldest}
+
+    def _tell(self, old: View | None, new: View | None) -> None:
+        if old != new:
+            for listener in self.listeners:
+                listener(old, new)
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.jobs: Store[StoredJob] = Store(read_job)
+        self.pods: Store[Pod] = Store(read_pod)
+        self.nodes: Store[StoredNode] = Store(read_node)
+        self.quotas: Store[Quota] = Store(read_quota)
+        self.priority_classes: Store[PriorityClass] = Store(read_priority_class)
+        self.terminating: dict[str, Pod] = {}  # by UID
+        self._owned: dict[str, dict[str, Pod]] = {}  # by the UIDs of the job and the pod
+        self._named: dict[str, dict[str, StoredNode]] = {}  # by name and UID
+        self.pods.listeners.append(self._index_pod)
+        self.nodes.listeners.append(self._index_node)
+
+    def workers(self, job_uid: str) -> list[Worker]:
+        """Oldest first."""
+        return sorted((pod.worker for pod in self._pods_of(job_uid) if pod.worker), key=lambda worker: worker.serial)
+
+    def placeholders(self, job_uid: str) -> list[Placeholder]:
+        return [pod.placeholder for pod in self._pods_of(job_uid) if pod.placeholder]
+
+    def node(self, name: str) -> StoredNode | None:
+        # A node that has registered again is here twice, until its old self is pruned.
+        return next(reversed(self._named[name].values())) if name in self._named else None
+
+    def named_nodes(self) -> Iterator[StoredNode]:
+        """One for each name."""
+        return filter(None, map(self.node, self._named))
+
+    def _pods_of(self, job_uid: str) -> list[Pod]:
+        """A pod of another namespace is never a job's, whatever owner it names."""
+        stored = self.jobs.get(job_uid)
+        return [
+            pod for pod in self._owned.get(job_uid, {}).values() if stored and pod.namespace == stored.ref.namespace
+        ]
+
+    def _index_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old:
+            self.terminating.pop(old.uid, None)
+        if old and old.job_uid:
+            del self._owned[old.job_uid][old.uid]
+            if not self._owned[old.job_uid]:
+                del self._owned[old.job_uid]
+        if new and new.deadline:
+            self.terminating[new.uid] = new
+        if new and new.job_uid:
+            self._owned.setdefault(new.job_uid, {})[new.uid] = new
+
+    def _index_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
+        if new:
+            self._named.setdefault(new.empty.name, {})[new.uid] = new
+        elif old:
+            del self._named[old.empty.name][old.uid]
+            if not self._named[old.empty.name]:
+                del self._named[old.empty.name]

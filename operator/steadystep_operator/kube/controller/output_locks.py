@@ -1,0 +1,90 @@
+"""Whether a job may write where it wants to: its claim exists, and no other job is using the folder."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.kube.client.cache import Cache
+from steadystep_operator.kube.manifests.pod_template import output_key, output_path
+from steadystep_operator.kube.objects.problem import Problem
+from steadystep_operator.kube.objects.resources import Json
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A PersistentVolumeClaim, when last read."""
+
+    name: str
+    phase: str | None  # None: there is no such claim
+    time: float
+
+    @classmethod
+    def read(cls, name: str, body: Json | None, now: float) -> "Claim":
+        return cls(name, body.get("status", {}).get("phase", "Pending") if body else None, now)
+
+    @property
+    def bound(self) -> bool:
+        return self.phase == "Bound"
+
+    @property
+    def obstacle(self) -> Problem | None:
+        """A pending claim is none: it may be waiting for its first pod."""
+        if self.phase is None:
+            return Problem(
+                "ClaimNotFound", f"spec.checkpoint.claimName: there is no claim {self.name} in this namespace"
+            )
+        if self.phase == "Lost":
+            return Problem("ClaimNotBound", f"the claim {self.name} has lost its volume")
+        return None
+
+
+class OutputLocks:
+    """A folder is a job's from its first pod until the job is finished or deleted and its pods have ended.
+
+    Statuses and pods are the lasting record. The holders in memory cover the time in which a job makes its first pod.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._holders: dict[str, str] = {}  # by job
+
+    def acquire(self, job: TrainingJob, now: float) -> Problem | None:
+        place, uid = _place(job.metadata.namespace, output_key(job)), job.metadata.uid
+        if place is None or uid in self._holders:
+            return None
+        users = (user for user, used in self._places_in_use(job, now) if user != uid and used and _overlap(place, used))
+        holder = None if self._cache.jobs[uid].memory.next_serial else next(users, None)
+        if holder is None:
+            self._holders[uid] = place
+            return None
+        other = self._cache.jobs.get(holder)
+        user = f"the job {other.ref.name}" if other else "the pods of a deleted job"
+        claim = job.spec.checkpoint.claim_name
+        return Problem(
+            "OutputInUse", f"spec.checkpoint.path: {output_path(job)} on the claim {claim} is in use by {user}"
+        )
+
+    def release(self, uid: str) -> None:
+        self._holders.pop(uid, None)
+
+    def _places_in_use(self, job: TrainingJob, now: float) -> Iterator[tuple[str, str | None]]:
+        namespace = job.metadata.namespace
+        yield from self._holders.items()
+        for uid, stored in self._cache.jobs.items():
+            is_live = stored.ref.namespace == namespace and not stored.finished and not stored.deleting
+            if is_live and stored.memory.next_serial and isinstance(stored.job, TrainingJob):
+                yield uid, _place(stored.ref.namespace, output_key(stored.job))
+        for pod in self._cache.pods.values():
+            # Past its deadline a pod has been killed, or its node is dead.
+            worker = pod.worker if pod.namespace == namespace else None
+            if worker and not worker.ending and (worker.deadline is None or worker.deadline > now):
+                yield worker.job_uid, _place(pod.namespace, worker.output)
+
+
+def _place(namespace: str, key: str | None) -> str | None:
+    """With one slash at its end, so that only what is inside it starts with it."""
+    return f"{namespace}/{key}/".removesuffix("/./").rstrip("/") + "/" if key else None
+
+
+def _overlap(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)

@@ -1,0 +1,109 @@
+"""Makes and removes what a job owns, and tells the cache at once, so that the next pass does not do it again."""
+
+import logging
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+from http import HTTPStatus
+
+from steadystep_operator.api.trainingjob import PRODUCT_LABEL, TrainingJob
+from steadystep_operator.kube.client.cache import Cache
+from steadystep_operator.kube.client.gateway import ApiError, Gateway
+from steadystep_operator.kube.controller.autoscaling import keep_placeholders
+from steadystep_operator.kube.manifests.placeholders import placeholder_manifests
+from steadystep_operator.kube.manifests.pod_template import Blueprint
+from steadystep_operator.kube.manifests.pods import Launch, headless_service, network_policy, pod_manifest
+from steadystep_operator.kube.objects.jobs import JobRef
+from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.problem import Problem
+from steadystep_operator.kube.objects.resources import Json
+from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.policy.observation import Observation
+
+log = logging.getLogger(__name__)
+
+_SIDECAR_GRACE_SECONDS = 10
+_REFUSALS = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+    HTTPStatus.INTERNAL_SERVER_ERROR,  # the answer for as long as an admission webhook is down
+)
+_MAY_EXIST = (HTTPStatus.CONFLICT, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+class Provisioner:
+    """A refusal is returned, for the job's owner to see. Any other failure raises ApiError."""
+
+    def __init__(self, cache: Cache, gateway: Gateway, options: Options) -> None:
+        self._cache = cache
+        self._gateway = gateway
+        self._options = options
+
+    async def remove(self, ref: JobRef, pods: Iterable[Worker]) -> None:
+        for pod in pods:
+            grace = _SIDECAR_GRACE_SECONDS if pod.lingering else None
+            body = await self._gateway.delete_pod(ref.namespace, pod.name, pod.uid, grace)
+            log.info("%s: removed pod %s", ref, pod.name)
+            if body and body["metadata"].get("deletionGracePeriodSeconds"):
+                self._cache.pods.put(body)
+            else:
+                self._cache.pods.remove(pod.uid)
+
+    async def launch(
+        self, job: TrainingJob, blueprint: Blueprint, revision: int, launches: Iterable[Launch]
+    ) -> Problem | None:
+        if refusal := await self._lay_network(job):
+            return refusal
+        for launch in launches:
+            node = self._cache.node(launch.node)
+            placed = replace(launch, product=node.empty.labels.get(PRODUCT_LABEL) if node else None)
+            manifest = pod_manifest(job, blueprint, revision, placed, token=secrets.token_hex(32))
+            if refusal := await self._create_pod(job, manifest):
+                return refusal
+            owner, name = job.metadata, manifest["metadata"]["name"]
+            log.info("%s/%s: made pod %s for node %s", owner.namespace, owner.name, name, launch.node)
+        return None
+
+    async def call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> str | None:
+        """Keep this many placeholders. Returns the API server's words if it refuses one."""
+        wanted = {}
+        if count and seen.memory.blueprint:
+            home = self._cache.node(seen.held[0].node) if seen.held else None
+            wanted = placeholder_manifests(seen.job, seen.memory.blueprint, count, home.empty.labels if home else None)
+        try:
+            await keep_placeholders(self._cache, self._gateway, ref, wanted, seen.now)
+        except ApiError as error:
+            if error.status not in _REFUSALS:
+                raise
+            return str(error)
+        return None
+
+    async def _create_pod(self, job: TrainingJob, manifest: Json) -> Problem | None:
+        try:
+            self._cache.pods.put(await self._gateway.create("pods", manifest))
+        except ApiError as error:
+            name = manifest["metadata"]["name"]
+            if error.status in _MAY_EXIST and (body := await self._gateway.get("pods", job.metadata.namespace, name)):
+                self._cache.pods.put(body)  # this attempt or an earlier one went through, whatever its answer
+                if any(pod.name == name for pod in self._cache.workers(job.metadata.uid)):
+                    return None
+            elif error.status not in _REFUSALS:
+                raise
+            return Problem("PodRefused", str(error))
+        return None
+
+    async def _lay_network(self, job: TrainingJob) -> Problem | None:
+        """Before every launch, so that no pod starts without these even if someone has deleted them."""
+        peer = self._options.network_policy_peer
+        wanted = [("networkpolicies", network_policy(job, peer), "NetworkPolicyRefused")] if peer else []
+        wanted += [("services", headless_service(job), "ServiceRefused")] if job.spec.recreates else []
+        for plural, manifest, reason in wanted:
+            try:
+                await self._gateway.create(plural, manifest)
+            except ApiError as error:
+                if error.status in _REFUSALS:
+                    return Problem(reason, str(error))
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+        return None

@@ -1,0 +1,1 @@
+"""Pure: the pods and other objects that a job owns."""

@@ -1,0 +1,168 @@
+"""What all pods of a job have in common: the user's template, with what Steadystep adds to it."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from pydantic import Field
+
+from steadystep.contract import env
+from steadystep.contract.expansion import escape
+from steadystep.contract.model import JsonModel
+from steadystep.contract.settings import CheckpointPolicy
+from steadystep_operator.api.template import PodTemplate
+from steadystep_operator.api.trainingjob import PRODUCT_LABEL, TrainingJob
+from steadystep_operator.kube.objects.pods import AGENT_PROGRAM
+from steadystep_operator.kube.objects.problem import Problem
+from steadystep_operator.kube.objects.quotas import pod_footprint
+from steadystep_operator.kube.objects.resources import Json, narrow_affinity, pod_constraints
+from steadystep_operator.kube.options import Options
+
+OUTPUT_MOUNT = "/steadystep/output"
+GRACE_SECONDS = 120  # to finish a step and write a checkpoint
+_IMAGE_USER = 65532
+
+
+class Blueprint(JsonModel):
+    """Kept in status, so that a joiner is made like its peers whatever has been edited since."""
+
+    metadata: Json
+    spec: Json
+    trainer: int  # the container's index
+    checkpoint: CheckpointPolicy
+    balance: bool = True
+    product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
+    within: str | None = None
+    derived_env: tuple[tuple[str, str], ...] = ()
+
+
+def output_path(job: TrainingJob) -> str:
+    return str(PurePosixPath(job.spec.checkpoint.path or f"{job.metadata.name}-{job.metadata.uid}"))
+
+
+def output_key(job: TrainingJob) -> str | None:
+    """The same for two jobs of a namespace that write to the same folder."""
+    claim = job.spec.checkpoint.claim_name
+    return f"{claim}/{output_path(job)}" if claim else None
+
+
+def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
+    container = job.spec.trainer_container()
+    if problem := job.spec.command_problem():
+        return Problem("InvalidCommand", problem)
+    if not container.image and not options.trainer_image:
+        return Problem("NoImage", "the trainer container has no image, and the operator has no --trainer-image")
+    try:
+        blueprint = _draw(job, options)
+        pod_footprint(blueprint.spec)
+        hash(pod_constraints(blueprint.spec))  # as the allocator will, in the one pass that serves every job
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        # The CRD keeps most of a template unchecked, so any value can have any shape.
+        return Problem("InvalidTemplate", f"spec.template.spec is not a valid pod spec: {error}")
+    return blueprint
+
+
+def _draw(job: TrainingJob, options: Options) -> Blueprint:
+    template = job.spec.template or PodTemplate()
+    container = job.spec.trainer_container()
+    spec = _without_nulls(template.spec.model_dump())
+    trainer = _without_nulls(container.model_dump())
+    index = template.spec.trainer_index
+    spec["containers"][index : index + 1] = [trainer]
+
+    if not container.image:
+        _use_bundled_image(spec, trainer, options)
+    if not job.spec.recreates:
+        _put_agent_first(trainer)
+    trainer.setdefault("terminationMessagePath", "/dev/termination-log")
+    trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    spec["restartPolicy"] = "Never"
+    spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
+    _ask_for_gpus(spec, trainer, job.spec.gpus_per_replica, options.gpu_resource)
+    _mount_shared_memory(spec, trainer)
+    _mount_output(spec, trainer, job.spec.checkpoint.claim_name)
+    batch = job.spec.batch
+    limits = batch.max_micro_size_by_product or {}
+    if job.spec.reproducibility == "Bitwise":
+        # Every device must take the same passes.
+        if small := sorted(product for product, limit in limits.items() if limit < (batch.max_micro_size or 0)):
+            narrow_affinity(spec, "matchExpressions", {"key": PRODUCT_LABEL, "operator": "NotIn", "values": small})
+        limits = {}
+    return Blueprint(
+        metadata=template.metadata.model_dump(include={"labels", "annotations", "finalizers"}),
+        spec=spec,
+        trainer=index,
+        checkpoint=job.spec.checkpoint_policy(),
+        balance=batch.balance,
+        product_limits=limits,
+        within=job.spec.placement.within,
+        derived_env=job.spec.derived_env(),
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    """In a pod, a key that YAML leaves empty is unset. In a template, the API server keeps it."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _put_agent_first(trainer: Json) -> None:
+    # The agent fills in $(VAR) itself, so the kubelet must leave it alone.
+    trainer["command"] = [AGENT_PROGRAM, "--", *map(escape, [*trainer["command"], *trainer.pop("args")])]
+    ports = trainer.setdefault("ports", [])
+    if all(port.get("containerPort") != env.AGENT_PORT for port in ports):
+        ports.append({"name": "steadystep", "containerPort": env.AGENT_PORT})
+
+
+def _use_bundled_image(spec: Json, trainer: Json, options: Options) -> None:
+    """With the settings that the `restricted` Pod Security level asks for, wherever the template has none."""
+    trainer["image"] = options.trainer_image
+    if options.trainer_image_pull_policy:
+        trainer.setdefault("imagePullPolicy", str(options.trainer_image_pull_policy))
+    pod_context = spec.setdefault("securityContext", {"fsGroup": _IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"})
+    restricted: Json = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    if "seccompProfile" not in pod_context:
+        restricted["seccompProfile"] = {"type": "RuntimeDefault"}
+    if "runAsNonRoot" not in pod_context and pod_context.get("runAsUser") != 0:
+        restricted["runAsNonRoot"] = True
+    trainer.setdefault("securityContext", restricted)
+    if len(spec["containers"]) == 1 and not spec.keys() & {"serviceAccountName", "initContainers"}:
+        spec.setdefault("automountServiceAccountToken", False)
+
+
+def _ask_for_gpus(spec: Json, trainer: Json, gpus: int, resource: str) -> None:
+    resources = trainer.setdefault("resources", {})
+    for kind in ("requests", "limits"):
+        resources.get(kind, {}).pop(resource, None)
+    if not gpus:
+        # CUDA images would otherwise see every GPU of the node.
+        trainer["env"].insert(0, {"name": "CUDA_VISIBLE_DEVICES", "value": ""})
+        return
+    resources.setdefault("limits", {})[resource] = str(gpus)
+    # As the ExtendedResourceToleration admission plugin does, which the allocator has to know beforehand.
+    tolerations = spec.setdefault("tolerations", [])
+    if all(toleration.get("key") != resource for toleration in tolerations):
+        tolerations.append({"key": resource, "operator": "Exists", "effect": "NoSchedule"})
+
+
+def _mount_shared_memory(spec: Json, trainer: Json) -> None:
+    mounts = trainer.setdefault("volumeMounts", [])
+    if all(PurePosixPath(mount["mountPath"]) != PurePosixPath("/dev/shm") for mount in mounts):
+        spec.setdefault("volumes", []).append({"name": "steadystep-shm", "emptyDir": {"medium": "Memory"}})
+        mounts.append({"name": "steadystep-shm", "mountPath": "/dev/shm"})
+
+
+def _mount_output(spec: Json, trainer: Json, claim: str | None) -> None:
+    volumes = spec.setdefault("volumes", [])
+    source: Json = {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}
+    # A pod with two volumes of one claim can hang in the kubelet, so the template's own is used if it can be written.
+    own = [
+        volume["name"]
+        for volume in volumes
+        if claim
+        and volume.get("persistentVolumeClaim", {}).get("claimName") == claim
+        and not volume["persistentVolumeClaim"].get("readOnly")
+    ]
+    if not own:
+        volumes.append({"name": "steadystep-output", **source})
+    trainer["volumeMounts"].append({"name": own[0] if own else "steadystep-output", "mountPath": OUTPUT_MOUNT})

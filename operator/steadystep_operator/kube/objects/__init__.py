@@ -1,0 +1,1 @@
+"""Pure: what is kept of jobs, pods, nodes and quotas."""

@@ -1,0 +1,155 @@
+"""What the operator keeps of a TrainingJob, and what it remembers in the job's status."""
+
+from dataclasses import dataclass
+
+from pydantic import Field, ValidationError
+
+from steadystep.contract.messages import Cause
+from steadystep.contract.model import JsonModel
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.api.validation_errors import describe
+from steadystep_operator.coordination.failures import Failures
+from steadystep_operator.coordination.roster import Roster
+from steadystep_operator.kube.manifests.pod_template import Blueprint
+from steadystep_operator.kube.objects.problem import Problem
+from steadystep_operator.kube.objects.resources import Json
+from steadystep_operator.kube.objects.times import unix_time
+
+MEMORY_VERSION = 1
+UNREADABLE_STATUS = "UnreadableStatus"
+_EXPLAINING_FIELDS = ("reason", "message", "observedGeneration")
+
+
+class Setback(JsonModel):
+    """Why a job keeps off a node for a while."""
+
+    reason: str
+    message: str
+    until: float
+
+
+class Pace(JsonModel):
+    """Since when a job whose pods are up has stood at a step."""
+
+    step: int
+    since: float
+    slowest_step_seconds: float = 0
+
+
+class Recreation(JsonModel):
+    """Under Recreate, the pods that ran last, while they are being replaced."""
+
+    cause: Cause
+    replicas: int
+    since: float
+
+
+class Memory(JsonModel):
+    """status.internal. With the pods, it is all that a restarted operator needs.
+
+    A field with a default can be added freely. Any other change needs a new version, and a way to read the old ones.
+    """
+
+    version: int = Field(default=MEMORY_VERSION, le=MEMORY_VERSION)
+    roster: Roster = Roster()
+    failures: Failures = Failures()
+    blueprint: Blueprint | None = None
+    revision: int = 0  # of the blueprint
+    next_serial: int = 0
+    ended: tuple[str, ...] = ()  # pods whose ending has been accounted for
+    blamed: tuple[str, ...] = ()  # of those, the ones that had not been told to go, and were not known to lack memory
+    out_of_memory: bool = False  # the cause of the newest failure
+    pace: Pace | None = None
+    lost_after: int | None = None  # the step that the job had reached, while a new group is loading a checkpoint
+    setbacks: dict[str, Setback] = Field(default_factory=dict)  # by node
+    waiting_since: float | None = None  # for room for its minimum
+    waited_seconds: float = 0  # before that
+    preempted_from: int | None = None  # the size that was taken from it, until it has that again
+    regrouped_at: float = 0  # when the roster was issued
+    recreation: Recreation | None = None
+    last_resize: int = 0  # the generation of the newest one in status
+    notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
+
+    def saved(self) -> Json:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+@dataclass(frozen=True)
+class JobRef:
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    ref: JobRef
+    resource_version: str
+    generation: int
+    created: float
+    deleting: bool
+    ttl_seconds: int | None  # holds even for a spec that cannot be read
+    job: TrainingJob | Problem
+    status: JobStatus
+    memory: Memory
+    unread_status: Json | None = None  # of a status that cannot be read, the fields that a write must leave as they are
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def expiry(self) -> float | None:
+        """When a finished job is to be deleted."""
+        ending = self.status.condition(self.status.phase or "")
+        if not self.finished or self.ttl_seconds is None or ending is None:
+            return None
+        return (unix_time(ending.last_transition_time) or 0) + self.ttl_seconds
+
+
+def read_job(body: Json) -> StoredJob:
+    metadata = body["metadata"]
+    job: TrainingJob | Problem
+    try:
+        job = TrainingJob.model_validate({**body, "status": {}})
+    except ValidationError as error:
+        job = Problem("InvalidSpec", "; ".join(describe(error)))
+    written, unread = body.get("status", {}), None
+    try:
+        status = JobStatus.model_validate(written)
+        memory = Memory.model_validate(status.internal or {})
+    except ValidationError as error:
+        job = _unreadable(error)
+        status, memory = _readable_part(written), Memory()
+        unread = {name: value for name, value in written.items() if name not in _EXPLAINING_FIELDS}
+    return StoredJob(
+        ref=JobRef(metadata["namespace"], metadata["name"], metadata["uid"]),
+        resource_version=metadata["resourceVersion"],
+        generation=metadata["generation"],
+        created=unix_time(metadata["creationTimestamp"]) or 0,
+        deleting="deletionTimestamp" in metadata,
+        ttl_seconds=body.get("spec", {}).get("ttlSecondsAfterFinished"),
+        job=job,
+        status=status,
+        memory=memory,
+        unread_status=unread,
+    )
+
+
+def _unreadable(error: ValidationError) -> Problem:
+    first = error.errors()[0]
+    root = ("status", "internal") if error.title == Memory.__name__ else ("status",)
+    field = ".".join(map(str, (*root, *first["loc"])))
+    return Problem(UNREADABLE_STATUS, f"{field} cannot be read, and may be of a later release: {first['msg']}")
+
+
+def _readable_part(written: Json) -> JobStatus:
+    try:
+        return JobStatus.model_validate(written)
+    except ValidationError as error:
+        faulty = {one["loc"][0] for one in error.errors()}
+        return JobStatus.model_validate({name: value for name, value in written.items() if name not in faulty})

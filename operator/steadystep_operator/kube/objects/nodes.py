@@ -1,0 +1,38 @@
+"""What the operator keeps of a node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from steadystep_operator.allocation.snapshot import Node, Taint
+from steadystep_operator.kube.objects.resources import Json, amounts
+from steadystep_operator.kube.objects.times import unix_time
+
+_BOOT_SECONDS = 600  # a node that turns ready this soon after it registered has not been away
+
+
+@dataclass(frozen=True)
+class StoredNode:
+    uid: str
+    empty: Node  # as if it held no pods
+    returned: float | None  # when it last came back from being not ready
+
+    def domain(self, topology_keys: Sequence[str]) -> tuple[str, ...]:
+        return (*(self.empty.labels.get(key, "") for key in topology_keys), self.empty.name)
+
+
+def read_node(body: Json) -> StoredNode:
+    metadata, spec, status = body["metadata"], body.get("spec", {}), body.get("status", {})
+    ready: Json = next((one for one in status.get("conditions", ()) if one["type"] == "Ready"), {})
+    room = dict(amounts(status.get("allocatable")))
+    node = Node(
+        name=metadata["name"],
+        free=room,
+        capacity=room,
+        labels=metadata.get("labels", {}),
+        taints=tuple(Taint(one["key"], one.get("value", ""), one["effect"]) for one in spec.get("taints", ())),
+        ready=ready.get("status") == "True",
+        cordoned=spec.get("unschedulable", False),
+    )
+    since, created = unix_time(ready.get("lastTransitionTime")), unix_time(metadata.get("creationTimestamp"))
+    has_returned = node.ready and since and created and since > created + _BOOT_SECONDS
+    return StoredNode(metadata["uid"], node, since if has_returned else None)

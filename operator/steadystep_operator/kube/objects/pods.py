@@ -1,0 +1,239 @@
+"""What the operator keeps of a pod: the room that it takes and, for a job's worker, how it fares."""
+
+import contextlib
+from dataclasses import dataclass
+
+from steadystep.contract import env
+from steadystep.contract.messages import MAX_TEXT, Exit, Report
+from steadystep_operator.allocation.snapshot import Resources
+from steadystep_operator.api.trainingjob import GROUP, JOB_LABEL, KIND
+from steadystep_operator.coordination.agent_link import Endpoint
+from steadystep_operator.kube.objects.problem import Problem
+from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
+from steadystep_operator.kube.objects.resources import Json, affinity_terms, pod_needs
+from steadystep_operator.kube.objects.times import unix_time
+
+AGENT_PROGRAM = "steadystep-agent"
+SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0
+REVISION = f"{GROUP}/revision"  # annotation: of the blueprint that the pod was made from
+OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
+PLACEHOLDER = f"{GROUP}/placeholder"  # label: the job whose missing replica the pod stands for
+
+# A pod is killed at its deletionTimestamp, and its last deletion moves that to the present. Neither means it is stuck.
+_CLEAN_UP_SECONDS = 15
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_LOST_WITH_NODE = ("ContainerStatusUnknown", "Unknown")  # what a kubelet says of containers after a reboot
+
+
+@dataclass(frozen=True)
+class Usage:
+    node: str
+    needs: Resources
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a pod's trainer ended, according to the kubelet."""
+
+    exit: Exit | None  # None: no container is to blame
+    report: Report | None = None  # the agent's last, and no more trustworthy than the pod
+    started: float | None = None
+    time: float | None = None
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    uid: str
+    job_uid: str
+    node: str
+    serial: int = 0
+    revision: int = 0
+    output: str | None = None
+    created: float = 0
+    priority: int = 0
+    holds_room: bool = True
+    endpoint: Endpoint | None = None  # once its container has been started
+    ending: Ending | None = None
+    lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
+    deadline: float | None = None  # by which it should be gone, once it is deleted
+    disrupted: bool = False  # evicted, preempted, stopped at its activeDeadlineSeconds or lost with its node
+    lost_with_node: bool = False
+    unschedulable_since: float | None = None
+    problem: Problem | None = None
+
+    @property
+    def terminating(self) -> bool:
+        return self.deadline is not None
+
+    @property
+    def live(self) -> bool:
+        return self.ending is None and not self.terminating
+
+    def will_free(self, now: float) -> bool:
+        """Whether its going will free room. A pod that has outstayed its deadline may never go."""
+        return self.holds_room and (self.deadline is None or self.deadline > now)
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    name: str
+    uid: str
+    job_uid: str
+    is_marked: bool  # as unschedulable
+
+
+@dataclass(frozen=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    usage: Usage | None
+    footprint: Footprint | None
+    deadline: float | None  # by which it should be gone, once it is deleted
+    worker: Worker | None
+    placeholder: Placeholder | None
+
+    @property
+    def job_uid(self) -> str | None:
+        return own.job_uid if (own := self.worker or self.placeholder) else None
+
+
+def read_pod(body: Json) -> Pod:
+    metadata, spec = body["metadata"], body["spec"]
+    worker = _read_worker(body)
+    node = worker.node if worker else spec.get("nodeName")
+    return Pod(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=metadata["uid"],
+        usage=Usage(node, pod_needs(spec)) if node and not _has_ended(body) else None,
+        footprint=None if _has_ended(body) else pod_footprint(spec),
+        deadline=_deadline(metadata),
+        worker=worker,
+        placeholder=None if node else _read_placeholder(body),
+    )
+
+
+def _deadline(metadata: Json) -> float | None:
+    killed = unix_time(metadata.get("deletionTimestamp"))
+    return None if killed is None else killed + _CLEAN_UP_SECONDS
+
+
+def _has_ended(body: Json) -> bool:
+    return body.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def _owning_job(metadata: Json) -> str | None:
+    owners = metadata.get("ownerReferences", ())
+    return next((one["uid"] for one in owners if one["kind"] == KIND and one.get("controller")), None)
+
+
+def _read_placeholder(body: Json) -> Placeholder | None:
+    metadata, owner = body["metadata"], _owning_job(body["metadata"])
+    if owner is None or PLACEHOLDER not in metadata.get("labels", {}) or "deletionTimestamp" in metadata:
+        return None
+    is_marked = any(one.get("reason") == "Unschedulable" for one in body.get("status", {}).get("conditions", ()))
+    return Placeholder(metadata["name"], metadata["uid"], owner, is_marked)
+
+
+def _read_worker(body: Json) -> Worker | None:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    owner = _owning_job(metadata)
+    trainer = next((one for one in spec["containers"] if _variable(one, env.SETTINGS)), None)
+    if owner is None or trainer is None or JOB_LABEL not in metadata.get("labels", {}):
+        return None
+    annotations = metadata.get("annotations", {})
+    conditions = {one["type"]: one for one in status.get("conditions", ())}
+    states = {one["name"]: one.get("state", {}) for one in status.get("containerStatuses", ())}
+    state = states.get(trainer["name"], {})
+    scheduled = conditions.get("PodScheduled", {})
+    unschedulable = scheduled.get("reason") == "Unschedulable" and not spec.get("nodeName")
+    created = unix_time(metadata["creationTimestamp"]) or 0
+    lost_with_node = state.get("terminated", {}).get("reason") in _LOST_WITH_NODE
+    is_up = "running" in state and "podIP" in status
+    return Worker(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        job_uid=owner,
+        node=spec.get("nodeName") or _pinned_node(spec),
+        serial=_number(annotations.get(SERIAL, "")),
+        revision=_number(annotations.get(REVISION, "")),
+        output=annotations.get(OUTPUT),
+        created=created,
+        priority=spec.get("priority", 0),
+        holds_room=not _has_ended(body),
+        endpoint=Endpoint(status["podIP"], _variable(trainer, env.TOKEN)) if is_up else None,
+        ending=_ending(status, state),
+        lingering="terminated" in state and any("terminated" not in other for other in states.values()),
+        deadline=_deadline(metadata),
+        disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True"
+        or status.get("reason") == "Evicted"
+        or lost_with_node
+        or _ran_out_of_time(spec, status, state),
+        lost_with_node=lost_with_node,
+        unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
+        problem=Problem("Unschedulable", scheduled.get("message", "")) if unschedulable else _problem(status),
+    )
+
+
+def _ran_out_of_time(spec: Json, status: Json, trainer_state: Json) -> bool:
+    """By the times, since the kubelet may tell of the trainer's end before it gives the pod's reason."""
+    allowed, started = spec.get("activeDeadlineSeconds"), unix_time(status.get("startTime"))
+    finished = unix_time(trainer_state.get("terminated", {}).get("finishedAt"))
+    return bool(allowed and started and finished and finished >= started + allowed)
+
+
+def _variable(container: Json, name: str) -> str:
+    return next((str(one.get("value", "")) for one in container.get("env", ()) if one["name"] == name), "")
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
+
+
+def _pinned_node(spec: Json) -> str:
+    pins = [pin for term in affinity_terms(spec) for pin in term.get("matchFields", ()) if pin["operator"] == "In"]
+    return str(pins[-1]["values"][0]) if pins else ""
+
+
+def _problem(status: Json) -> Problem | None:
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return Problem(status["reason"], status.get("message", ""))
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") not in (None, *_ORDINARY_WAITS):
+            return Problem(waiting["reason"], f"container {container['name']}: {waiting.get('message', '')}")
+    return None
+
+
+def _ending(status: Json, trainer_state: Json) -> Ending | None:
+    if terminated := trainer_state.get("terminated"):
+        report = None
+        with contextlib.suppress(ValueError):
+            report = Report.model_validate_json(terminated.get("message", ""))
+        outcome = report.exit if report and report.exit else _exit("the trainer container", terminated)
+        started, finished = unix_time(terminated.get("startedAt")), unix_time(terminated.get("finishedAt"))
+        return Ending(
+            outcome, report, started, finished, bool(outcome.code) and terminated.get("reason") == "OOMKilled"
+        )
+    if status.get("phase") not in ("Succeeded", "Failed"):
+        return None
+    # Nothing starts after the one that failed, and sidecars before it are stopped because of it.
+    for container in reversed(status.get("initContainerStatuses", ())):
+        terminated = container.get("state", {}).get("terminated", {})
+        if terminated.get("exitCode"):
+            outcome = _exit(f"init container {container['name']}", terminated)
+            return Ending(outcome, time=unix_time(terminated.get("finishedAt")))
+    return Ending(None)
+
+
+def _exit(container: str, terminated: Json) -> Exit:
+    code, reason, detail = terminated["exitCode"], terminated.get("reason", "Error"), terminated.get("message", "")
+    code = code if abs(code) <= 255 else 255
+    if reason in ("StartError", "ContainerCannotRun") and AGENT_PROGRAM in detail:
+        message = f"{AGENT_PROGRAM} could not be started: install steadystep in the image, on its PATH. {detail}"
+        return Exit(code=code or 1, message=message[:MAX_TEXT], permanent=True)
+    summary = f"{container} ended with code {code} ({reason})"
+    return Exit(code=code, message=f"{summary}: {detail[len(summary) + 2 - MAX_TEXT :]}" if detail else summary)

@@ -1,0 +1,1 @@
+"""Pure: what to do about a job, and what its status says."""

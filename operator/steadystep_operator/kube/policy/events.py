@@ -1,0 +1,49 @@
+"""A job's events: which ones a change of status calls for, and their posting."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from steadystep_operator.api.status import JobStatus
+from steadystep_operator.kube.client.gateway import ApiError, Gateway
+from steadystep_operator.kube.objects.jobs import JobRef
+from steadystep_operator.kube.objects.problem import Event
+from steadystep_operator.kube.policy.progress import storage_problem
+from steadystep_operator.kube.policy.status import NO_CLAIM
+
+log = logging.getLogger(__name__)
+
+
+def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
+    if old.phase is None and any(one.reason == NO_CLAIM.reason for one in new.conditions):
+        yield Event(NO_CLAIM.reason, NO_CLAIM.message, warning=True)
+    known = max((resize.generation for resize in old.resizes), default=0)
+    for resize in new.resizes:
+        if resize.generation > known:
+            when = "" if resize.after_step is None else f" after step {resize.after_step}"
+            yield Event(
+                "Resized",
+                f"from {resize.from_world_size} to {resize.to_world_size} workers{when} "
+                f"({resize.cause}), with a pause of {resize.pause_seconds:.2f} s",
+            )
+    if new.phase != old.phase and new.phase == "Succeeded":
+        yield Event("Succeeded", new.message or "")
+    elif new.reason and (new.reason, new.failures) != (old.reason, old.failures):
+        yield Event(new.reason, new.message or "", warning=True)
+    before, after = storage_problem(old), storage_problem(new)
+    if after and after.reason not in (new.reason, before and before.reason):
+        yield Event(after.reason, after.message, warning=True)
+    elif before and not after:
+        yield Event("StorageRecovered", "the output can be written again")
+    if new.replicas and not old.replicas:
+        yield Event("Started", f"training on {new.world_size} workers")
+    if new.phase != old.phase and new.phase == "Suspended":
+        yield Event("Suspended", f"paused after step {new.step or 0}")
+
+
+async def post_events(gateway: Gateway, ref: JobRef, events: Iterable[Event]) -> None:
+    for event in events:
+        log.info("%s: %s: %.300r", ref, event.reason, event.message)
+        try:
+            await gateway.post_event(ref, event)
+        except ApiError as error:
+            log.warning("%s: an event was not recorded: %s", ref, error)

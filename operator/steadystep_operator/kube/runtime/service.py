@@ -1,0 +1,174 @@
+"""The operator's process: its endpoints, its picture of the cluster, and its turns as the leader."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+import yaml
+from aiohttp import web
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.config.config_exception import ConfigException
+from prometheus_client.exposition import choose_encoder
+
+from steadystep_operator.kube.client.cache import Cache
+from steadystep_operator.kube.client.gateway import ApiError, Gateway, load_configuration
+from steadystep_operator.kube.options import Options, StartupError
+from steadystep_operator.kube.runtime.leader import Term
+from steadystep_operator.kube.runtime.lease import Lease
+from steadystep_operator.kube.runtime.metrics import Metrics, Reading
+from steadystep_operator.kube.runtime.watches import list_everything, start_watches
+
+log = logging.getLogger(__name__)
+
+_REVISIT_SECONDS = 60
+_LIST_RETRY_SECONDS = 3
+
+
+def serve(options: Options) -> None:
+    # By default each page of a list sets off collections that go through the whole cache.
+    gc.set_threshold(50_000, 20, 20)
+    # After each system call the loop waits this long for the watches' thread to give up the interpreter.
+    sys.setswitchinterval(0.001)
+    asyncio.run(_serve(options))
+
+
+async def _serve(options: Options) -> None:
+    try:
+        configuration = await load_configuration()
+    except (ConfigException, OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        # The last three are what the client raises for a file that is YAML but no kubeconfig.
+        raise StartupError(f"no cluster to run against; set KUBECONFIG to a valid kubeconfig ({error})") from None
+    running = asyncio.create_task(_Service(configuration, options).run())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    with contextlib.suppress(asyncio.CancelledError):
+        await running
+
+
+class _Service:
+    def __init__(self, configuration: Configuration, options: Options) -> None:
+        self._options = options
+        self._lease = Lease(Gateway(configuration), options.lease) if options.lease else None
+        self._gateway = Gateway(configuration, may_write=lambda: self._lease is None or self._lease.held)
+        self._cache = Cache()
+        self._term: Term | None = None
+        self._ready = False
+        self._list_due = asyncio.Event()
+        self._metrics = Metrics(
+            statuses=lambda: self._term.reconciler.statuses() if self._term else (),
+            gpus=lambda: self._term.reconciler.allotter.gpus() if self._term else None,
+            queue_depth=lambda: len(self._term.queue) if self._term else 0,
+            is_leading=lambda: self._term is not None,
+        )
+
+    async def run(self) -> None:
+        try:
+            async with self._endpoints():
+                await self._connect()
+                start_watches(self._cache, self._options.namespaces, on_gap=self._list_due.set)
+                self._ready = True
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._relist())
+                    tasks.create_task(self._revisit())
+                    tasks.create_task(self._take_turns(self._lease) if self._lease else self._act())
+        finally:
+            if self._lease and self._ready:
+                await self._lease.release()
+            await self._gateway.close()
+            if self._lease:
+                await self._lease.close()
+
+    async def _connect(self) -> None:
+        """A server that is overloaded is waited for. Any other failure is likelier a mistake in the set-up."""
+        while True:
+            try:
+                await list_everything(self._cache, self._gateway, self._options.namespaces)
+                if self._lease:
+                    await self._lease.check_access()
+                return
+            except ApiError as error:
+                if not error.is_overload:
+                    missing = error.status == HTTPStatus.NOT_FOUND
+                    raise StartupError("the TrainingJob CRD is not installed" if missing else str(error)) from None
+                log.warning("Waiting for the API server: %s", error)
+            await asyncio.sleep(_LIST_RETRY_SECONDS)
+
+    async def _take_turns(self, lease: Lease) -> None:
+        while True:
+            await lease.acquire()
+            async with asyncio.TaskGroup() as tasks:
+                acting = tasks.create_task(self._take_over())
+                await lease.keep()
+                acting.cancel()
+
+    async def _take_over(self) -> None:
+        await self._list()  # the watches may not have shown the last leader's last pods
+        await self._act()
+
+    async def _act(self) -> None:
+        self._term = Term(self._cache, self._gateway, self._metrics, self._options)
+        try:
+            await self._term.run()
+        finally:
+            self._term = None
+
+    async def _relist(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._list_due.wait(), self._options.relist_seconds)
+                await asyncio.sleep(_LIST_RETRY_SECONDS)  # watches tend to start together, and one list does for all
+            self._list_due.clear()
+            await self._list()
+
+    async def _revisit(self) -> None:
+        while True:
+            await asyncio.sleep(_REVISIT_SECONDS)
+            if self._term:
+                await self._term.revisit_all()
+
+    async def _list(self) -> None:
+        while True:
+            try:
+                return await list_everything(self._cache, self._gateway, self._options.namespaces)
+            except Exception as error:
+                log.error("Listing failed: %r", error, exc_info=not isinstance(error, ApiError))
+                self._metrics.list_errors.inc()
+            await asyncio.sleep(_LIST_RETRY_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _endpoints(self) -> AsyncIterator[None]:
+        app = web.Application()
+        app.add_routes(
+            [web.get("/metrics", self._scrape), web.get("/healthz", self._health), web.get("/readyz", self._readiness)]
+        )
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        host, port = self._options.metrics_host, self._options.metrics_port
+        try:
+            try:
+                await web.TCPSite(runner, host, port).start()
+            except OSError as error:
+                raise StartupError(f"--metrics-port: cannot listen on {host}:{port}: {error.strerror}") from None
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        body = await asyncio.to_thread(encode, Reading(self._metrics.registry))  # long, with many jobs
+        return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return _verdict(True)  # the event loop answers, and any loop that fails ends the process
+
+    async def _readiness(self, _: web.Request) -> web.Response:
+        return _verdict(self._ready)
+
+
+def _verdict(good: bool) -> web.Response:
+    return web.Response(text="ok\n") if good else web.Response(text="not ok\n", status=HTTPStatus.SERVICE_UNAVAILABLE)

@@ -1,0 +1,68 @@
+"""Asks the operator's allocator, on a snapshot made of what the jobs have reported."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+
+from steadystep.contract.goodput import gain
+from steadystep_operator.allocation.allocator import allocate
+from steadystep_operator.allocation.goodput.speeds import speeds
+from steadystep_operator.allocation.snapshot import Forecast, Node, Policy, Request
+from steadystep_operator.simulation.job import Training
+from steadystep_operator.simulation.scenario import PolicyName, Rules
+
+_GPU = Policy().gpu_resource
+_MOST_PASSES = 4
+
+
+class Allocating:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._names = [f"{number:06}" for number in range(rules.nodes)]
+        self._speeds = lru_cache(maxsize=1024)(speeds)
+
+    def schedule(self, jobs: Sequence[Training], now: float) -> None:
+        # Room that one job gives up is handed on in the next pass, which the operator makes as the pods go.
+        for _ in range(_MOST_PASSES):
+            used = Counter(node for job in jobs for node in job.nodes)
+            nodes = [
+                Node(name, {_GPU: 1000 * (self._rules.gpus_per_node - used[number])})
+                for number, name in enumerate(self._names)
+            ]
+            grants = allocate(nodes, [self._request(job, now) for job in jobs])
+            for job in jobs:
+                if (grant := grants[job.submission.name]).releases or grant.additions:
+                    kept = Counter(job.nodes) - Counter(map(int, grant.releases))
+                    job.place([*kept.elements(), *map(int, grant.additions)])
+            if all(len(job.nodes) == grants[job.submission.name].size for job in jobs):
+                return
+
+    def _request(self, job: Training, now: float) -> Request:
+        """A replica is one GPU. A job starts with one, and may have twice the most that it has reported from."""
+        fed = job.limits.largest // job.limits.smallest_micro
+        wanted = max(1, min(2 * job.report.most_workers, fed, job.submission.application.most_gpus, self._rules.gpus))
+        return Request(
+            job.submission.name,
+            wanted,
+            minimum=1,
+            needs={_GPU: 1000},
+            held=tuple(self._names[node] for node in job.nodes),
+            created=job.submission.time,
+            forecast=self._forecast(job, wanted, now) if self._rules.policy is PolicyName.GOODPUT else None,
+        )
+
+    def _forecast(self, job: Training, wanted: int, now: float) -> Forecast | None:
+        rules, report = self._rules, job.report
+        if report.model is None:
+            return None
+        noise_scale = 0 if job.fixed_batch else report.noise_scale
+        # The profiles count progress at their least batch, and a job with a fixed batch counts its own steps.
+        each_step = gain(report.noise_scale, job.submission.application.limits.base, job.limits.base)
+        return Forecast(
+            self._speeds(
+                report.model, job.limits, noise_scale, most_replicas=wanted, most_on_a_node=rules.gpus_per_node
+            ),
+            steps_left=report.progress_left / each_step,
+            resize_seconds=rules.resize_seconds - max(0.0, job.paused_until - now),
+            start_seconds=rules.joining_seconds,
+        )

@@ -1,0 +1,49 @@
+"""States that take long to reach on a cluster. The rest are in tests/kube/test_status_command.py."""
+
+import pytest
+
+from steadystep_operator.cli.cluster.job_summary import describe_job, describe_jobs
+from steadystep_operator.kube.objects.jobs import read_job
+from support.documents import job_document, template
+
+CREATED = "1970-01-01T00:00:00Z"
+
+
+def stored(status, **spec):
+    document = job_document(**spec)
+    document["metadata"] |= {"namespace": "ml", "uid": "1", "resourceVersion": "1", "generation": 1}
+    document["metadata"]["creationTimestamp"] = CREATED
+    return read_job({**document, "status": status})
+
+
+def summary(status, now=90, **spec):
+    return " ".join(" ".join(describe_job(stored(status, **spec), [], now)).split())
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(59, "59s"), (61, "1m1s"), (7380, "2h3m"), (266_400, "3d2h")])
+def test_the_time_left_is_shown_only_while_it_trains(seconds, words):
+    assert f"about {words} left" in summary({"phase": "Running", "secondsLeft": seconds})
+    assert "left" not in summary({"phase": "Suspended", "secondsLeft": seconds})
+
+
+def test_an_adaptive_job_shows_the_batch_that_it_has_chosen():
+    text = summary({"phase": "Running", "globalBatchSize": 400, "noiseScale": 1234.4})
+    assert "400 samples in a step; noise scale 1,234" in text
+
+
+def test_a_job_under_recreate_does_not_seem_to_stand_at_step_0():
+    status, spec = {"phase": "Running", "step": 0, "totalSteps": 100}, {"resizeStrategy": "Recreate"}
+    assert "Progress not reported under Recreate" in summary(status, template=template(), **spec)
+    assert "0/100" not in "".join(describe_jobs([stored(status, template=template(), **spec)], "ml", 0))
+
+
+def test_a_job_that_no_operator_has_seen_is_given_a_moment():
+    assert "Unseen" not in summary({}, now=5)
+    assert "whether the operator runs" in summary({})
+
+
+def test_drift_is_a_warning_and_a_kubelets_own_reason_gets_advice_too():
+    drift = {"type": "ScheduleDrift", "status": "True", "reason": "OffPlan", "lastTransitionTime": CREATED}
+    text = summary({"phase": "Pending", "reason": "UnexpectedAdmissionError", "conditions": [drift]})
+    assert "Problem UnexpectedAdmissionError What to do Kubernetes could not run a pod" in text
+    assert "Warning OffPlan What to do The script has changed the batch or the schedule" in text

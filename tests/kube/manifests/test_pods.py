@@ -1,0 +1,118 @@
+import re
+
+import pytest
+
+from steadystep.contract import env
+from steadystep.contract.expansion import expand
+from steadystep.contract.settings import JobSettings
+from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.kube.manifests.pod_template import draw_blueprint
+from steadystep_operator.kube.manifests.pods import Launch, pod_manifest
+from steadystep_operator.kube.objects.resources import pod_needs, thousandths
+from steadystep_operator.kube.options import Options
+from support.documents import job_document, template
+from support.operator_rig import name_of, variables_of
+
+OPTIONS = Options(trainer_image="bundled:1", trainer_image_pull_policy="Never")
+
+
+def read(name="lm", uid="1234", **spec):
+    return TrainingJob.model_validate({**job_document(**spec), "metadata": {"name": name, "uid": uid}})
+
+
+def pod_of(**fields):
+    job = read(**fields)
+    return pod_manifest(job, draw_blueprint(job, OPTIONS), 1, Launch(7, "a", replicas=3, node_rank=1), "secret")
+
+
+def test_the_agent_gets_the_command_and_the_path_unexpanded():
+    words = ["python", "train.py", "--batch=$(STEADYSTEP_MICRO_BATCH_SIZE)", "$$5", "two words"]
+    pod = pod_of(template=template(command=words[:2], args=words[2:]), checkpoint={"path": "$(STEADYSTEP_SEED)"})
+    trainer, variables = pod["spec"]["containers"][0], variables_of(pod)
+    assert [expand(word, variables) for word in trainer["command"]] == ["steadystep-agent", "--", *words]
+    assert "args" not in trainer
+    assert expand(variables[env.OUTPUT_DIR], variables) == "/steadystep/output/$(STEADYSTEP_SEED)"
+
+
+def test_a_relaunch_does_not_bring_back_a_variable_that_was_dropped():
+    own = [{"name": name, "value": "$(STEADYSTEP_NUM_NODES)0"} for name in ("MINE", env.WORLD_SIZE)]
+    variables = variables_of(pod_of(template=template(env=own), resizeStrategy="Relaunch"))
+    settings = JobSettings.model_validate_json(expand(variables[env.SETTINGS], {}))
+    assert settings.derived_env == (("MINE", "$(STEADYSTEP_NUM_NODES)0"),)
+
+
+def test_our_variables_come_first_and_cannot_be_replaced():
+    own = [{"name": "BATCH", "value": "$(STEADYSTEP_NODE_BATCH_SIZE)"}, {"name": env.WORLD_SIZE, "value": "99"}]
+    variables = variables_of(pod_of(template=template(env=own), gpusPerReplica=2))
+    assert list(variables.items())[-1] == ("BATCH", "$(STEADYSTEP_NODE_BATCH_SIZE)")
+    assert (variables[env.WORLD_SIZE], variables["STEADYSTEP_NODE_BATCH_SIZE"]) == ("6", "34")
+    assert JobSettings.model_validate_json(variables[env.SETTINGS]).job_id == "1234"
+
+
+def test_workers_are_told_whether_their_output_folder_is_shared():
+    for checkpoint, shared in (({}, False), ({"claimName": "runs"}, True)):
+        settings = variables_of(pod_of(checkpoint=checkpoint))[env.SETTINGS]
+        assert JobSettings.model_validate_json(settings).shared_output is shared
+
+
+def test_the_rest_of_the_template_is_kept():
+    volumes = [
+        {"name": "shm", "hostPath": {"path": "/dev/shm"}},
+        {"name": "data", "persistentVolumeClaim": {"claimName": "runs"}},
+    ]
+    pod_template = template(
+        {
+            "volumes": volumes,
+            "priorityClassName": "low",
+            "terminationGracePeriodSeconds": 600,
+            "restartPolicy": "Always",
+        },
+        volumeMounts=[{"name": "shm", "mountPath": "/dev/shm/"}],
+        resources={"limits": {"memory": "8Gi"}},
+    )
+    pod_template["metadata"] = {"labels": {"team": "a"}}
+    pod = pod_of(template=pod_template, checkpoint={"claimName": "runs"})
+    spec, trainer = pod["spec"], pod["spec"]["containers"][0]
+    assert pod["metadata"]["labels"] == {"team": "a", "steadystep.dev/job": "lm"}
+    assert (spec["priorityClassName"], spec["terminationGracePeriodSeconds"]) == ("low", 600)
+    assert (spec["restartPolicy"], spec["volumes"]) == ("Never", volumes)
+    assert trainer["volumeMounts"][1:] == [{"name": "data", "mountPath": "/steadystep/output"}]
+    assert trainer["resources"] == {"limits": {"memory": "8Gi", "nvidia.com/gpu": "1"}}
+    assert "securityContext" not in trainer
+
+
+def test_a_job_without_a_template_gets_the_bundled_trainer_and_shared_memory():
+    spec = pod_of()["spec"]
+    (trainer,) = spec["containers"]
+    assert (trainer["image"], trainer["imagePullPolicy"]) == ("bundled:1", "Never")
+    assert trainer["command"][2:] == ["python", "-m", "steadystep.workloads.gpt"]
+    assert [volume["emptyDir"] for volume in spec["volumes"]] == [{"medium": "Memory"}, {}]
+    assert draw_blueprint(read(), Options()).reason == "NoImage"
+
+
+def test_a_cpu_job_neither_asks_for_gpus_nor_sees_them():
+    pod = pod_of(gpusPerReplica=0)
+    assert pod_needs(pod["spec"]) == {"pods": 1000}
+    assert variables_of(pod)["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_pod_names_are_valid_host_names_and_distinct():
+    jobs = ["a" * 62 + "1", "a" * 62 + "2", "a" * 43 + ".b", "7b-run", "llama3.1", "llama3-1"]
+    names = {name_of(pod_of(name=name, uid=str(uid))) for uid, name in enumerate(jobs)}
+    assert len(names) == len(jobs)
+    assert all(re.fullmatch(r"[a-z0-9][-a-z0-9]{0,61}[a-z0-9]", name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "value"), [(2, 2000), (0.5, 500), ("250m", 250), ("1Ki", 1024000), ("1e3", 10**6), ("1E", 10**21)]
+)
+def test_quantities(quantity, value):
+    assert thousandths(quantity) == value
+
+
+def test_a_pod_needs_its_containers_together_or_its_largest_init_container():
+    def asking(cpu, memory, **fields):
+        return {"resources": {"requests": {"cpu": cpu}, "limits": {"cpu": 99, "memory": memory}}, **fields}
+
+    spec = {"initContainers": [asking(1, 1, restartPolicy="Always"), asking(8, 1)], "containers": [asking(2, 2)] * 2}
+    assert pod_needs({**spec, "overhead": {"cpu": "100m"}}) == {"cpu": 9100, "memory": 5000, "pods": 1000}
