@@ -3,7 +3,7 @@ import pytest
 from steadystep.contract.messages import Exit, Report
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
-from steadystep_operator.coordination.roster import PATIENCE_SECONDS, Member, Roster, Target
+from steadystep_operator.coordination.roster import Member, Roster, Target
 
 RAISED, KILLED = Exit(code=1, message="first"), Exit(code=-9)
 PAIR = Roster(number=1, members=("a", "b"), size=2)
@@ -57,7 +57,7 @@ def test_a_warm_joiner_waits_for_a_slow_one_but_not_for_ever():
     growing = members(a=seated(), b=seated(), c=Report(phase="ready"), d=Report())
     assert next_roster(PAIR, growing, Target(4, 1)) is None
 
-    growing["c"] = Member("c", Report(phase="ready"), ready_seconds=PATIENCE_SECONDS)
+    growing["c"] = Member("c", Report(phase="ready"), has_waited=True)
     assert next_roster(PAIR, growing, Target(4, 1)).members == ("a", "b", "c")
 
 

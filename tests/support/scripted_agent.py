@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterator
 
 from steadystep.contract.env import AGENT_PORT
-from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Progress, Report, Resize, decode, encode
+from steadystep.contract.messages import Exit, Generation, Progress, Report, Resize, decode, encode
+from steadystep.contract.timeouts import Timeouts
 
 
 def progress(step: int) -> Progress:
@@ -64,7 +65,7 @@ class ScriptedAgent:
         self._listener.close()
 
     def _beat(self) -> None:
-        while not self._closed.wait(HEARTBEAT_SECONDS):
+        while not self._closed.wait(Timeouts().heartbeat):
             self.say()
 
     def _serve(self) -> None:

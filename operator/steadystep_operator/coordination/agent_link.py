@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 
 from steadystep.contract import env
 from steadystep.contract.messages import (
-    HEARTBEAT_SECONDS,
     MAX_MESSAGE_BYTES,
     PROTOCOL_VERSION,
-    SILENCE_SECONDS,
     Count,
     Generation,
     Hello,
@@ -22,7 +20,7 @@ from steadystep.contract.messages import (
     encode,
 )
 from steadystep.contract.model import JsonModel
-from steadystep_operator.coordination.roster import PATIENCE_SECONDS
+from steadystep.contract.timeouts import Timeouts
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +48,17 @@ class _Envelope(JsonModel):
 class AgentLink:
     """Dials until closed, keeps the newest report, and delivers the newest generation."""
 
-    def __init__(self, endpoint: Endpoint, on_change: Callable[[], None], *, expected: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, on_change: Callable[[], None], timeouts: Timeouts, *, expected: bool
+    ) -> None:
         """`expected`: the agent is known to have been up, so it gets no time to start."""
         self.endpoint = endpoint
         self.report: Report | None = None
         self.protocol = PROTOCOL_VERSION  # the agent's, once it has spoken
-        self.ready_seconds = 0.0
+        self._timeouts = timeouts
+        self._ready_seconds = 0.0
         self._on_change = on_change
-        self._silence_left = SILENCE_SECONDS if expected else _FIRST_ANSWER_SECONDS
+        self._silence_left = timeouts.silence if expected else _FIRST_ANSWER_SECONDS
         self._line = b""  # that the report was read from
         self._quiet_seconds = 0.0  # on the present connection
         self._generation: Generation | None = None
@@ -67,6 +68,10 @@ class AgentLink:
     @property
     def silent(self) -> bool:
         return self._silence_left <= 0
+
+    @property
+    def has_waited(self) -> bool:
+        return self._ready_seconds >= self._timeouts.slow_joiner
 
     def send(self, generation: Generation) -> None:
         if self._generation is None or generation.number > self._generation.number:
@@ -86,7 +91,7 @@ class AgentLink:
                 pass  # only silence counts: a connection may drop while the agent is well
             except ValueError as error:
                 log.warning("Dropping a bad message from the agent at %s: %.200r", self.endpoint.host, str(error))
-                await asyncio.sleep(SILENCE_SECONDS)
+                await asyncio.sleep(self._timeouts.silence)
             await asyncio.sleep(_REDIAL_SECONDS)
 
     async def _converse(self) -> None:
@@ -116,7 +121,7 @@ class AgentLink:
             raise ValueError(f"expected a report, not a {report.kind}")
         is_news = (report is not self.report and report != self.report) or self.silent
         self.report, self.protocol, self._line = report, report.protocol, line
-        self._silence_left, self._quiet_seconds = SILENCE_SECONDS, 0
+        self._silence_left, self._quiet_seconds = self._timeouts.silence, 0
         if is_news:
             self._on_change()
         return report
@@ -132,17 +137,15 @@ class AgentLink:
 
     async def _keep_time(self) -> None:
         # Counting ticks, not reading a clock: if this process is stalled, that is no fault of the agent.
+        tick = self._timeouts.heartbeat
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            before = self._deadlines_passed()
-            self._silence_left -= HEARTBEAT_SECONDS
-            self._quiet_seconds += HEARTBEAT_SECONDS
-            if self._writer and self._quiet_seconds > SILENCE_SECONDS / 2:
+            await asyncio.sleep(tick)
+            before = self.silent, self.has_waited
+            self._silence_left -= tick
+            self._quiet_seconds += tick
+            if self._writer and self._quiet_seconds > self._timeouts.silence / 2:
                 self._writer.transport.abort()  # and dial again
             if self.report and self.report.phase == "ready":
-                self.ready_seconds += HEARTBEAT_SECONDS
-            if self._deadlines_passed() != before:
+                self._ready_seconds += tick
+            if (self.silent, self.has_waited) != before:
                 self._on_change()
-
-    def _deadlines_passed(self) -> tuple[bool, bool]:
-        return self.silent, self.ready_seconds >= PATIENCE_SECONDS

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from steadystep.contract.messages import Generation, Progress, Report, Seat
+from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.coordination.agent_link import AgentLink, Endpoint
 from steadystep_operator.coordination.roster import Member, Roster
 
@@ -29,9 +30,9 @@ class Replica:
 
 
 class Coordinator:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], timeouts: Timeouts) -> None:
         """`on_change` is called on the event loop with each piece of news: up to ten a second while a job trains."""
-        self._on_change = on_change
+        self._on_change, self._timeouts = on_change, timeouts
         self._links: dict[str, AgentLink] = {}
         self._domains: dict[str, tuple[str, ...]] = {}
 
@@ -75,7 +76,7 @@ class Coordinator:
             report = heard if heard and heard.exit else replica.last_report or heard
             return Member(replica.name, report, replica.wanted, lost=True, has_seat=has_seat)
         if link is None and replica.endpoint:
-            link = AgentLink(replica.endpoint, self._on_change, expected=has_seat)
+            link = AgentLink(replica.endpoint, self._on_change, self._timeouts, expected=has_seat)
             self._links[replica.name] = link
         if link is None:
             return Member(replica.name, wanted=replica.wanted, lost=has_seat, has_seat=has_seat)
@@ -84,7 +85,7 @@ class Coordinator:
             link.report,
             replica.wanted,
             link.silent,
-            link.ready_seconds,
+            link.has_waited,
             replica.domain,
             link.protocol,
             has_seat,

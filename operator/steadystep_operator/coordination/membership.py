@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from steadystep.contract.messages import Cause
-from steadystep_operator.coordination.roster import PATIENCE_SECONDS, Member, Roster, Target
+from steadystep_operator.coordination.roster import Member, Roster, Target
 
 Members = Mapping[str, Member]
 
@@ -132,7 +132,7 @@ def _ranked(group: Sequence[Member], main: Member) -> list[Member]:
 
 def _joiners(roster: Roster, members: Members, room: int) -> list[Member]:
     ready = [m for m in members.values() if m.willing and m.in_phase("ready") and m.name not in roster.members]
-    if len(ready) >= room or any(member.ready_seconds >= PATIENCE_SECONDS for member in ready):
+    if len(ready) >= room or any(member.has_waited for member in ready):
         return ready[:room]
     return []
 

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from steadystep.contract.messages import PROTOCOL_VERSION, Cause, Report
 from steadystep.contract.model import JsonModel
 
-# How long a warm joiner waits for slower ones, so that one scale is usually one resize.
-PATIENCE_SECONDS = 30
-
 
 class Roster(JsonModel):
     """A generation without its addresses. Save it before announcing it: it is all that a restart needs."""
@@ -38,7 +35,7 @@ class Member:
     report: Report | None = None  # None until its agent has answered
     wanted: bool = True
     lost: bool = False  # it ended or fell silent
-    ready_seconds: float = 0
+    has_waited: bool = False  # long enough for slower joiners, which it does so that one scale is usually one resize
     domain: tuple[str, ...] = ()  # where it is, widest first: such as zone, rack, host
     protocol: int = PROTOCOL_VERSION  # known even if its reports cannot be read
     has_seat: bool = False  # on the roster that it was observed with

@@ -1,7 +1,8 @@
 """How one installation of the operator is set up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.allocation.snapshot import Policy
 
 
@@ -32,6 +33,7 @@ class Options:
     relist_seconds: int = 60
     metrics_host: str = "127.0.0.1"
     metrics_port: int = 8080
+    timeouts: Timeouts = field(default_factory=Timeouts)
 
 
 class StartupError(Exception):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from steadystep.contract.messages import Exit, Progress, Resize
+from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.api.trainingjob import TrainingJobSpec
 from steadystep_operator.coordination.coordinator import Coordinator, newest_progress
 from steadystep_operator.coordination.failures import Failures
@@ -26,6 +27,7 @@ from steadystep_operator.local.launching import Launcher, LocalReplica
 from steadystep_operator.local.resizes import PlannedResize
 
 _MAX_RETRY_WAIT_SECONDS = 2.0  # somebody is watching
+_TIMEOUTS = Timeouts()
 
 
 class Display(Protocol):
@@ -45,12 +47,17 @@ class Result:
 
 class LocalJob:
     def __init__(
-        self, spec: TrainingJobSpec, resizes: Sequence[PlannedResize], launcher: Launcher, display: Display
+        self,
+        spec: TrainingJobSpec,
+        resizes: Sequence[PlannedResize],
+        launcher: Launcher,
+        display: Display,
+        timeouts: Timeouts = _TIMEOUTS,
     ) -> None:
         self._spec, self._launcher, self._display = spec, launcher, display
         self._size, self._resizes = spec.replicas, deque(resizes)
         self._news = asyncio.Event()
-        self._coordinator = Coordinator(self._news.set)
+        self._coordinator = Coordinator(self._news.set, timeouts)
         self._replicas: dict[str, LocalReplica] = {}
         self._roster, self._failures = Roster(), Failures()
         self._failure: Exit | None = None

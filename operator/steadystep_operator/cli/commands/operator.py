@@ -1,11 +1,13 @@
 """`steadystep operator`: run TrainingJobs on a cluster."""
 
+import os
 import re
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
+from steadystep.contract import env
 from steadystep_operator.allocation.snapshot import HOST, MAX_TOPOLOGY_KEYS
 from steadystep_operator.api.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_KEY, LABEL_VALUE
 from steadystep_operator.cli.base.errors import UsageError, require_extra
@@ -74,6 +76,7 @@ def operator(
         relist_seconds=relist_seconds,
         metrics_host=metrics_host,
         metrics_port=metrics_port,
+        timeouts=env.timeouts(os.environ),
     )
     start_logging(log_format)
     try:

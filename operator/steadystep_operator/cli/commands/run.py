@@ -1,12 +1,14 @@
 """`steadystep run`: a job on this machine, with no cluster."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from steadystep.contract import env
 from steadystep.contract.batch import full_step_plan
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.api.trainingjob import TrainingJobSpec
@@ -60,7 +62,7 @@ def run(
         if spec.recreates:
             raise typer.Exit(asyncio.run(run_gang(spec, variables, gpus, display.say)))
         launcher = Launcher(spec, variables, gpus, display.show_worker_line)
-        result = asyncio.run(LocalJob(spec, resizes, launcher, display).run())
+        result = asyncio.run(LocalJob(spec, resizes, launcher, display, env.timeouts(os.environ)).run())
     _conclude(result, output)
 
 

@@ -43,7 +43,7 @@ class Observer:
     """Holds nothing that a restarted operator would miss."""
 
     def __init__(self, cache: Cache, locks: OutputLocks, options: Options, on_news: Callable[[], None]) -> None:
-        self.coordinator = Coordinator(on_news)
+        self.coordinator = Coordinator(on_news, options.timeouts)
         self.claim: Claim | None = None
         self._cache = cache
         self._forecaster = Forecaster()
