@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from problem import GLOBAL_BATCH
 
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.local.job import LocalJob
 from steadystep_operator.local.launching import Launcher
 from steadystep_operator.local.replica_env import ReplicaEnv

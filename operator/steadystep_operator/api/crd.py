@@ -7,8 +7,8 @@ import yaml
 
 from steadystep_operator.api.rules import IMMUTABLE, RULES
 from steadystep_operator.api.schema import Schema, structural_schema
+from steadystep_operator.api.spec import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION, TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.api.trainingjob import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION, TrainingJobSpec
 
 NAME = f"{PLURAL}.{GROUP}"
 COPIES = (Path("crds", f"{NAME}.yaml"), Path("charts/steadystep/files", f"{NAME}.yaml"))

@@ -9,7 +9,7 @@ from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.api.names import LABEL_VALUE
 
 if TYPE_CHECKING:
-    from steadystep_operator.api.trainingjob import TrainingJobSpec
+    from steadystep_operator.api.spec import TrainingJobSpec
 
 
 @dataclass(frozen=True)

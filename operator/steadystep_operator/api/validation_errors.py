@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.schema import field_paths, structural_schema
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 
 _MAX_VALUE_LENGTH = 60
 _EXPECTED = {

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from steadystep.contract.messages import Generation, Progress, Report, Seat
 from steadystep.contract.timeouts import Timeouts
-from steadystep_operator.coordination.agent_link import AgentLink, Endpoint
+from steadystep_operator.coordination.agent_connection import AgentLink, Endpoint
 from steadystep_operator.coordination.roster import Member, Roster
 
 

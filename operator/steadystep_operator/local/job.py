@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 
 from steadystep.contract.messages import Exit, Progress, Resize
 from steadystep.contract.timeouts import Timeouts
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.coordination.coordinator import Coordinator, newest_progress
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.membership import (

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from steadystep.contract import env
-from steadystep_operator.api.trainingjob import TrainingJobSpec
-from steadystep_operator.coordination.agent_link import Endpoint
+from steadystep_operator.api.spec import TrainingJobSpec
+from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.coordination.coordinator import Replica
 from steadystep_operator.local.output_relay import Relay
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.settings import SettingError
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 
 Gang = list[asyncio.subprocess.Process]

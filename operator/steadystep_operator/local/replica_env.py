@@ -8,7 +8,7 @@ from pathlib import Path
 
 from steadystep.contract import env
 from steadystep.contract.expansion import with_expanded
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 
 LOOPBACK = "127.0.0.1"
 

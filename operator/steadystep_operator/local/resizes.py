@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from steadystep.contract.settings import SettingError
 from steadystep.contract.timeline import known_total_steps
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 
 _FLAG = "--resize"
 _ENTRY = re.compile(r"\s*([0-9]{1,15})\s*:\s*([0-9]{1,15})\s*")

@@ -7,7 +7,7 @@ from steadystep.contract import env
 from steadystep.contract.batch import full_step_plan
 from steadystep.contract.deepspeed import filled_config
 from steadystep.contract.settings import LearningRate, SettingError
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 
 
 class Framework(StrEnum):

@@ -22,8 +22,8 @@ from steadystep.contract.steptime import Placement
 from steadystep.contract.timeline import Timeline, known_total_steps
 from steadystep_operator.allocation.goodput.speeds import speed
 from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.api.spec import TrainingJob
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.frameworks import Framework, settings_for

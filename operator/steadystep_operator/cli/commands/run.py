@@ -11,7 +11,7 @@ import typer
 from steadystep.contract import env
 from steadystep.contract.batch import full_step_plan
 from steadystep_operator.api.jobfile import load_job
-from steadystep_operator.api.trainingjob import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display

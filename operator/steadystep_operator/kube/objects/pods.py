@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep_operator.allocation.snapshot import Resources
-from steadystep_operator.api.trainingjob import GROUP, JOB_LABEL, KIND
-from steadystep_operator.coordination.agent_link import Endpoint
+from steadystep_operator.api.spec import GROUP, JOB_LABEL, KIND
+from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.objects.resources import Json, affinity_terms, pod_needs

@@ -15,9 +15,9 @@ from steadystep_operator.kube.objects.problem import Event
 from steadystep_operator.kube.policy.observation import UNSCHEDULABLE_SECONDS, Observation
 from steadystep_operator.kube.policy.progress import with_drift, with_notices, with_progress, with_storage_health
 from steadystep_operator.kube.policy.progress_loss import with_resumption, with_roster
-from steadystep_operator.kube.policy.recreate import gang_has_succeeded, warnings_between, with_gang
 from steadystep_operator.kube.policy.stall import stall_deadline, with_pace
 from steadystep_operator.kube.policy.status import final_status, live_status
+from steadystep_operator.kube.policy.strategies.recreate import gang_has_succeeded, warnings_between, with_gang
 
 _OBSTACLE_RECHECK_SECONDS = 2.0
 
