@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 
 from steadystep_operator.simulation.replay import replay
-from steadystep_operator.simulation.scenario import PolicyName, Rules
-from steadystep_operator.simulation.tables import InputError
+from steadystep_operator.simulation.scenario import PolicyName, Scenario
+from steadystep_operator.simulation.tables import TableError
 from steadystep_operator.simulation.workload import read_workload
 
 # Mean and 99th-percentile completion times in seconds, from the authors' stored results.
@@ -19,16 +19,16 @@ POLLUX = [(2089, 39_105), (3323, 43_324), (2188, 14_570), (2721, 51_976)]
 TIRESIAS = [(2474, 47_841), (5145, 58_423), (3876, 22_421), (3280, 65_577)]
 
 CASES = [
-    ("Tiresias, against the published Tiresias", Rules(policy=PolicyName.TIRESIAS), TIRESIAS, "means within 5%"),
-    ("Goodput, against Pollux", Rules(), POLLUX, "a mean of at most 2,370 s"),
-    ("Goodput with fixed batches, against Tiresias", Rules(fixed_batch=True), TIRESIAS, "a mean of at most 3,130 s"),
+    ("Tiresias, against the published Tiresias", Scenario(policy=PolicyName.TIRESIAS), TIRESIAS, "means within 5%"),
+    ("Goodput, against Pollux", Scenario(), POLLUX, "a mean of at most 2,370 s"),
+    ("Goodput with fixed batches, against Tiresias", Scenario(fixed_batch=True), TIRESIAS, "a mean of at most 3,130 s"),
     (
         "Goodput, event-driven with 2 s resizes and 30 s starts, against Pollux",
-        Rules(interval=0, resize_seconds=2, start_seconds=30),
+        Scenario(interval=0, resize_seconds=2, start_seconds=30),
         POLLUX,
         "a mean of at most 2,190 s, and the 99th percentile within 10%",
     ),
-    ("Equal shares, against Pollux", Rules(policy=PolicyName.FAIR), POLLUX, "none"),
+    ("Equal shares, against Pollux", Scenario(policy=PolicyName.FAIR), POLLUX, "none"),
 ]
 
 
@@ -43,13 +43,13 @@ def main():
     folder = parser.parse_args().folder
     try:
         workloads = [read_workload(folder / f"workloads/workload-{n}.csv", folder / "profiles") for n in (1, 2, 3, 4)]
-    except InputError as mistake:
+    except TableError as mistake:
         parser.error(str(mistake))
-    for title, rules, published, target in CASES:
+    for title, scenario, published, target in CASES:
         print(f"\n{title}. Target: {target}\n{'workload':>10} {'mean (s)':>18} {'99th (s)':>18}")
         figures = []
         for number, (workload, theirs) in enumerate(zip(workloads, published, strict=True), start=1):
-            outcome = replay(workload, rules)
+            outcome = replay(workload, scenario)
             figures.append((outcome.mean_completion_seconds, outcome.p99_completion_seconds))
             show(number, figures[-1], theirs)
         show("all", *(map(fmean, zip(*rows, strict=True)) for rows in (figures, published)))

@@ -2,9 +2,9 @@ from collections import Counter
 from dataclasses import replace
 
 from steadystep_operator.allocation import allocator
-from steadystep_operator.allocation.snapshot import HOST, Grant, Node, Policy, QuotaLimit, Request
+from steadystep_operator.allocation.snapshot import HOST, AllocatorConfig, Grant, Node, QuotaLimit, ReplicaRequest
 
-POLICY = Policy("gpu", ("zone", "rack"))
+CONFIG = AllocatorConfig("gpu", ("zone", "rack"))
 LIMIT = QuotaLimit("default", "team-a", "requests.gpu")
 
 
@@ -18,11 +18,11 @@ def racked(**free):
 
 
 def job(wanted, minimum=1, gpus=1, key="job", **fields):
-    return Request(key, wanted, minimum, {"gpu": gpus}, **fields)
+    return ReplicaRequest(key, wanted, minimum, {"gpu": gpus}, **fields)
 
 
 def allocate(cluster, requests, quotas=None):
-    return allocator.allocate(cluster, requests, quotas or {}, POLICY)
+    return allocator.allocate(cluster, requests, quotas or {}, CONFIG)
 
 
 def grant(cluster, request, quotas=None):

@@ -5,9 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.snapshot import HOST, Forecast, Node, Policy, QuotaLimit, Request, Speeds
+from steadystep_operator.allocation.snapshot import (
+    HOST,
+    AllocatorConfig,
+    Forecast,
+    Node,
+    QuotaLimit,
+    ReplicaRequest,
+    Speeds,
+)
 
-POLICY = Policy("gpu", ("zone",))
+CONFIG = AllocatorConfig("gpu", ("zone",))
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 
 
@@ -18,7 +26,7 @@ class Snapshot:
     quotas: dict
 
     def grants(self):
-        return allocate(self.nodes, self.requests, self.quotas, POLICY)
+        return allocate(self.nodes, self.requests, self.quotas, CONFIG)
 
     def after(self, grants, *, leavers_gone=True):
         free, quotas, requests = {node.name: Counter(node.free) for node in self.nodes}, Counter(self.quotas), []
@@ -63,7 +71,7 @@ def snapshots(draw, movable=False):
         needs = {"gpu": draw(st.sampled_from([0, 1, 1, 2, 4])), "cpu": draw(st.integers(1, 3))}
         within = draw(st.sampled_from([None, None, None, "zone", HOST]))
         places = st.lists(st.sampled_from([node.name for node in (nodes[:1] if within else nodes)]), max_size=5)
-        request = Request(
+        request = ReplicaRequest(
             f"j{number}",
             wanted=0 if draw(rarely) else draw(st.integers(minimum, 8)),
             minimum=minimum,

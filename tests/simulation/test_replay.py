@@ -5,7 +5,7 @@ import pytest
 
 from steadystep_operator.simulation.applications import Application
 from steadystep_operator.simulation.replay import replay
-from steadystep_operator.simulation.scenario import PolicyName, Rules
+from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.workload import read_workload
 
 
@@ -33,10 +33,10 @@ def test_tiresias_fills_gaps_and_demotes_after_sixteen_gpu_hours(run_even):
     assert long.gpus[:3] == [(0, 4), (4 * 3600, 0), (8 * 3600, 4)]
 
 
-@pytest.mark.parametrize("rules", [{}, {"fixed_batch": True}, {"interval": 0, "resize_seconds": 2}])
-def test_goodput_finishes_the_example_soonest_and_no_policy_overbooks(example, rules):
+@pytest.mark.parametrize("scenario", [{}, {"fixed_batch": True}, {"interval": 0, "resize_seconds": 2}])
+def test_goodput_finishes_the_example_soonest_and_no_policy_overbooks(example, scenario):
     workload = read_workload(example / "workload.csv", example / "profiles")
-    outcomes = {policy: replay(workload, Rules(nodes=2, policy=policy, **rules)) for policy in PolicyName}
+    outcomes = {policy: replay(workload, Scenario(nodes=2, policy=policy, **scenario)) for policy in PolicyName}
 
     assert min(outcomes, key=lambda policy: outcomes[policy].mean_completion_seconds) is PolicyName.GOODPUT
     for outcome in outcomes.values():

@@ -11,35 +11,35 @@ from types import MappingProxyType
 import numpy as np
 
 from steadystep_operator.allocation.fairness import fair_sizes, poorest_first
-from steadystep_operator.allocation.goodput.policy import Steering, contended_shares
+from steadystep_operator.allocation.goodput.policy import GoodputPolicy, contended_shares
 from steadystep_operator.allocation.ledger import Job, Ledger, charge
-from steadystep_operator.allocation.preemption import Reclaimer
+from steadystep_operator.allocation.preemption import Preemptor
 from steadystep_operator.allocation.reservations import Reservations
 from steadystep_operator.allocation.shortfall import shortfall
-from steadystep_operator.allocation.snapshot import Grant, Node, Policy, QuotaLimit, Request
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, Node, QuotaLimit, ReplicaRequest
 from steadystep_operator.allocation.topology import Mask
 
-_DEFAULT_POLICY = Policy()
+_DEFAULT_CONFIG = AllocatorConfig()
 _MOST_ROUNDS = 8
 _MOST_DOMAINS_TRIED = 16
 
 
 def allocate(
     nodes: Sequence[Node],
-    requests: Iterable[Request],
+    requests: Iterable[ReplicaRequest],
     quotas: Mapping[QuotaLimit, int] = MappingProxyType({}),
-    policy: Policy = _DEFAULT_POLICY,
+    config: AllocatorConfig = _DEFAULT_CONFIG,
 ) -> dict[str, Grant]:
     """`quotas` has what is left of each limit, in thousandths."""
-    ledger = Ledger(nodes, sorted(requests, key=lambda one: one.precedence), quotas, policy)
+    ledger = Ledger(nodes, sorted(requests, key=lambda one: one.precedence), quotas, config)
     for job in ledger.jobs:
         _drop_unwanted(ledger, job)
-    reclaimer = Reclaimer(ledger)
+    preemptor = Preemptor(ledger)
     for _ in range(_MOST_ROUNDS):
         # One job's change may open a way for another that has had its turn.
         mark, reservations = len(ledger.journal), Reservations(ledger)
         for _, group in groupby(ledger.jobs, key=lambda job: job.request.priority):
-            _Level(ledger, reclaimer, reservations, [job for job in group if job.request.wanted]).share_out()
+            _Level(ledger, preemptor, reservations, [job for job in group if job.request.wanted]).share_out()
         if len(ledger.journal) == mark:
             break
         # The next round sees what the next pass would, so that when rounds stop changing things, passes do too.
@@ -58,8 +58,8 @@ def _drop_unwanted(ledger: Ledger, job: Job) -> None:
 class _Level:
     """The jobs of one priority, oldest first."""
 
-    def __init__(self, ledger: Ledger, reclaimer: Reclaimer, reservations: Reservations, jobs: Sequence[Job]) -> None:
-        self._ledger, self._reclaimer, self._reservations = ledger, reclaimer, reservations
+    def __init__(self, ledger: Ledger, preemptor: Preemptor, reservations: Reservations, jobs: Sequence[Job]) -> None:
+        self._ledger, self._preemptor, self._reservations = ledger, preemptor, reservations
         self._jobs = [job for job in jobs if job.request.wanted >= job.request.minimum]
         self._fair = fair_sizes(self._jobs, int(np.clip(ledger.free[0], 0, 2**40).sum()))
         self._in_vain: dict[object, int] = {}  # by kind of job: the journal's length when it last found nothing
@@ -76,24 +76,24 @@ class _Level:
         running = [job for job in self._jobs if job.is_admitted]
         shares = contended_shares(ledger, running)
         for job in self._jobs:
-            ledger.steered[job.tenant] = job.tenant in shares
-        growing = [job for job in running if job.size < job.request.wanted and not ledger.is_steered(job)]
+            ledger.by_goodput[job.tenant] = job.tenant in shares
+        growing = [job for job in running if job.size < job.request.wanted and not ledger.shares_by_goodput(job)]
         for job in growing:
             self._grow_freely(job, self._fair[job])
         poorest_first(growing, lambda tenant: int(ledger.tenant_gpus[tenant]), lambda job: job.size, self._grow_a_step)
-        self._steer([job for job in running if ledger.is_steered(job)], shares)
+        self._divide_by_goodput([job for job in running if ledger.shares_by_goodput(job)], shares)
         for job in running:  # one that lost a replica, and found no other, may be between two of its sizes
             ledger.shrink(job, job.at_most(job.size))
 
-    def _steer(self, jobs: Sequence[Job], shares: Mapping[int, int]) -> None:
-        ledger, steerings = self._ledger, []
+    def _divide_by_goodput(self, jobs: Sequence[Job], shares: Mapping[int, int]) -> None:
+        ledger, policies = self._ledger, []
         for tenant in sorted(shares, key=lambda tenant: int(ledger.tenant_gpus[tenant])):
             own = [job for job in jobs if job.tenant == tenant]
-            steerings.append(Steering(ledger, self._reclaimer, self._reservations, own, shares[tenant]))
+            policies.append(GoodputPolicy(ledger, self._preemptor, self._reservations, own, shares[tenant]))
             # What it has beyond its share it keeps until a poorer namespace takes it.
-            steerings[-1].divide(max(shares[tenant], int(ledger.tenant_gpus[tenant])))
-        for steering in steerings:
-            steering.use_free_room()
+            policies[-1].divide(max(shares[tenant], int(ledger.tenant_gpus[tenant])))
+        for policy in policies:
+            policy.use_free_room()
 
     def _admit(self, job: Job) -> bool:
         ledger, kind = self._ledger, ("minimum", _kind(job), job.request.minimum, tuple(job.placed))
@@ -108,8 +108,8 @@ class _Level:
                 if chosen:
                     ledger.give(job, chosen)
                     return True
-        domains = self._domains(job, allowed, job.request.minimum) if self._reclaimer.has_donors(job) else ()
-        if any(self._reclaimer.admit(job, domain) for domain in domains):
+        domains = self._domains(job, allowed, job.request.minimum) if self._preemptor.has_donors(job) else ()
+        if any(self._preemptor.admit(job, domain) for domain in domains):
             return True
         self._in_vain[kind] = len(ledger.journal)
         return False
@@ -136,7 +136,7 @@ class _Level:
         kind = ("growth", _kind(job), size - job.size, job.placed[0] if job.request.within else None)
         if self._in_vain.get(kind) == len(ledger.journal):
             return False
-        if self._grow_freely(job, size) or self._reclaimer.grow(job, size, ledger.allowed(job) & ledger.steady):
+        if self._grow_freely(job, size) or self._preemptor.grow(job, size, ledger.allowed(job) & ledger.steady):
             return True
         self._in_vain[kind] = len(ledger.journal)
         return False
@@ -154,7 +154,7 @@ def _pull_one_together(ledger: Ledger) -> None:
     for job in ledger.jobs:
         request = job.request
         is_undisturbed = job.size == len(request.held) and not job.taken_by and not request.releasing
-        if ledger.is_steered(job):  # it moves only when its forecast says that the move repays its cost
+        if ledger.shares_by_goodput(job):  # it moves only when its forecast says that the move repays its cost
             continue
         if not (request.movable and is_undisturbed and job.size - 1 in job.sizes and len(set(job.placed)) > 1):
             continue

@@ -9,7 +9,14 @@ from functools import cached_property
 import numpy as np
 
 from steadystep_operator.allocation.eligibility import exclusion
-from steadystep_operator.allocation.snapshot import Constraints, Node, Policy, QuotaLimit, Request, Resources
+from steadystep_operator.allocation.snapshot import (
+    AllocatorConfig,
+    Constraints,
+    Node,
+    QuotaLimit,
+    ReplicaRequest,
+    Resources,
+)
 from steadystep_operator.allocation.topology import Counts, Mask, Topology
 
 _MOST = 2**60  # amounts are cut to this, so that sums of them fit in 64 bits
@@ -20,8 +27,8 @@ _MOST_REPLICAS = 2**11
 class Job:
     """A grant in the making."""
 
-    request: Request  # with its minimum and its wish moved inwards, to sizes that it can run at
-    asked: Request  # as it came
+    request: ReplicaRequest  # with its minimum and its wish moved inwards, to sizes that it can run at
+    asked: ReplicaRequest  # as it came
     sizes: Sequence[int]  # that it can run at, rising
     number: int
     needs: list[tuple[int, int]]  # a resource's row, and the amount
@@ -51,7 +58,7 @@ class Job:
 Change = tuple[Job, list[int], Job | None, Sequence[int], int]  # where it was, its taker, the nodes, given or taken
 
 
-def _narrowed(request: Request) -> tuple[Request, Request, Sequence[int]]:
+def _narrowed(request: ReplicaRequest) -> tuple[ReplicaRequest, ReplicaRequest, Sequence[int]]:
     if request.sizes is None:
         return request, request, range(request.minimum, request.wanted + 1)
     sizes = sorted(size for size in request.sizes if request.minimum <= size <= request.wanted)
@@ -61,17 +68,21 @@ def _narrowed(request: Request) -> tuple[Request, Request, Sequence[int]]:
 
 class Ledger:
     def __init__(
-        self, nodes: Sequence[Node], requests: Sequence[Request], quotas: Mapping[QuotaLimit, int], policy: Policy
+        self,
+        nodes: Sequence[Node],
+        requests: Sequence[ReplicaRequest],
+        quotas: Mapping[QuotaLimit, int],
+        config: AllocatorConfig,
     ) -> None:
         gone = {name for one in requests for name in (*one.held, *one.releasing)} - {node.name for node in nodes}
         named = {node.name: node for node in nodes} | {name: Node(name, {}, ready=False) for name in gone}
         self.nodes = [named[name] for name in sorted(named)]
         self.number_of = {node.name: number for number, node in enumerate(self.nodes)}
-        self.topology = Topology(self.nodes, policy.topology_keys)
+        self.topology = Topology(self.nodes, config.topology_keys)
         self.steady = np.array([node.steady for node in self.nodes], dtype=bool)
         self.resources = [
-            policy.gpu_resource,
-            *sorted({r for one in requests for r in one.needs} - {policy.gpu_resource}),
+            config.gpu_resource,
+            *sorted({r for one in requests for r in one.needs} - {config.gpu_resource}),
         ]
         self.free_now = self._table([node.free for node in self.nodes])
         self.free = self.free_now.copy()
@@ -85,7 +96,7 @@ class Ledger:
                 *_narrowed(request),
                 number,
                 needs=sorted((row_of[name], min(need, _MOST)) for name, need in request.needs.items() if need > 0),
-                gpus=min(request.needs.get(policy.gpu_resource, 0), 2**32),
+                gpus=min(request.needs.get(config.gpu_resource, 0), 2**32),
                 tenant=tenants.setdefault((request.priority, request.namespace), len(tenants)),
             )
             for number, request in enumerate(requests)
@@ -93,7 +104,7 @@ class Ledger:
         # By job and by tenant, for questions about all of them at once.
         self.sizes = np.zeros(len(self.jobs), dtype=np.int64)
         self.tenant_gpus = np.zeros(len(tenants), dtype=np.int64)
-        self.steered = np.zeros(len(tenants), dtype=bool)  # its jobs share by goodput, not equally
+        self.by_goodput = np.zeros(len(tenants), dtype=bool)  # its jobs share by goodput, not equally
         self.journal: list[Change] = []
         for job in self.jobs:
             job.settled = job.placed = [self.number_of[name] for name in job.request.held]
@@ -117,8 +128,8 @@ class Ledger:
         rows = [[max(-_MOST, min(one.get(name, 0), _MOST)) for one in amounts] for name in self.resources]
         return np.array(rows, dtype=np.int64).reshape(len(self.resources), len(amounts))
 
-    def is_steered(self, job: Job) -> bool:
-        return bool(job.gpus and self.steered[job.tenant])
+    def shares_by_goodput(self, job: Job) -> bool:
+        return bool(job.gpus and self.by_goodput[job.tenant])
 
     def exclusions(self, job: Job) -> tuple[Mask, Counter[str]]:
         """The nodes that the job's pods may go on at all, and a count of the others by reason."""

@@ -18,7 +18,7 @@ class Entitlement(Enum):
     URGENT = auto()  # pauses less urgent jobs too
 
 
-class Reclaimer:
+class Preemptor:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         columns = [
@@ -175,7 +175,7 @@ class Reclaimer:
                 self._tenants == job.tenant, own_gpus - own_gpus[job.number], tenant_gpus - tenant_gpus[job.number]
             )
             equal &= (lead >= job.gpus + self._gpus) & (self._gpus > 0) & (job.gpus > 0)
-            if ledger.steered[job.tenant]:
+            if ledger.by_goodput[job.tenant]:
                 equal &= self._tenants != job.tenant
         willing = can_shrink & (lower | equal)
         if entitlement is Entitlement.URGENT:

@@ -33,7 +33,7 @@ def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
     possible = job.size + min(int(room.sum()), ledger.quota_room(job))
     if job.is_admitted and job.size < possible < (step := job.at_least(job.size + 1)):
         return f"{wish}: the next size that it can run at is {step}, and there is room for {possible}: {why}"
-    if job.is_admitted and ledger.is_steered(job) and request.forecast:
+    if job.is_admitted and ledger.shares_by_goodput(job) and request.forecast:
         if possible > job.size and (room * ledger.steady).any():
             spare = possible - job.size
             return f"{wish}: GPUs are shared by goodput, and the {spare} more that fit would not repay a resize"

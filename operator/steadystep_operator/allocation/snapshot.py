@@ -82,7 +82,7 @@ class Forecast:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReplicaRequest:
     """One job's wishes, in replicas."""
 
     key: str
@@ -115,7 +115,7 @@ HOST = "kubernetes.io/hostname"
 
 
 @dataclass(frozen=True)
-class Policy:
+class AllocatorConfig:
     gpu_resource: str = "nvidia.com/gpu"  # what fairness is measured in
     topology_keys: tuple[str, ...] = ("topology.kubernetes.io/zone",)  # widest first; the host always follows
 

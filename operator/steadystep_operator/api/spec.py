@@ -27,7 +27,7 @@ MAX_NAME_LENGTH = 63  # a job's name is the value of a label
 _MAX_PRODUCTS = 32
 
 
-class Adaptive(ClosedModel):
+class AdaptiveSpec(ClosedModel):
     max_global_size: int = Field(ge=1, le=settings.MAX_GLOBAL_BATCH_SIZE, description="The largest batch to choose.")
     scaling: settings.ScalingRule | None = Field(
         default=None,
@@ -39,7 +39,7 @@ class Adaptive(ClosedModel):
         return settings.Adaptive(max_global_batch_size=self.max_global_size, scaling=self.scaling)
 
 
-class Batch(ClosedModel):
+class BatchSpec(ClosedModel):
     global_size: int = Field(
         ge=1,
         le=settings.MAX_GLOBAL_BATCH_SIZE,
@@ -63,7 +63,7 @@ class Batch(ClosedModel):
         description="Deal each step's samples by the workers' measured speeds, not evenly. "
         "An edit takes effect after a pause.",
     )
-    adaptive: Adaptive | None = Field(
+    adaptive: AdaptiveSpec | None = Field(
         default=None,
         description="Let the job choose the batch that trains it fastest, from globalSize up. The run's length and "
         "the schedule then count progress, in steps' worth at globalSize. Immutable.",
@@ -71,7 +71,7 @@ class Batch(ClosedModel):
     drop_last: bool = Field(default=False, description="Leave out the short step at the end of an epoch. Immutable.")
 
 
-class Data(ClosedModel):
+class DataSpec(ClosedModel):
     samples: int | None = Field(
         default=None,
         ge=1,
@@ -81,14 +81,14 @@ class Data(ClosedModel):
     seed: int = Field(default=0, ge=0, le=settings.MAX_SEED, description="Fixes the order of the samples.")
 
 
-class Duration(ClosedModel):
+class DurationSpec(ClosedModel):
     epochs: int | None = Field(default=None, ge=1, le=settings.MAX_EPOCHS, description="Passes over the dataset.")
     steps: int | None = Field(
         default=None, ge=1, le=settings.MAX_STEPS, description="Optimizer updates of the whole job."
     )
 
 
-class LearningRate(ClosedModel):
+class LearningRateSpec(ClosedModel):
     schedule: ScheduleName = Field(description="The curve after the warm-up. WarmupStableDecay decays by cosine.")
     peak: float = Field(gt=0, description="The first parameter group's rate at the end of the warm-up.")
     final: float = Field(default=0, ge=0, description="The rate that the decay ends at. Unused under Constant.")
@@ -103,7 +103,7 @@ class LearningRate(ClosedModel):
     )
 
 
-class Checkpoint(ClosedModel):
+class CheckpointSpec(ClosedModel):
     claim_name: str | None = Field(
         default=None,
         max_length=253,
@@ -130,7 +130,7 @@ class Checkpoint(ClosedModel):
     keep: int = Field(default=CheckpointPolicy().keep, ge=1, le=10**6, description="How many checkpoints to keep.")
 
 
-class Placement(ClosedModel):
+class PlacementSpec(ClosedModel):
     within: str | None = Field(
         default=None,
         max_length=317,
@@ -162,10 +162,10 @@ class TrainingJobSpec(ClosedModel):
         le=settings.MAX_WORKERS_PER_REPLICA,
         description="GPUs in each pod, with one process for each. 0 is one CPU process. Immutable.",
     )
-    batch: Batch = Field(description="The size of a step, which stays the same at any number of replicas.")
-    data: Data = Field(default=Data(), description="The dataset's length and order. Immutable.")
-    duration: Duration = Field(description="The length of the run, in either epochs or steps. Immutable.")
-    learning_rate: LearningRate | None = Field(
+    batch: BatchSpec = Field(description="The size of a step, which stays the same at any number of replicas.")
+    data: DataSpec = Field(default=DataSpec(), description="The dataset's length and order. Immutable.")
+    duration: DurationSpec = Field(description="The length of the run, in either epochs or steps. Immutable.")
+    learning_rate: LearningRateSpec | None = Field(
         default=None, description="The schedule. Without it the script's own scheduler rules. Immutable."
     )
     reproducibility: Reproducibility = Field(
@@ -187,8 +187,8 @@ class TrainingJobSpec(ClosedModel):
         description="Delete the job and its pods this long after it has succeeded or failed. "
         "The output on its claim stays. By default the job is kept.",
     )
-    checkpoint: Checkpoint = Field(default=Checkpoint(), description="Where the output goes, and how often.")
-    placement: Placement = Field(default=Placement(), description="Where on a cluster the pods may go.")
+    checkpoint: CheckpointSpec = Field(default=CheckpointSpec(), description="Where the output goes, and how often.")
+    placement: PlacementSpec = Field(default=PlacementSpec(), description="Where on a cluster the pods may go.")
     template: PodTemplate | None = Field(
         default=None,
         description="The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.",

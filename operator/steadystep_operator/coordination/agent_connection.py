@@ -45,7 +45,7 @@ class _Envelope(JsonModel):
     protocol: Count = PROTOCOL_VERSION
 
 
-class AgentLink:
+class AgentConnection:
     """Dials until closed, keeps the newest report, and delivers the newest generation."""
 
     def __init__(

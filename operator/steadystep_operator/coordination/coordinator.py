@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from steadystep.contract.messages import Generation, Progress, Report, Seat
 from steadystep.contract.timeouts import Timeouts
-from steadystep_operator.coordination.agent_connection import AgentLink, Endpoint
+from steadystep_operator.coordination.agent_connection import AgentConnection, Endpoint
 from steadystep_operator.coordination.roster import Member, Roster
 
 
@@ -33,15 +33,15 @@ class Coordinator:
     def __init__(self, on_change: Callable[[], None], timeouts: Timeouts) -> None:
         """`on_change` is called on the event loop with each piece of news: up to ten a second while a job trains."""
         self._on_change, self._timeouts = on_change, timeouts
-        self._links: dict[str, AgentLink] = {}
+        self._connections: dict[str, AgentConnection] = {}
         self._domains: dict[str, tuple[str, ...]] = {}
 
     def observe(self, replicas: Iterable[Replica], roster: Roster) -> dict[str, Member]:
         """Connect to new replicas, forget those not listed, and return all in the order given (oldest first)."""
         members = {replica.name: self._member(replica, roster) for replica in replicas}
         self._domains = {name: member.domain for name, member in members.items()}
-        for name in self._links.keys() - members.keys():
-            self._links.pop(name).close()
+        for name in self._connections.keys() - members.keys():
+            self._connections.pop(name).close()
         return members
 
     def announce(self, roster: Roster) -> None:
@@ -60,42 +60,42 @@ class Coordinator:
             max_micro_batch_size=roster.max_micro_batch_size,
             nodes=len({self._domains[name] for name in roster.members}),
         )
-        for link in self._links.values():
-            link.send(generation)
+        for connection in self._connections.values():
+            connection.send(generation)
 
     def close(self) -> None:
-        while self._links:
-            self._links.popitem()[1].close()
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     def _member(self, replica: Replica, roster: Roster) -> Member:
-        link, has_seat = self._links.get(replica.name), replica.name in roster.members
+        connection, has_seat = self._connections.get(replica.name), replica.name in roster.members
         if replica.ended:
-            if link:
-                link.close()
-            heard = link.report if link else None
+            if connection:
+                connection.close()
+            heard = connection.report if connection else None
             report = heard if heard and heard.exit else replica.last_report or heard
             return Member(replica.name, report, replica.wanted, lost=True, has_seat=has_seat)
-        if link is None and replica.endpoint:
-            link = AgentLink(replica.endpoint, self._on_change, self._timeouts, expected=has_seat)
-            self._links[replica.name] = link
-        if link is None:
+        if connection is None and replica.endpoint:
+            connection = AgentConnection(replica.endpoint, self._on_change, self._timeouts, expected=has_seat)
+            self._connections[replica.name] = connection
+        if connection is None:
             return Member(replica.name, wanted=replica.wanted, lost=has_seat, has_seat=has_seat)
         return Member(
             replica.name,
-            link.report,
+            connection.report,
             replica.wanted,
-            link.silent,
-            link.has_waited,
+            connection.silent,
+            connection.has_waited,
             replica.domain,
-            link.protocol,
+            connection.protocol,
             has_seat,
         )
 
     def _seat(self, name: str) -> Seat | None:
-        link = self._links.get(name)
-        if link is None or link.report is None or link.report.store_port is None:
+        connection = self._connections.get(name)
+        if connection is None or connection.report is None or connection.report.store_port is None:
             return None
-        return Seat(name=name, host=link.endpoint.host, store_port=link.report.store_port)
+        return Seat(name=name, host=connection.endpoint.host, store_port=connection.report.store_port)
 
 
 def newest_progress(members: Mapping[str, Member]) -> Progress | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from steadystep.contract.timeouts import Timeouts
-from steadystep_operator.allocation.snapshot import Policy
+from steadystep_operator.allocation.snapshot import AllocatorConfig
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class OperatorPods:
 
 
 @dataclass(frozen=True)
-class Options:
+class OperatorOptions:
     trainer_image: str | None = None
     trainer_image_pull_policy: str | None = None
-    gpu_resource: str = Policy.gpu_resource
-    topology_keys: tuple[str, ...] = Policy.topology_keys
+    gpu_resource: str = AllocatorConfig.gpu_resource
+    topology_keys: tuple[str, ...] = AllocatorConfig.topology_keys
     namespaces: tuple[str, ...] = ()  # none: all
     lease: LeaseName | None = None  # None: this is the only replica
     network_policy_peer: OperatorPods | None = None  # None: jobs get no NetworkPolicy

@@ -37,7 +37,7 @@ class Display(Protocol):
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     phase: Literal["Succeeded", "Suspended", "Failed"]
     step: int
     checkpoint: int | None
@@ -65,7 +65,7 @@ class LocalJob:
         self._step, self._resize_shown = 0, 0
         self._checkpoint: int | None = None
 
-    async def run(self) -> Result:
+    async def run(self) -> RunResult:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
@@ -74,7 +74,7 @@ class LocalJob:
             while True:
                 self._news.clear()
                 if phase := await self._reconcile():
-                    return Result(phase, self._step, self._checkpoint, self._failure, self._stopped_by)
+                    return RunResult(phase, self._step, self._checkpoint, self._failure, self._stopped_by)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._news.wait(), _MAX_RETRY_WAIT_SECONDS / 4)
         finally:

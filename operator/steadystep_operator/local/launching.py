@@ -16,7 +16,7 @@ from steadystep.contract import env
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.coordination.coordinator import Replica
-from steadystep_operator.local.output_relay import Relay
+from steadystep_operator.local.output_relay import OutputRelay
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 
 
@@ -106,6 +106,6 @@ class Launcher:
         await asyncio.gather(*self._watchers)
 
     async def _watch(self, process: asyncio.subprocess.Process, output: int, on_exit: Callable[[], None]) -> None:
-        with contextlib.closing(Relay(output, self._show_line or (lambda _: None))):
+        with contextlib.closing(OutputRelay(output, self._show_line or (lambda _: None))):
             await process.wait()
         on_exit()

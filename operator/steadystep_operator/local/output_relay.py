@@ -8,7 +8,7 @@ _LINE_BYTES = 65536
 _PIPE_BYTES = 2**20  # the most that a pipe holds
 
 
-class Relay:
+class OutputRelay:
     def __init__(self, descriptor: int, show_line: Callable[[bytes], None]) -> None:
         self._descriptor, self._show_line = descriptor, show_line
         self._rest = b""

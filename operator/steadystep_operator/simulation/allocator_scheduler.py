@@ -7,26 +7,26 @@ from functools import lru_cache
 from steadystep.contract.goodput import gain
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.goodput.speeds import speeds
-from steadystep_operator.allocation.snapshot import Forecast, Node, Policy, Request
-from steadystep_operator.simulation.job import Training
-from steadystep_operator.simulation.scenario import PolicyName, Rules
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Forecast, Node, ReplicaRequest
+from steadystep_operator.simulation.job import SimulatedJob
+from steadystep_operator.simulation.scenario import PolicyName, Scenario
 
-_GPU = Policy().gpu_resource
-_MOST_PASSES = 4
+_GPU = AllocatorConfig().gpu_resource
+_MOST_ALLOCATIONS = 4
 
 
-class Allocating:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._names = [f"{number:06}" for number in range(rules.nodes)]
+class AllocatorScheduler:
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._names = [f"{number:06}" for number in range(scenario.nodes)]
         self._speeds = lru_cache(maxsize=1024)(speeds)
 
-    def schedule(self, jobs: Sequence[Training], now: float) -> None:
+    def schedule(self, jobs: Sequence[SimulatedJob], now: float) -> None:
         # Room that one job gives up is handed on in the next pass, which the operator makes as the pods go.
-        for _ in range(_MOST_PASSES):
+        for _ in range(_MOST_ALLOCATIONS):
             used = Counter(node for job in jobs for node in job.nodes)
             nodes = [
-                Node(name, {_GPU: 1000 * (self._rules.gpus_per_node - used[number])})
+                Node(name, {_GPU: 1000 * (self._scenario.gpus_per_node - used[number])})
                 for number, name in enumerate(self._names)
             ]
             grants = allocate(nodes, [self._request(job, now) for job in jobs])
@@ -37,22 +37,24 @@ class Allocating:
             if all(len(job.nodes) == grants[job.submission.name].size for job in jobs):
                 return
 
-    def _request(self, job: Training, now: float) -> Request:
+    def _request(self, job: SimulatedJob, now: float) -> ReplicaRequest:
         """A replica is one GPU. A job starts with one, and may have twice the most that it has reported from."""
         fed = job.limits.largest // job.limits.smallest_micro
-        wanted = max(1, min(2 * job.report.most_workers, fed, job.submission.application.most_gpus, self._rules.gpus))
-        return Request(
+        wanted = max(
+            1, min(2 * job.report.most_workers, fed, job.submission.application.most_gpus, self._scenario.gpus)
+        )
+        return ReplicaRequest(
             job.submission.name,
             wanted,
             minimum=1,
             needs={_GPU: 1000},
             held=tuple(self._names[node] for node in job.nodes),
             created=job.submission.time,
-            forecast=self._forecast(job, wanted, now) if self._rules.policy is PolicyName.GOODPUT else None,
+            forecast=self._forecast(job, wanted, now) if self._scenario.policy is PolicyName.GOODPUT else None,
         )
 
-    def _forecast(self, job: Training, wanted: int, now: float) -> Forecast | None:
-        rules, report = self._rules, job.report
+    def _forecast(self, job: SimulatedJob, wanted: int, now: float) -> Forecast | None:
+        scenario, report = self._scenario, job.report
         if report.model is None:
             return None
         noise_scale = 0 if job.fixed_batch else report.noise_scale
@@ -60,9 +62,9 @@ class Allocating:
         each_step = gain(report.noise_scale, job.submission.application.limits.base, job.limits.base)
         return Forecast(
             self._speeds(
-                report.model, job.limits, noise_scale, most_replicas=wanted, most_on_a_node=rules.gpus_per_node
+                report.model, job.limits, noise_scale, most_replicas=wanted, most_on_a_node=scenario.gpus_per_node
             ),
             steps_left=report.progress_left / each_step,
-            resize_seconds=rules.resize_seconds - max(0.0, job.paused_until - now),
-            start_seconds=rules.joining_seconds,
+            resize_seconds=scenario.resize_seconds - max(0.0, job.paused_until - now),
+            start_seconds=scenario.joining_seconds,
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from steadystep.contract.goodput import BatchLimits
 from steadystep_operator.simulation.step_times import StepTimes
-from steadystep_operator.simulation.tables import InputError, Row, read_table
+from steadystep_operator.simulation.tables import Row, TableError, read_table
 
 # The Pollux paper's rules for two of its applications, which its profiles do not record. A limits.csv replaces them.
 _PUBLISHED_LIMITS = {"yolov3": {"max_local_bsz": 8}, "ncf": {"max_replicas": 1, "batch_size": 32768}}
@@ -50,10 +50,10 @@ def _validation_runs(folder: Path) -> dict[int, list[Row]]:
         if (match := re.fullmatch(r"validation-([1-9][0-9]{0,6})\.csv", path.name))
     }
     if not runs:
-        raise InputError(f"{folder}: it has no validation-B.csv, where B is a batch size")
+        raise TableError(f"{folder}: it has no validation-B.csv, where B is a batch size")
     shortest, longest = (pick(runs.values(), key=len) for pick in (min, max))
     if len(shortest) < len(longest):
-        raise InputError(f"{shortest[0].path}: it has {len(shortest)} epochs, and {longest[0].path} has {len(longest)}")
+        raise TableError(f"{shortest[0].path}: it has {len(shortest)} epochs, and {longest[0].path} has {len(longest)}")
     return runs
 
 
@@ -62,5 +62,5 @@ def _limits(folder: Path) -> dict[str, int]:
         return _PUBLISHED_LIMITS.get(folder.name, {})
     row, *others = read_table(path, _LIMITS)
     if others:
-        raise InputError(f"{path}, row {others[0].line}: there may be only one row below the header")
+        raise TableError(f"{path}, row {others[0].line}: there may be only one row below the header")
     return {column: row.count(column) for column in _LIMITS if row.cells.get(column)}

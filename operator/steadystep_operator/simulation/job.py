@@ -9,14 +9,14 @@ from typing import NamedTuple
 from steadystep.contract.fitting import fit
 from steadystep.contract.goodput import Batch, choose_batch, gain, split_batch
 from steadystep.contract.steptime import Placement, StepTimeModel, Timing, Timings
-from steadystep_operator.simulation.scenario import PolicyName, Rules
+from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.workload import Submission
 
 _MEASURING_SECONDS = 10  # of training, and at least one step, before a job reports what is new
 
 
 @dataclass
-class Report:
+class JobReport:
     """What a live job would have told the operator by now."""
 
     progress_left: float
@@ -31,15 +31,15 @@ class _Worker(NamedTuple):
     ready_at: float
 
 
-class Training:
-    def __init__(self, submission: Submission, rules: Rules) -> None:
-        self.submission, self._rules, self._application = submission, rules, submission.application
-        is_fixed = rules.fixed_batch or rules.policy is PolicyName.TIRESIAS
+class SimulatedJob:
+    def __init__(self, submission: Submission, scenario: Scenario) -> None:
+        self.submission, self._scenario, self._application = submission, scenario, submission.application
+        is_fixed = scenario.fixed_batch or scenario.policy is PolicyName.TIRESIAS
         self.fixed_batch = self._application.only_batch or (submission.batch if is_fixed else None)
         self.limits = self._application.limits
         if self.fixed_batch:
             self.limits = replace(self.limits, base=self.fixed_batch, largest=self.fixed_batch)
-        self.report = Report(self._application.epoch_ends[-1])
+        self.report = JobReport(self._application.epoch_ends[-1])
         self.sizes: list[tuple[float, int]] = []  # GPUs held, from each time on
         self.gpu_seconds = 0.0
         self.paused_until = self._now = submission.time
@@ -67,7 +67,9 @@ class Training:
                 kept.append(worker)
         if len(kept) == len(nodes) == len(self._workers):
             return
-        self._workers = kept + [_Worker(node, self._now + self._rules.joining_seconds) for node in unfilled.elements()]
+        self._workers = kept + [
+            _Worker(node, self._now + self._scenario.joining_seconds) for node in unfilled.elements()
+        ]
         if self.sizes and self.sizes[-1][0] == self._now:
             self.sizes.pop()
         self.sizes.append((self._now, len(nodes)))
@@ -108,7 +110,7 @@ class Training:
     def _form_group(self) -> None:
         ready = sorted(worker.node for worker in self._workers if worker.ready_at <= self._now)
         if ready != self._working:
-            self._working, self.paused_until = ready, self._now + self._rules.resize_seconds
+            self._working, self.paused_until = ready, self._now + self._scenario.resize_seconds
             self._timing, self._report_at = None, math.inf
             self._set_pace()
 

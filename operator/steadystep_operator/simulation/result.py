@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from steadystep.contract.model import JsonModel
-from steadystep_operator.simulation.job import Training
-from steadystep_operator.simulation.scenario import PolicyName, Rules
+from steadystep_operator.simulation.job import SimulatedJob
+from steadystep_operator.simulation.scenario import PolicyName, Scenario
 
 
 class JobOutcome(JsonModel):
@@ -31,7 +31,7 @@ class Outcome(JsonModel):
     jobs: list[JobOutcome]
 
 
-def outcome_of(finished: Sequence[Training], rules: Rules) -> Outcome:
+def outcome_of(finished: Sequence[SimulatedJob], scenario: Scenario) -> Outcome:
     jobs = [
         JobOutcome(
             name=job.submission.name,
@@ -48,8 +48,8 @@ def outcome_of(finished: Sequence[Training], rules: Rules) -> Outcome:
     ]
     completions = [job.completion_seconds for job in jobs]
     return Outcome(
-        policy=rules.policy,
-        gpus=rules.gpus,
+        policy=scenario.policy,
+        gpus=scenario.gpus,
         mean_completion_seconds=float(np.mean(completions)),
         p99_completion_seconds=float(np.percentile(completions, 99)),
         makespan_seconds=max(job.finished_at for job in jobs) - min(job.submitted_at for job in jobs),

@@ -11,7 +11,7 @@ class PolicyName(StrEnum):
 
 
 @dataclass(frozen=True)
-class Rules:
+class Scenario:
     nodes: int = 16
     gpus_per_node: int = 4
     interval: float = 60  # between allocations; 0 allocates whenever something happens

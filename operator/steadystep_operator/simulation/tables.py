@@ -15,7 +15,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # may be thousands, or a fracti
 _DECIMAL_COMMA = re.compile(r"\d+,\d+([eE][-+]?\d+)?")
 
 
-class InputError(Exception):
+class TableError(Exception):
     """A mistake in a workload or a profile."""
 
 
@@ -26,8 +26,8 @@ class Row:
     cells: Mapping[str, str]
     has_decimal_commas: bool
 
-    def mistake(self, column: str, problem: str) -> InputError:
-        return InputError(f"{self.path}, row {self.line}, column {column}: {problem}")
+    def mistake(self, column: str, problem: str) -> TableError:
+        return TableError(f"{self.path}, row {self.line}, column {column}: {problem}")
 
     def text(self, column: str) -> str:
         if not (text := self.cells.get(column)):
@@ -60,23 +60,23 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
     tables = {delimiter: list(_lines(path, text, delimiter)) for delimiter in _DELIMITERS}
     starts = [(delimiter, at) for delimiter, lines in tables.items() for at in range(min(len(lines), 20))]
     if not starts:
-        raise InputError(f"{path}: it is empty; it needs the columns {', '.join(columns)}")
+        raise TableError(f"{path}: it is empty; it needs the columns {', '.join(columns)}")
     delimiter, at = max(starts, key=lambda s: len({*columns} & {*map(_name, tables[s[0]][s[1]][1])}))
     (line, titles), *lines = tables[delimiter][at:]
     header = [_name(title) for title in titles]
     for column in columns:
         if header.count(column) != 1:
             problem = "it is there twice" if column in header else f"it is missing; needed are {', '.join(columns)}"
-            raise InputError(f"{path}, row {line}, column {column}: {problem}")
+            raise TableError(f"{path}, row {line}, column {column}: {problem}")
     rows, every_cell = [], (cell for _, cells in lines for cell in cells)
     has_decimal_commas = any(_DECIMAL_COMMA.fullmatch(cell) and not _GROUPED.fullmatch(cell) for cell in every_cell)
     for line, cells in lines:
         if any(cells[len(header) :]):
-            raise InputError(f"{path}, row {line}, column {len(header) + 1}: the header has only {len(header)} columns")
+            raise TableError(f"{path}, row {line}, column {len(header) + 1}: the header has only {len(header)} columns")
         if cells != titles:  # files that were joined repeat it
             rows.append(Row(path, line, dict(zip(header, cells, strict=False)), has_decimal_commas))
     if not rows:
-        raise InputError(f"{path}: it has no rows below the header")
+        raise TableError(f"{path}: it has no rows below the header")
     return rows
 
 
@@ -84,7 +84,7 @@ def _text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        raise TableError(f"{path}: {error.strerror}") from None
     try:
         return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
@@ -98,7 +98,7 @@ def _lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[st
             if any(cells := [cell.strip().lstrip("\ufeff") for cell in cells]) and not cells[0].startswith("# "):
                 yield reader.line_num, cells
     except csv.Error as error:
-        raise InputError(f"{path}, row {reader.line_num}: {error}") from None
+        raise TableError(f"{path}, row {reader.line_num}: {error}") from None
 
 
 def _name(title: str) -> str:

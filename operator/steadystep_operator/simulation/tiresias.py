@@ -3,21 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from steadystep_operator.simulation.job import Training
-from steadystep_operator.simulation.scenario import Rules
+from steadystep_operator.simulation.job import SimulatedJob
+from steadystep_operator.simulation.scenario import Scenario
 
 _DEMOTED_AFTER = 16 * 3600  # GPU-seconds
 
 
 class Tiresias:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._demoted: list[Training] = []
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._demoted: list[SimulatedJob] = []
 
-    def schedule(self, jobs: Sequence[Training], now: float) -> None:
+    def schedule(self, jobs: Sequence[SimulatedJob], now: float) -> None:
         first = [job for job in jobs if job.gpu_seconds < _DEMOTED_AFTER]
         self._demoted = [job for job in dict.fromkeys([*self._demoted, *jobs]) if job in jobs and job not in first]
-        left, free = self._rules.gpus, Counter(dict.fromkeys(range(self._rules.nodes), self._rules.gpus_per_node))
+        left, free = (
+            self._scenario.gpus,
+            Counter(dict.fromkeys(range(self._scenario.nodes), self._scenario.gpus_per_node)),
+        )
         starting = []
         for job in (*first, *self._demoted):
             if job.submission.gpus > left:

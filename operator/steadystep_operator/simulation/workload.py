@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadystep_operator.simulation.applications import Application
-from steadystep_operator.simulation.tables import InputError, read_table
+from steadystep_operator.simulation.tables import TableError, read_table
 
 _LATEST = 1e10
 
@@ -24,7 +24,7 @@ def read_workload(path: Path, profiles: Path, most_gpus: int | None = None) -> l
     try:
         folders = {folder.name: folder for folder in sorted(profiles.iterdir()) if folder.is_dir()}
     except OSError as error:
-        raise InputError(f"{profiles}: {error.strerror}") from None
+        raise TableError(f"{profiles}: {error.strerror}") from None
     applications: dict[str, Application] = {}
     jobs: dict[str, Submission] = {}
     for row in rows:

@@ -8,34 +8,34 @@ import pytest
 from steadystep.contract.goodput import BatchLimits
 from steadystep.contract.steptime import ExchangeTime, Placement, StepTimeModel
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.goodput.knapsack import Options, best_options
+from steadystep_operator.allocation.goodput.knapsack import Choices, best_options
 from steadystep_operator.allocation.goodput.speeds import speed, speeds
 from steadystep_operator.allocation.snapshot import (
+    AllocatorConfig,
     Constraints,
     Forecast,
     Grant,
     Node,
-    Policy,
     QuotaLimit,
-    Request,
+    ReplicaRequest,
     Requirement,
     Speeds,
 )
 
-POLICY = Policy("gpu", ())
-NEIGHBOUR = Request("neighbour", 1, 1, {"gpu": 1}, held=("elsewhere",))
+CONFIG = AllocatorConfig("gpu", ())
+NEIGHBOUR = ReplicaRequest("neighbour", 1, 1, {"gpu": 1}, held=("elsewhere",))
 
 
 def job(key, scaling, wanted=8, steps_left=10_000, resize_seconds=1, apart=1.0, **fields):
     """Its speed is its size to the power of `scaling`, times `apart` on several nodes."""
     together = tuple(size**scaling for size in range(1, wanted + 1))
     forecast = Forecast(Speeds(together, tuple(apart * one for one in together)), steps_left, resize_seconds)
-    return Request(key, wanted, 1, {"gpu": 1}, forecast=forecast, **fields)
+    return ReplicaRequest(key, wanted, 1, {"gpu": 1}, forecast=forecast, **fields)
 
 
 def grants(free, *requests, quotas=None):
     nodes = [Node(name, {"gpu": gpus}, {"name": name}) for name, gpus in free.items()]
-    return allocate(nodes, requests, quotas or {}, POLICY)
+    return allocate(nodes, requests, quotas or {}, CONFIG)
 
 
 def sizes(free, *requests, quotas=None):
@@ -128,7 +128,7 @@ def test_a_job_that_is_slow_across_nodes_moves_onto_one_if_it_can_be_paused():
 def test_the_knapsack_finds_the_most_worth_within_its_budget(count):
     draw = random.Random(count)
     jobs = [
-        Options(np.array(sorted(draw.sample(range(2, 20, 2), 4))), np.cumsum([draw.random() for _ in range(4)]))
+        Choices(np.array(sorted(draw.sample(range(2, 20, 2), 4))), np.cumsum([draw.random() for _ in range(4)]))
         for _ in range(count)
     ]
     best = {0: 0.0}  # by amount spent
@@ -139,7 +139,7 @@ def test_the_knapsack_finds_the_most_worth_within_its_budget(count):
     picks = list(zip(jobs, best_options(jobs, 9 * count), strict=True))
     assert sum(one.costs[pick] for one, pick in picks) <= 9 * count
     most = max(total for spent, total in best.items() if spent <= 9 * count)
-    assert sum(one.worths[pick] for one, pick in picks) == pytest.approx(most)
+    assert sum(one.utilities[pick] for one, pick in picks) == pytest.approx(most)
 
 
 def test_a_fixed_batch_is_forecast_by_its_throughput():

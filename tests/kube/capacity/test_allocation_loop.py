@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from steadystep.contract import env
-from steadystep_operator.allocation.snapshot import Policy, Request
-from steadystep_operator.kube.capacity.allocation_loop import MOVE_SECONDS, Allotter
+from steadystep_operator.allocation.snapshot import AllocatorConfig, ReplicaRequest
+from steadystep_operator.kube.capacity.allocation_loop import MOVE_SECONDS, AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.capacity.node_usage import STEADY_SECONDS
 from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS
@@ -27,7 +27,7 @@ class Cluster:
         self.restart()
 
     def restart(self):
-        self.allotter = Allotter(self.cache, Policy(), self.woken.append, lambda: self.now)
+        self.allocation_loop = AllocationLoop(self.cache, AllocatorConfig(), self.woken.append, lambda: self.now)
 
     def put(self, store, name, metadata=None, **fields):
         common = {"uid": name, "name": name, "namespace": "default", "creationTimestamp": timestamp(1)}
@@ -46,13 +46,13 @@ class Cluster:
         self.put(self.cache.quotas, "team", spec={"hard": {GPUS: hard}}, status=status)
 
     def ask(self, key, wanted, minimum=1, **fields):
-        return self.allotter.submit(
-            Demand(Request(key, wanted, minimum, pod_needs(ONE_GPU), **fields), pod_footprint(ONE_GPU))
+        return self.allocation_loop.submit(
+            Demand(ReplicaRequest(key, wanted, minimum, pod_needs(ONE_GPU), **fields), pod_footprint(ONE_GPU))
         )
 
     def grant(self, *arguments, **fields):
         self.ask(*arguments, **fields)
-        self.allotter.share_out()
+        self.allocation_loop.share_out()
         return self.ask(*arguments, **fields).grant
 
 
@@ -64,11 +64,11 @@ def cluster():
 def test_room_for_a_pod_that_is_being_created_goes_to_no_one_else(cluster):
     cluster.node("a", 1)
     assert cluster.grant("younger", 1, created=2).additions == ("a",)
-    cluster.allotter.expect("younger", {"pod": "a"})
+    cluster.allocation_loop.expect("younger", {"pod": "a"})
     assert cluster.grant("older", 1, created=1).size == 0
 
     cluster.woken.clear()
-    cluster.allotter.withdraw("younger")
+    cluster.allocation_loop.withdraw("younger")
     assert cluster.grant("older", 1, created=1).additions == ("a",)
     assert cluster.woken == ["older"]
 
@@ -78,7 +78,7 @@ def test_a_pod_counts_once_in_a_quota_however_far_its_status_has_come(cluster, u
     cluster.node("a", 8)
     cluster.quota(hard=3, used=0)
     cluster.grant("first", 2)
-    cluster.allotter.expect("first", {"one": "a", "two": "a"})
+    cluster.allocation_loop.expect("first", {"one": "a", "two": "a"})
     cluster.quota(hard=3, used=used)
     assert cluster.grant("second", 8, created=1).size == 1
 
@@ -126,7 +126,7 @@ def test_nobody_is_preempted_for_room_that_a_job_was_freeing_when_it_finished(cl
     cluster.ask("finished", 0, releasing=("a",))
     cluster.ask("urgent", 1, priority=1)
     assert cluster.grant("modest", 1, held=("a",)).releases == ()
-    cluster.allotter.withdraw("finished")  # its agent has reported the exit, and the kubelet has not yet
+    cluster.allocation_loop.withdraw("finished")  # its agent has reported the exit, and the kubelet has not yet
     assert cluster.grant("modest", 1, held=("a",)).releases == ()
     cluster.now += 120  # the kubelet may never do so
     assert cluster.grant("modest", 1, held=("a",)).cause == "preemption"
@@ -160,7 +160,7 @@ def test_scattered_jobs_are_moved_one_at_a_time(cluster):
     second = {"held": ("c", "d"), "movable": True, "created": 1}
     cluster.ask("second", 2, **second)
     assert cluster.grant("first", 2, held=("a", "b"), movable=True).cause == "move"
-    cluster.allotter.withdraw("first")
+    cluster.allocation_loop.withdraw("first")
     assert cluster.grant("second", 2, **second).cause is None
     cluster.now += MOVE_SECONDS
     assert cluster.grant("second", 2, **second).cause == "move"

@@ -1,14 +1,14 @@
 """A job's demand is a moment older than the cache, and an allocation may fall in between."""
 
-from steadystep_operator.allocation.snapshot import Policy, Request
+from steadystep_operator.allocation.snapshot import AllocatorConfig, ReplicaRequest
 from steadystep_operator.api.spec import TrainingJob
-from steadystep_operator.kube.capacity.allocation_loop import Allotter
+from steadystep_operator.kube.capacity.allocation_loop import AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.client.cache import Cache
-from steadystep_operator.kube.manifests.pod_template import draw_blueprint
+from steadystep_operator.kube.manifests.pod_template import resolve_template
 from steadystep_operator.kube.manifests.pods import Launch, pod_manifest
 from steadystep_operator.kube.objects.quotas import pod_footprint
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from support.documents import job_document
 
 GPU = "nvidia.com/gpu"
@@ -20,29 +20,31 @@ def stored(body, uid):
 
 
 def demand(key, wanted, **fields):
-    return Demand(Request(key, wanted, max(1, wanted), {GPU: 1000}, **fields), pod_footprint({"containers": []}))
+    return Demand(ReplicaRequest(key, wanted, max(1, wanted), {GPU: 1000}, **fields), pod_footprint({"containers": []}))
 
 
 def test_the_room_of_a_pod_that_has_just_gone_is_not_counted_twice():
     cache = Cache()
-    allotter = Allotter(cache, Policy(), wake=lambda _: None)
+    allocation_loop = AllocationLoop(cache, AllocatorConfig(), wake=lambda _: None)
     status = {"allocatable": {GPU: "2"}, "conditions": [{"type": "Ready", "status": "True"}]}
     cache.nodes.put(stored({"metadata": {"name": "a"}, "status": status}, "a"))
     cache.jobs.put(stored(job_document(), "leaving"))
     job = cache.jobs["leaving"].job
     assert isinstance(job, TrainingJob)
     for serial in range(2):
-        pod = pod_manifest(job, draw_blueprint(job, Options(trainer_image="any")), 1, Launch(serial, "a", 2, 0), "")
+        pod = pod_manifest(
+            job, resolve_template(job, OperatorOptions(trainer_image="any")), 1, Launch(serial, "a", 2, 0), ""
+        )
         cache.pods.put(stored(pod, f"pod-{serial}"))
     urgent, other = demand("urgent", 2, priority=1), demand("other", 1)
     for one in (demand("leaving", 0, releasing=("a", "a")), urgent, other):
-        allotter.submit(one)
+        allocation_loop.submit(one)
 
     cache.pods.remove("pod-0")
-    allotter.share_out()
-    assert (allotter.submit(urgent).grant.size, allotter.submit(other).grant.size) == (2, 0)
+    allocation_loop.share_out()
+    assert (allocation_loop.submit(urgent).grant.size, allocation_loop.submit(other).grant.size) == (2, 0)
 
     cache.pods.remove("pod-1")
-    allotter.submit(demand("leaving", 0))
-    allotter.share_out()
-    assert (allotter.submit(urgent).grant.additions, allotter.submit(other).grant.size) == (("a", "a"), 0)
+    allocation_loop.submit(demand("leaving", 0))
+    allocation_loop.share_out()
+    assert (allocation_loop.submit(urgent).grant.additions, allocation_loop.submit(other).grant.size) == (("a", "a"), 0)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from support.apiserver import eventually
 from support.fault_proxy import Fault
 from support.operator_rig import condition, name_of, uids
@@ -95,7 +95,7 @@ def test_watches_that_expire_or_fail_start_again(bare_scene, start_operator, pro
 def test_a_new_job_is_picked_up_while_the_watches_stay_open_and_silent(bare_scene, start_operator, proxy):
     scene = bare_scene
     scene.add_node("a", gpus=8)
-    assert Options().relist_seconds <= 60  # so within two minutes, even if a list has just been missed
+    assert OperatorOptions().relist_seconds <= 60  # so within two minutes, even if a list has just been missed
     start_operator("--relist-seconds=2", via=proxy)
     eventually(lambda: proxy.open_watches == WATCHES, "every watch")
     eventually(lambda: sum(map(is_list_of_jobs, proxy.calls)) >= 2, "the list that follows the watches' start")

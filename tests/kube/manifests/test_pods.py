@@ -6,14 +6,14 @@ from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.spec import TrainingJob
-from steadystep_operator.kube.manifests.pod_template import draw_blueprint
+from steadystep_operator.kube.manifests.pod_template import resolve_template
 from steadystep_operator.kube.manifests.pods import Launch, pod_manifest
 from steadystep_operator.kube.objects.resources import pod_needs, thousandths
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from support.documents import job_document, template
 from support.operator_rig import name_of, variables_of
 
-OPTIONS = Options(trainer_image="bundled:1", trainer_image_pull_policy="Never")
+OPTIONS = OperatorOptions(trainer_image="bundled:1", trainer_image_pull_policy="Never")
 
 
 def read(name="lm", uid="1234", **spec):
@@ -22,7 +22,7 @@ def read(name="lm", uid="1234", **spec):
 
 def pod_of(**fields):
     job = read(**fields)
-    return pod_manifest(job, draw_blueprint(job, OPTIONS), 1, Launch(7, "a", replicas=3, node_rank=1), "secret")
+    return pod_manifest(job, resolve_template(job, OPTIONS), 1, Launch(7, "a", replicas=3, node_rank=1), "secret")
 
 
 def test_the_agent_gets_the_command_and_the_path_unexpanded():
@@ -87,7 +87,7 @@ def test_a_job_without_a_template_gets_the_bundled_trainer_and_shared_memory():
     assert (trainer["image"], trainer["imagePullPolicy"]) == ("bundled:1", "Never")
     assert trainer["command"][2:] == ["python", "-m", "steadystep.workloads.gpt"]
     assert [volume["emptyDir"] for volume in spec["volumes"]] == [{"medium": "Memory"}, {}]
-    assert draw_blueprint(read(), Options()).reason == "NoImage"
+    assert resolve_template(read(), OperatorOptions()).reason == "NoImage"
 
 
 def test_a_cpu_job_neither_asks_for_gpus_nor_sees_them():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from steadystep_operator.kube.objects.jobs import MEMORY_VERSION, Memory
+from steadystep_operator.kube.objects.jobs import INTERNAL_VERSION, InternalStatus
 from support.operator_rig import uids
 
 STORED = Path(__file__).with_name("stored")
@@ -18,8 +18,8 @@ def leaves(value, path=()):
 
 
 def test_nothing_is_lost_of_what_an_earlier_release_of_this_version_stored():
-    written = json.loads((STORED / f"internal-{MEMORY_VERSION}.json").read_text())
-    assert leaves(written).items() <= leaves(Memory.model_validate(written).saved()).items()
+    written = json.loads((STORED / f"internal-{INTERNAL_VERSION}.json").read_text())
+    assert leaves(written).items() <= leaves(InternalStatus.model_validate(written).saved()).items()
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import numpy as np
 
 from steadystep_operator.allocation.fairness import even_shares
 from steadystep_operator.allocation.goodput.knapsack import best_options
-from steadystep_operator.allocation.goodput.utility import Worth
+from steadystep_operator.allocation.goodput.utility import Utility
 from steadystep_operator.allocation.ledger import Job, Ledger
-from steadystep_operator.allocation.preemption import Reclaimer
+from steadystep_operator.allocation.preemption import Preemptor
 from steadystep_operator.allocation.reservations import Reservations
 
 _MOST_PLANS = 3
@@ -59,29 +59,29 @@ def contended_shares(ledger: Ledger, jobs: Sequence[Job]) -> dict[int, int]:
     }
 
 
-class Steering:
+class GoodputPolicy:
     """Of the admitted jobs of one tenant."""
 
     def __init__(
-        self, ledger: Ledger, reclaimer: Reclaimer, reservations: Reservations, jobs: Sequence[Job], share: int
+        self, ledger: Ledger, preemptor: Preemptor, reservations: Reservations, jobs: Sequence[Job], share: int
     ) -> None:
-        self._ledger, self._reclaimer, self._reservations, self._jobs = ledger, reclaimer, reservations, jobs
+        self._ledger, self._preemptor, self._reservations, self._jobs = ledger, preemptor, reservations, jobs
         # A job that moves as a whole holds nothing for a moment, and one that waits could take its place for good.
         priority = jobs[0].request.priority
         is_queue = any(not j.is_admitted and j.request.wanted and j.request.priority >= priority for j in ledger.jobs)
         self._mobile = {job for job in jobs if not job.settled or (job.request.pausable and not is_queue)}
         fair = even_shares(share, [(job.request.minimum * job.gpus, job.request.wanted * job.gpus) for job in jobs])
-        self._worths = {job: Worth(job, gpus // job.gpus) for job, gpus in zip(jobs, fair, strict=True)}
+        self._utilities = {job: Utility(job, gpus // job.gpus) for job, gpus in zip(jobs, fair, strict=True)}
 
     def divide(self, budget: int) -> None:
         """Carry out the best of a few plans. Each allows for what the one before it could not get."""
         ledger, mark = self._ledger, len(self._ledger.journal)
         limits = {job: self._limits(job) for job in self._jobs}
-        options = {job: self._worths[job].options(*limits[job]) for job in self._jobs}
+        options = {job: self._utilities[job].options(*limits[job]) for job in self._jobs}
         best, to_beat = None, self._total() + _NOISE
         for _ in range(_MOST_PLANS if len(ledger.jobs) <= _MOST_JOBS_REPLANNED else 1):
             picks = dict(zip(options, best_options([one for _, one in options.values()], budget), strict=True))
-            hoped = sum(options[job][1].worths[pick] for job, pick in picks.items())
+            hoped = sum(options[job][1].utilities[pick] for job, pick in picks.items())
             targets = {job: options[job][0][pick] for job, pick in picks.items()}
             missed: dict[Job, int] = {}
             for afresh in (False, True):
@@ -96,7 +96,7 @@ class Steering:
             for job, reached in missed.items():
                 size, (most, most_together) = targets[job][0], limits[job]
                 limits[job] = (max(reached, job.size), most_together) if reached < size else (most, size - 1)
-                options[job] = self._worths[job].options(*limits[job])
+                options[job] = self._utilities[job].options(*limits[job])
         ledger.redo(best or ())
 
     def use_free_room(self) -> None:
@@ -108,20 +108,20 @@ class Steering:
             room = int(ledger.room(job, allowed := ledger.allowed(job) & ledger.steady).sum())
             if not (room := min(room, ledger.quota_room(job))):
                 continue
-            worth = self._worths[job]
-            targets, options = worth.options(job.size + room, 0)
-            if options.worths.max() > worth.of(job.placed) + _NOISE:
-                nodes = ledger.choose_whole(job, targets[int(options.worths.argmax())][0], allowed)
-                if worth.of([*job.placed, *nodes]) > worth.of(job.placed) + _NOISE:
+            utility = self._utilities[job]
+            targets, options = utility.options(job.size + room, 0)
+            if options.utilities.max() > utility.of(job.placed) + _NOISE:
+                nodes = ledger.choose_whole(job, targets[int(options.utilities.argmax())][0], allowed)
+                if utility.of([*job.placed, *nodes]) > utility.of(job.placed) + _NOISE:
                     ledger.give(job, nodes)
 
     def _total(self) -> float:
-        return sum(worth.of(job.placed) for job, worth in self._worths.items())
+        return sum(utility.of(job.placed) for job, utility in self._utilities.items())
 
     def _limits(self, job: Job) -> tuple[int, int]:
         """The most replicas that it could have, in all and on one node, were it the only job."""
         room = self._ledger.room_alone(job) * (self._ledger.allowed(job) & self._ledger.steady)
-        on_one = room if job in self._mobile else room[list(self._worths[job].held)]
+        on_one = room if job in self._mobile else room[list(self._utilities[job].held)]
         return max(job.size, int(room.sum()) + int(np.count_nonzero(room[job.placed] == 0))), int(on_one.max())
 
     def _carry_out(self, targets: Mapping[Job, Target], afresh: bool) -> bool:
@@ -130,10 +130,10 @@ class Steering:
         changing = [
             job
             for job in self._jobs
-            if not _meets(job.placed, targets[job]) or Counter(job.placed) != self._worths[job].held
+            if not _meets(job.placed, targets[job]) or Counter(job.placed) != self._utilities[job].held
         ]
         for job in changing:
-            held = self._worths[job].held
+            held = self._utilities[job].held
             if afresh and job in self._mobile:
                 ledger.take(job, job.placed, by=job)
             else:
@@ -162,7 +162,7 @@ class Steering:
 
     def _take_back(self, job: Job, size: int) -> None:
         """Return to the places that it holds, as far as they are free."""
-        ledger, held = self._ledger, self._worths[job].held
+        ledger, held = self._ledger, self._utilities[job].held
         for node, count in (held - Counter(job.placed)).most_common() if job.size < size else ():
             if ledger.allowed(job)[node] or not job.request.within:
                 fitting = (int(ledger.free[row, node]) // need for row, need in job.needs)
@@ -170,11 +170,11 @@ class Steering:
 
     def _gather(self, job: Job, size: int) -> None:
         """Put all of the job on one node, if there is one: where it holds most, or else the tightest."""
-        ledger, mark, worth = self._ledger, len(self._ledger.journal), self._worths[job]
+        ledger, mark, utility = self._ledger, len(self._ledger.journal), self._utilities[job]
         allowed = ledger.allowed(job) & ledger.steady
         ledger.take(job, before := job.placed, by=job)
         is_open = ledger.room(job, allowed & ~self._reservations.closed_to(job)) >= size
-        nodes = [node for node, _ in worth.held.most_common() if is_open[node]][:1] * size
+        nodes = [node for node, _ in utility.held.most_common() if is_open[node]][:1] * size
         if not nodes and job in self._mobile:
             nodes = ledger.choose(job, size, is_open)
         if len(nodes) == size <= ledger.quota_room(job) and self._keeps_running(job, nodes, before):
@@ -192,7 +192,7 @@ class Steering:
         if not job.is_admitted:
             allowed &= ~self._reservations.closed_to(job)
         ledger.give(job, ledger.choose_whole(job, size, allowed))
-        while job.size < size and self._reclaimer.grow(job, job.at_least(job.size + 1), allowed):
+        while job.size < size and self._preemptor.grow(job, job.at_least(job.size + 1), allowed):
             pass
         if job.is_admitted:
             ledger.shrink(job, job.at_most(job.size), by=job)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steadystep_operator.allocation.goodput.knapsack import Options, Worths
+from steadystep_operator.allocation.goodput.knapsack import Choices, Utilities
 from steadystep_operator.allocation.ledger import Job
 from steadystep_operator.allocation.topology import Counts, Mask
 
@@ -13,7 +13,7 @@ _PAYBACK_SECONDS = 300  # a resize must repay its cost in this time, since the n
 _FAIR_GPU, _SPARE_GPU = 10.0, 1e-7  # above and below what a GPU is worth to any job with a forecast
 
 
-class Worth:
+class Utility:
     """One over the square root of the time that the job has left, counting the time that a change loses.
 
     So a GPU goes to a job that it speeds up much, or that is near its end, and yet the longest job keeps a share.
@@ -34,7 +34,7 @@ class Worth:
             self._known[key] = float(self._of(*(np.array([part]) for part in key))[0]) if placed else 0.0
         return self._known[key]
 
-    def options(self, most: int, most_together: int) -> tuple[list[tuple[int, bool]], Options]:
+    def options(self, most: int, most_together: int) -> tuple[list[tuple[int, bool]], Choices]:
         """Each size up to `most`, with whether it is to be on one node. It is taken that the job keeps what it can."""
         sizes = np.array([size for size in self._job.sizes if size <= most])
         is_together = len(self.held) == 1
@@ -45,9 +45,9 @@ class Worth:
         )
         together &= on_one >= as_it_lies
         choices = list(zip(sizes.tolist(), together.tolist(), strict=True))
-        return choices, Options(sizes * self._job.gpus, np.where(together, on_one, as_it_lies))
+        return choices, Choices(sizes * self._job.gpus, np.where(together, on_one, as_it_lies))
 
-    def _of(self, sizes: Counts, together: Mask, kept: Counts) -> Worths:
+    def _of(self, sizes: Counts, together: Mask, kept: Counts) -> Utilities:
         """`kept` is how many of the replicas it holds already."""
         if (forecast := self._job.request.forecast) is None:
             return np.asarray(_FAIR_GPU * np.minimum(sizes, self._fair_size) + _SPARE_GPU * (sizes + kept / sizes / 2))

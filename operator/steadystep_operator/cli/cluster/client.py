@@ -22,7 +22,7 @@ from steadystep_operator.api.spec import JOB_LABEL, PLURAL
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.kube.client.gateway import collection_path, refusal
 from steadystep_operator.kube.objects.jobs import UNREADABLE_STATUS, StoredJob, read_job
-from steadystep_operator.kube.objects.pods import Worker, read_pod
+from steadystep_operator.kube.objects.pods import WorkerPod, read_pod
 from steadystep_operator.kube.objects.resources import Json
 
 _CONNECT_SECONDS = 5
@@ -38,7 +38,7 @@ class ClusterError(UsageError):
         self.status = status
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
@@ -73,7 +73,7 @@ class Cluster:
                 raise ClusterError(f"there is no TrainingJob {name} in the namespace {self.namespace}", 404) from None
             raise
 
-    def workers(self, job: StoredJob) -> list[Worker]:
+    def workers(self, job: StoredJob) -> list[WorkerPod]:
         """Oldest first. Those of an earlier job of the same name are left out."""
         pods = self._read("pods", {"labelSelector": f"{JOB_LABEL}={job.ref.name}"})["items"]
         workers = [pod.worker for pod in map(read_pod, pods) if pod.worker and pod.job_uid == job.ref.uid]

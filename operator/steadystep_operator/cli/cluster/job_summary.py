@@ -8,7 +8,7 @@ from steadystep_operator.api.spec import TrainingJob, TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.cli.base.wording import columns, duration
 from steadystep_operator.kube.objects.jobs import StoredJob
-from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.times import unix_time
 from steadystep_operator.plurals import count
@@ -42,7 +42,7 @@ def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iter
     yield from columns(rows)
 
 
-def describe_job(job: StoredJob, workers: Sequence[Worker], now: float) -> Iterator[str]:
+def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> Iterator[str]:
     spec, status = _spec(job), job.status
     yield from _field("Job", f"{job.ref.name} in {job.ref.namespace}, created {duration(now - job.created)} ago")
     yield from _field("Phase", (status.phase or "Pending") + _size(job))
@@ -131,11 +131,11 @@ def _checkpoint(job: StoredJob, spec: TrainingJobSpec) -> str:
     return f"{text}; output in {status.output_path} on the claim {claim}" if claim and status.output_path else text
 
 
-def _state(job: StoredJob, worker: Worker) -> str:
-    roster = job.memory.roster
-    if worker.ending:
-        code = worker.ending.exit.code if worker.ending.exit else None
-        return "out of memory" if worker.ending.out_of_memory else "ended" if code is None else f"exited {code}"
+def _state(job: StoredJob, worker: WorkerPod) -> str:
+    roster = job.internal.roster
+    if worker.termination:
+        code = worker.termination.exit.code if worker.termination.exit else None
+        return "out of memory" if worker.termination.out_of_memory else "ended" if code is None else f"exited {code}"
     if worker.terminating or worker.name in roster.leavers or job.finished:
         return "leaving"
     if worker.problem:

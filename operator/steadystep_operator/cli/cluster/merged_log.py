@@ -12,7 +12,7 @@ from steadystep_operator.api.spec import TrainingJob
 from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.cluster.log_lines import Line, Moment, read_lines
 from steadystep_operator.kube.objects.jobs import StoredJob
-from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.times import timestamp
 
 _SORTING_SECONDS = 0.25  # live lines that arrive within this are put in order
@@ -57,14 +57,14 @@ class MergedLog:
         yield from self._give_arrivals()
         yield from self.so_far()  # and not what the readers have yet to bring: one on a dead node never ends
 
-    def _workers_while_live(self) -> list[Worker] | None:
+    def _workers_while_live(self) -> list[WorkerPod] | None:
         try:
             job = self._cluster.job(self._job.ref.name)
             return None if job.finished or job.ref != self._job.ref else self._cluster.workers(job)
         except ClusterError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None
-            if not error.may_pass:
+            if not error.is_transient:
                 raise
             self._warn_once(self._job.ref.name, f"{error}; trying again")
             return []
@@ -72,14 +72,14 @@ class MergedLog:
     def _is_read(self, pod: str) -> bool:
         return pod in self._readers and self._readers[pod].is_alive()
 
-    def _start_reader(self, worker: Worker) -> None:
+    def _start_reader(self, worker: WorkerPod) -> None:
         def read() -> None:
             try:
                 for line in self._read(worker.name, follow=True):
                     self._arrivals.put(line)
             except ClusterError as error:
                 self._warn_once(worker.name, str(error))
-            if worker.ending and worker.name not in self.unread:
+            if worker.termination and worker.name not in self.unread:
                 self._exhausted.add(worker.name)
 
         self._readers[worker.name] = reader = Thread(target=read, daemon=True)
@@ -92,7 +92,7 @@ class MergedLog:
             yield from read_lines(pod, stream, after)
             self.unread.discard(pod)
         except ClusterError as error:
-            if error.may_pass:
+            if error.is_transient:
                 self._warn_once(pod, f"cannot read the log of {pod}: {error}")
             elif error.status not in _NOT_STARTED_OR_GONE:
                 raise

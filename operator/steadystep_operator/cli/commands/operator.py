@@ -13,9 +13,9 @@ from steadystep_operator.api.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_KEY, L
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.names import check_namespace
 from steadystep_operator.cli.commands.operator_log import LogFormat, start_logging
-from steadystep_operator.kube.options import LeaseName, OperatorPods, Options, StartupError
+from steadystep_operator.kube.options import LeaseName, OperatorOptions, OperatorPods, StartupError
 
-_DEFAULTS = Options()
+_DEFAULTS = OperatorOptions()
 
 
 class PullPolicy(StrEnum):
@@ -65,7 +65,7 @@ def operator(
     require_extra("operator")
     from steadystep_operator.kube.runtime.service import serve
 
-    options = Options(
+    options = OperatorOptions(
         trainer_image=trainer_image,
         trainer_image_pull_policy=trainer_image_pull_policy,
         gpu_resource=gpu_resource,

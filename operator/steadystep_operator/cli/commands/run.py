@@ -17,7 +17,7 @@ from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display
 from steadystep_operator.local.devices import visible_gpus
 from steadystep_operator.local.folder import reserved
-from steadystep_operator.local.job import LocalJob, Result
+from steadystep_operator.local.job import LocalJob, RunResult
 from steadystep_operator.local.launching import Launcher
 from steadystep_operator.local.recreate import run_gang
 from steadystep_operator.local.replica_env import ReplicaEnv
@@ -79,7 +79,7 @@ def _choose_gpus(spec: TrainingJobSpec, replicas: int) -> list[str]:
     return gpus
 
 
-def _conclude(result: Result, output: Path) -> None:
+def _conclude(result: RunResult, output: Path) -> None:
     if result.phase == "Succeeded":
         print(printable(f"Succeeded after {result.step} steps. The model is {output / 'model.pt'}"))
         return

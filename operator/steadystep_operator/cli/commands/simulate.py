@@ -13,13 +13,13 @@ from steadystep_operator.cli.base.arguments import check_picture, writing
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.plan import Format
-from steadystep_operator.simulation.scenario import PolicyName, Rules
-from steadystep_operator.simulation.tables import InputError
+from steadystep_operator.simulation.scenario import PolicyName, Scenario
+from steadystep_operator.simulation.tables import TableError
 
 if TYPE_CHECKING:
     from steadystep_operator.simulation.result import Outcome
 
-_DEFAULTS = Rules()
+_DEFAULTS = Scenario()
 
 
 def _seconds(text: str) -> typer.models.OptionInfo:
@@ -62,12 +62,12 @@ def simulate(
     from steadystep_operator.simulation.replay import replay
     from steadystep_operator.simulation.workload import read_workload
 
-    rules = Rules(nodes, gpus_per_node, interval, resize_cost, start_time, fixed_batch, policy)
+    scenario = Scenario(nodes, gpus_per_node, interval, resize_cost, start_time, fixed_batch, policy)
     try:
-        jobs = read_workload(workload, profiles, rules.gpus if policy is PolicyName.TIRESIAS else None)
-    except InputError as mistake:
+        jobs = read_workload(workload, profiles, scenario.gpus if policy is PolicyName.TIRESIAS else None)
+    except TableError as mistake:
         raise UsageError(str(mistake)) from None
-    outcome = replay(jobs, rules)
+    outcome = replay(jobs, scenario)
     print(json.dumps(outcome.model_dump()) if output is Format.JSON else printable("\n".join(_describe(outcome))))
     if plot:
         from steadystep_operator.simulation.drawing import draw

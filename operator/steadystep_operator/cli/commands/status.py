@@ -74,6 +74,6 @@ def _watch(view: _View, look: Callable[[], _View]) -> None:
             try:
                 view = answered = look()
             except ClusterError as error:
-                if not error.may_pass:
+                if not error.is_transient:
                     raise
                 view = _View(f"Out of date, and trying again: {error}\n\n{answered.text}", error.status)

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.snapshot import Grant, Policy, Request
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, ReplicaRequest
 from steadystep_operator.kube.capacity.demand import Demand
-from steadystep_operator.kube.capacity.node_usage import Room
-from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS, Budget, Departure, draw_budget, spend
+from steadystep_operator.kube.capacity.node_usage import NodeUsage
+from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS, Departure, QuotaUsage, count_quota_usage, spend
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.objects.nodes import StoredNode
-from steadystep_operator.kube.objects.pods import Pod, Usage
+from steadystep_operator.kube.objects.pods import Pod, PodUsage
 from steadystep_operator.kube.objects.quotas import Quota
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _PARTING_SECONDS = 15  # for the pods of a job that is over to end, or to be del
 
 
 @dataclass(frozen=True)
-class Allotment:
+class Allocation:
     grant: Grant
     placeholders: int = 0  # Pending pods to show to a node autoscaler
 
@@ -40,16 +40,16 @@ class GpuTotals:
     wanted: float
 
 
-class Allotter:
+class AllocationLoop:
     def __init__(
-        self, cache: Cache, policy: Policy, wake: Callable[[str], None], clock: Callable[[], float] = time.time
+        self, cache: Cache, config: AllocatorConfig, wake: Callable[[str], None], clock: Callable[[], float] = time.time
     ) -> None:
-        self._cache, self._policy, self._wake, self._clock = cache, policy, wake, clock
-        self._room = Room(cache)
+        self._cache, self._config, self._wake, self._clock = cache, config, wake, clock
+        self._node_usage = NodeUsage(cache)
         self._demands: dict[str, Demand] = {}
         # By job: the node of each pod that its demand counts and the cache may lack, not yet or no longer.
         self._expected: dict[str, dict[str, str]] = {}
-        self._allotments: dict[str, Allotment] = {}  # each is the answer to the job's present demand
+        self._allocations: dict[str, Allocation] = {}  # each is the answer to the job's present demand
         self._parting: dict[str, float] = {}  # jobs that withdrew while they were freeing room: until when it counts
         self._departures: deque[Departure] = deque()
         self._changed = asyncio.Event()
@@ -65,22 +65,22 @@ class Allotter:
         self._cache.pods.listeners.remove(self._on_pod)
         self._cache.quotas.listeners.remove(self._on_quota)
 
-    def submit(self, demand: Demand) -> Allotment | None:
+    def submit(self, demand: Demand) -> Allocation | None:
         """None if the answer has to be worked out. The job is woken then, and whenever the answer changes."""
         key = demand.request.key
         if self._expected.pop(key, None) or self._demands.get(key) != demand:
-            before = self._allotments.pop(key, None)
+            before = self._allocations.pop(key, None)
             self._demands[key] = demand
             self._changed.set()
             if demand.is_met and not (before and before.grant.cause):
-                self._allotments[key] = Allotment(Grant(demand.request.wanted))
+                self._allocations[key] = Allocation(Grant(demand.request.wanted))
         if key == self._mover:
             self._mover = None
-        return self._allotments.get(key)
+        return self._allocations.get(key)
 
     def withdraw(self, key: str) -> None:
         self._expected.pop(key, None)
-        self._allotments.pop(key, None)
+        self._allocations.pop(key, None)
         if demand := self._demands.pop(key, None):
             self._changed.set()
             if demand.request.releasing:
@@ -94,9 +94,9 @@ class Allotter:
         self._demands[key], self._expected[key] = replace(demand, request=request), dict(nodes)
 
     def gpus(self) -> GpuTotals:
-        resource, requests = self._policy.gpu_resource, [demand.request for demand in self._demands.values()]
+        resource, requests = self._config.gpu_resource, [demand.request for demand in self._demands.values()]
         return GpuTotals(
-            free=self._room.free(resource) / 1000,
+            free=self._node_usage.free(resource) / 1000,
             held=sum(len(one.held + one.releasing) * one.needs.get(resource, 0) for one in requests) / 1000,
             wanted=sum(one.wanted * one.needs.get(resource, 0) for one in requests) / 1000,
         )
@@ -133,55 +133,57 @@ class Allotter:
 
         expected = list(self._unseen_pods())
         footprints = [(demand.request.namespace, demand.footprint) for demand, _ in expected]
-        budget = draw_budget(self._cache.quotas.values(), self._cache.pods.values(), footprints, self._departures, now)
-        nodes = self._room.nodes((Usage(node, demand.request.needs) for demand, node in expected), now)
+        quotas = count_quota_usage(
+            self._cache.quotas.values(), self._cache.pods.values(), footprints, self._departures, now
+        )
+        nodes = self._node_usage.nodes((PodUsage(node, demand.request.needs) for demand, node in expected), now)
         requests = [
-            self._request(demand, arrival, budget, may_move=may_move)
+            self._request(demand, arrival, quotas, may_move=may_move)
             for arrival, demand in enumerate(self._demands.values())
         ]
-        requests += self._leavers_of_no_job(budget, now)
-        grants = allocate(nodes, requests, budget.left, self._policy)
+        requests += self._leavers_of_no_job(quotas, now)
+        grants = allocate(nodes, requests, quotas.left, self._config)
 
         if may_move:
             self._next_move = now + MOVE_SECONDS
             self._mover = next((one.key for one in requests if one.movable and grants[one.key].cause == "move"), None)
         self._valid_until = min([self._valid_until, *self._deadlines(now)])
-        before, self._allotments = self._allotments, dict(self._allot(requests, grants, budget))
-        for key, allotment in self._allotments.items():
-            if allotment != before.get(key):
+        before, self._allocations = self._allocations, dict(self._allocations_of(requests, grants, quotas))
+        for key, allocation in self._allocations.items():
+            if allocation != before.get(key):
                 self._wake(key)
 
     def _is_content(self, key: str) -> bool:
-        allotment = self._allotments.get(key)
-        return self._demands[key].is_met and allotment is not None and not allotment.grant.releases
+        allocation = self._allocations.get(key)
+        return self._demands[key].is_met and allocation is not None and not allocation.grant.releases
 
     def _unseen_pods(self) -> Iterator[tuple[Demand, str]]:
         for key, nodes in self._expected.items():
             seen = {worker.name for worker in self._cache.workers(key) if worker.holds_room}
             yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
 
-    def _request(self, demand: Demand, arrival: int, budget: Budget, *, may_move: bool) -> Request:
+    def _request(self, demand: Demand, arrival: int, quotas: QuotaUsage, *, may_move: bool) -> ReplicaRequest:
         request = replace(demand.request, arrival=arrival)
         if request.movable and not may_move and request.key != self._mover:
             request = replace(request, movable=False)
-        if charges := budget.charges(request.namespace, demand.footprint):
+        if charges := quotas.charges(request.namespace, demand.footprint):
             request = replace(request, charges=charges)
         return request
 
-    def _leavers_of_no_job(self, budget: Budget, now: float) -> Iterator[Request]:
+    def _leavers_of_no_job(self, quotas: QuotaUsage, now: float) -> Iterator[ReplicaRequest]:
         """The last pods of deleted and finished jobs. Nobody is preempted for room that they are about to free."""
         pods = self._cache.pods.items() if self._parting else ()
         parting = {uid: pod for uid, pod in pods if pod.job_uid in self._parting}
         for uid, pod in (self._cache.terminating | parting).items():
             worker = pod.worker
             if worker and worker.job_uid not in self._demands and worker.will_free(now) and pod.usage and pod.footprint:
-                charges = budget.charges(pod.namespace, pod.footprint)
-                yield Request(uid, 0, 1, pod.usage.needs, releasing=(worker.node,), charges=charges)
+                charges = quotas.charges(pod.namespace, pod.footprint)
+                yield ReplicaRequest(uid, 0, 1, pod.usage.needs, releasing=(worker.node,), charges=charges)
 
-    def _allot(
-        self, requests: list[Request], grants: Mapping[str, Grant], budget: Budget
-    ) -> Iterator[tuple[str, Allotment]]:
-        spare, admissible = dict(budget.left), dict(budget.admissible)
+    def _allocations_of(
+        self, requests: list[ReplicaRequest], grants: Mapping[str, Grant], quotas: QuotaUsage
+    ) -> Iterator[tuple[str, Allocation]]:
+        spare, admissible = dict(quotas.left), dict(quotas.admissible)
         for request in requests:
             for limit, cost in request.charges.items():
                 spare[limit] -= cost * (grants[request.key].size - len(request.held) - len(request.releasing))
@@ -195,13 +197,13 @@ class Allotter:
                 if demand.wakes_autoscaler:
                     missing = spend(spare, charges, request.wanted - grant.size, request.minimum - grant.size)
                     placeholders = min(missing, MAX_PLACEHOLDERS)
-                yield request.key, Allotment(grant, placeholders)
+                yield request.key, Allocation(grant, placeholders)
 
     def _deadlines(self, now: float) -> Iterator[float]:
         """When time alone changes what there is to share."""
         if self._departures:
             yield self._departures[0].time + LAG_SECONDS
-        if moment := self._room.next_change:
+        if moment := self._node_usage.next_change:
             yield moment
         yield from self._parting.values()
         yield from (pod.deadline for pod in self._cache.terminating.values() if pod.deadline and pod.deadline > now)
@@ -211,12 +213,12 @@ class Allotter:
             self._departures.popleft()
 
     def _on_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
-        self._room.note(old, new, self._clock())
+        self._node_usage.note(old, new, self._clock())
         self._changed.set()
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if (old and old.usage) != (new and new.usage):
-            self._room.move(old.usage if old else None, new.usage if new else None)
+            self._node_usage.move(old.usage if old else None, new.usage if new else None)
             self._changed.set()
         if old and old.usage and not (new and new.usage) and old.worker and old.worker.job_uid in self._demands:
             # Until the job's next demand, its room would count twice: as free, and as about to be freed.

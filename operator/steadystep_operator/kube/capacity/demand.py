@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from steadystep.contract.batch import exact_sizes
 from steadystep.contract.messages import Cause
-from steadystep_operator.allocation.snapshot import Forecast, Grant, Request
+from steadystep_operator.allocation.snapshot import Forecast, Grant, ReplicaRequest
 from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.coordination.roster import Target
-from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.objects.resources import pod_constraints, pod_needs
 from steadystep_operator.kube.policy.observation import Observation
@@ -19,7 +19,7 @@ UNMOVED_SECONDS = 600  # for which a group is left alone before it may be moved
 
 @dataclass(frozen=True)
 class Demand:
-    request: Request  # without its charges, which depend on the quotas of the moment
+    request: ReplicaRequest  # without its charges, which depend on the quotas of the moment
     footprint: Footprint
     wakes_autoscaler: bool = False
 
@@ -30,15 +30,15 @@ class Demand:
 
 
 def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
-    memory, blueprint = seen.memory, seen.memory.blueprint
+    internal, template = seen.internal, seen.internal.template
     held = {pod.name: pod.node for pod in _kept(seen)}
-    spec = blueprint.spec if blueprint else {"containers": []}
-    request = Request(
+    spec = template.spec if template else {"containers": []}
+    request = ReplicaRequest(
         key=seen.job.metadata.uid,
         wanted=seen.wanted if _may_grow(seen) else min(seen.wanted, len(held)),
         minimum=seen.job.spec.min_replicas,
         needs=pod_needs(spec),
-        constraints=replace(pod_constraints(spec), avoided=frozenset(memory.setbacks)),
+        constraints=replace(pod_constraints(spec), avoided=frozenset(internal.setbacks)),
         held=tuple(held.values()),
         releasing=tuple(pod.node for name, pod in seen.pods.items() if name not in held and pod.will_free(seen.now)),
         pausable=seen.pausable,
@@ -46,8 +46,8 @@ def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
         namespace=seen.job.metadata.namespace,
         priority=seen.priority.value,
         preempts=seen.priority.preempts,
-        within=blueprint.within if blueprint else None,
-        starving=memory.waiting_since is not None and seen.now >= memory.waiting_since + STARVING_SECONDS,
+        within=template.within if template else None,
+        starving=internal.waiting_since is not None and seen.now >= internal.waiting_since + STARVING_SECONDS,
         movable=_is_movable(seen),
         sizes=_exact_sizes(seen, max(seen.wanted, len(held))) if seen.job.spec.recreates else None,
         forecast=forecast,
@@ -57,7 +57,7 @@ def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
 
 def with_releases(seen: Observation, grant: Grant) -> tuple[Observation, Target]:
     """Mark the members that the grant takes away, so that they leave in good order."""
-    spec, seats = seen.job.spec, seen.memory.roster.members
+    spec, seats = seen.job.spec, seen.internal.roster.members
     left, released = Counter(() if training_finished(seen.members) else grant.releases), set()
     for pod in reversed(_kept(seen)):
         if left[pod.node]:
@@ -78,26 +78,26 @@ def with_releases(seen: Observation, grant: Grant) -> tuple[Observation, Target]
 
 def with_waiting(seen: Observation, grant: Grant) -> Observation:
     """Keep the time that the job spends below its minimum, and the size that was taken from it."""
-    memory, held = seen.memory, len(seen.held)
-    since, waited = memory.waiting_since, memory.waited_seconds
+    internal, held = seen.internal, len(seen.held)
+    since, waited = internal.waiting_since, internal.waited_seconds
     if seen.wanted and _may_grow(seen) and held + len(grant.additions) < seen.job.spec.min_replicas:
         since = since or seen.now
     elif since:
         waited += max(0, seen.now - since)
         since = None
 
-    before = memory.preempted_from
+    before = internal.preempted_from
     if grant.cause == "preemption":
         before = max(before or 0, held + len(grant.releases))
     elif before and grant.size >= min(before, seen.wanted):
         before = None
     changes = {"waiting_since": since, "waited_seconds": waited, "preempted_from": before}
-    return replace(seen, memory=memory.model_copy(update=changes))
+    return replace(seen, internal=internal.model_copy(update=changes))
 
 
-def _kept(seen: Observation) -> list[Worker]:
+def _kept(seen: Observation) -> list[WorkerPod]:
     """A job that wants fewer pods gives up those that have not joined yet before any that trains."""
-    held, seats = seen.held, seen.memory.roster.members
+    held, seats = seen.held, seen.internal.roster.members
     joining = [pod.name for pod in held if pod.name not in seats]
     joining.sort(key=lambda name: not seen.members[name].in_phase("ready"))
     surplus = set(joining[max(0, seen.wanted - (len(held) - len(joining))) :])
@@ -113,9 +113,9 @@ def _may_grow(seen: Observation) -> bool:
 
 
 def _is_movable(seen: Observation) -> bool:
-    roster = seen.memory.roster
+    roster = seen.internal.roster
     return (
-        seen.now >= seen.memory.regrouped_at + UNMOVED_SECONDS
+        seen.now >= seen.internal.regrouped_at + UNMOVED_SECONDS
         and _may_grow(seen)
         and not roster.halt
         and not seen.job.spec.recreates

@@ -7,12 +7,12 @@ from dataclasses import replace
 from steadystep_operator.allocation.snapshot import Node
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.objects.nodes import StoredNode
-from steadystep_operator.kube.objects.pods import Usage
+from steadystep_operator.kube.objects.pods import PodUsage
 
 STEADY_SECONDS = 120  # for which a node that has come back must stay ready before jobs grow onto it
 
 
-class Room:
+class NodeUsage:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._used = defaultdict[str, Counter[str]](Counter)
@@ -28,7 +28,7 @@ class Room:
     def next_change(self) -> float | None:
         return min(self._steady_at.values(), default=None)
 
-    def move(self, old: Usage | None, new: Usage | None) -> None:
+    def move(self, old: PodUsage | None, new: PodUsage | None) -> None:
         if old:
             self._used[old.node] -= Counter(old.needs)
             if not self._used[old.node]:
@@ -52,7 +52,7 @@ class Room:
         elif new and new.returned and not (old and old.returned == new.returned):
             self._steady_at[new.empty.name] = new.returned + STEADY_SECONDS  # while nobody was watching
 
-    def nodes(self, expected: Iterable[Usage], now: float) -> list[Node]:
+    def nodes(self, expected: Iterable[PodUsage], now: float) -> list[Node]:
         for name in [name for name, moment in self._steady_at.items() if moment <= now]:
             del self._steady_at[name]
             self._known.pop(name, None)

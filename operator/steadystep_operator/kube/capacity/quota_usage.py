@@ -18,7 +18,7 @@ Tally = Counter[Footprint]
 
 
 @dataclass(frozen=True)
-class Budget:
+class QuotaUsage:
     quotas: dict[str, list[Quota]] = field(default_factory=dict)  # by namespace
     left: dict[QuotaLimit, int] = field(default_factory=dict)  # to plan with
     admissible: dict[QuotaLimit, int] = field(default_factory=dict)  # what the API server would let in right now
@@ -34,35 +34,35 @@ class Departure:
     time: float
 
 
-def draw_budget(
+def count_quota_usage(
     quotas: Iterable[Quota],
     pods: Iterable[Pod],
     expected: Iterable[tuple[str, Footprint]],
     departures: Iterable[Departure],
     now: float,
-) -> Budget:
+) -> QuotaUsage:
     """`expected` has the namespace and footprint of each pod that is being created."""
-    budget = Budget()
+    usage = QuotaUsage()
     for quota in quotas:
-        budget.quotas.setdefault(quota.namespace, []).append(quota)
+        usage.quotas.setdefault(quota.namespace, []).append(quota)
     staying, passing = defaultdict[str, Tally](Counter), defaultdict[str, Tally](Counter)
-    for pod in pods if budget.quotas else ():
+    for pod in pods if usage.quotas else ():
         # Quotas stop counting a pod that is stuck on a dead node. A placeholder goes as soon as its share is needed.
-        if pod.footprint and pod.namespace in budget.quotas and (pod.deadline is None or pod.deadline > now):
+        if pod.footprint and pod.namespace in usage.quotas and (pod.deadline is None or pod.deadline > now):
             (passing if pod.placeholder else staying)[pod.namespace][pod.footprint] += 1
     for namespace, footprint in expected:
         staying[namespace][footprint] += 1
     for departure in departures:
         passing[departure.namespace][departure.footprint] += 1
 
-    for namespace, own in budget.quotas.items():
+    for namespace, own in usage.quotas.items():
         for quota in own:
             counted, excused = _total(quota, staying[namespace]), _total(quota, passing[namespace])
             for resource, hard in quota.hard.items():
                 limit, used = quota.limit(resource), quota.used.get(resource, 0)
-                budget.left[limit] = hard - max(counted[limit], used - excused[limit])
-                budget.admissible[limit] = quota.enforced.get(resource, hard) - used
-    return budget
+                usage.left[limit] = hard - max(counted[limit], used - excused[limit])
+                usage.admissible[limit] = quota.enforced.get(resource, hard) - used
+    return usage
 
 
 def spend(left: dict[QuotaLimit, int], charges: dict[QuotaLimit, int], most: int, least: int) -> int:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from steadystep_operator.kube.objects.jobs import StoredJob, read_job
 from steadystep_operator.kube.objects.nodes import StoredNode, read_node
-from steadystep_operator.kube.objects.pods import Placeholder, Pod, Worker, read_pod
+from steadystep_operator.kube.objects.pods import Placeholder, Pod, WorkerPod, read_pod
 from steadystep_operator.kube.objects.priorities import PriorityClass, read_priority_class
 from steadystep_operator.kube.objects.quotas import Quota, read_quota
 from steadystep_operator.kube.objects.resources import Json
@@ -92,7 +92,7 @@ class Cache:
         self.pods.listeners.append(self._index_pod)
         self.nodes.listeners.append(self._index_node)
 
-    def workers(self, job_uid: str) -> list[Worker]:
+    def workers(self, job_uid: str) -> list[WorkerPod]:
         """Oldest first."""
         return sorted((pod.worker for pod in self._pods_of(job_uid) if pod.worker), key=lambda worker: worker.serial)
 

@@ -1,7 +1,7 @@
 """A token bucket: what keeps one job's pods from turning their reports into a flood of requests."""
 
 
-class Allowance:
+class TokenBucket:
     def __init__(self, burst: int, refill_seconds: float) -> None:
         self.refill_seconds = refill_seconds
         self._burst = burst

@@ -9,13 +9,13 @@ from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.coordinator import Coordinator, Replica
 from steadystep_operator.kube.capacity.forecast import Forecaster
 from steadystep_operator.kube.client.cache import Cache
-from steadystep_operator.kube.controller.output_locks import Claim, OutputLocks
-from steadystep_operator.kube.manifests.pod_template import Blueprint, draw_blueprint
-from steadystep_operator.kube.objects.jobs import Memory, StoredJob
-from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.controller.output_locks import OutputLocks, VolumeClaim
+from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate, resolve_template
+from steadystep_operator.kube.objects.jobs import InternalStatus, StoredJob
+from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass, priority_class
 from steadystep_operator.kube.objects.problem import Problem
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.failure_policy import with_endings
 from steadystep_operator.kube.policy.observation import (
     AGENT_SILENT,
@@ -42,15 +42,15 @@ class _Refusal:
 class Observer:
     """Holds nothing that a restarted operator would miss."""
 
-    def __init__(self, cache: Cache, locks: OutputLocks, options: Options, on_news: Callable[[], None]) -> None:
+    def __init__(self, cache: Cache, locks: OutputLocks, options: OperatorOptions, on_news: Callable[[], None]) -> None:
         self.coordinator = Coordinator(on_news, options.timeouts)
-        self.claim: Claim | None = None
+        self.claim: VolumeClaim | None = None
         self._cache = cache
         self._forecaster = Forecaster()
         self._locks = locks
         self._options = options
         self._refusal: _Refusal | None = None
-        self._drawn: tuple[int, Blueprint | Problem] | None = None
+        self._drawn: tuple[int, ResolvedTemplate | Problem] | None = None
 
     def claim_to_read(self, job: TrainingJob, now: float) -> str | None:
         known = self.claim and (self.claim.bound or now - self.claim.time < _CLAIM_RECHECK_SECONDS)
@@ -66,22 +66,22 @@ class Observer:
     def observe(self, stored: StoredJob, job: TrainingJob, status: JobStatus, now: float) -> Observation:
         pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
         drawn = self._draw(job)
-        memory = with_blueprint(stored.memory, drawn if isinstance(drawn, Blueprint) else None, pods)
+        internal = with_blueprint(stored.internal, drawn if isinstance(drawn, ResolvedTemplate) else None, pods)
         if job.spec.recreates:
-            members = gang_members(pods, memory.roster, lambda pod: self._is_unfit_for_gang(pod, memory, now))
+            members = gang_members(pods, internal.roster, lambda pod: self._is_unfit_for_gang(pod, internal, now))
         else:
-            members = self.coordinator.observe([self._replica(pod, memory, now) for pod in pods], memory.roster)
-        priority, unplaceable = self._priority(memory.blueprint, pods)
-        unplaceable = unplaceable or self._unknown_key(memory.blueprint)
+            members = self.coordinator.observe([self._replica(pod, internal, now) for pod in pods], internal.roster)
+        priority, unplaceable = self._priority(internal.template, pods)
+        unplaceable = unplaceable or self._unknown_key(internal.template)
         seen = Observation(
             job=job,
             created=stored.created,
             status=status,
-            memory=memory,
+            internal=internal,
             pods={pod.name: pod for pod in pods},
             members=members,
             priority=priority,
-            obstacle=drawn if isinstance(drawn, Problem) and memory.blueprint is None else unplaceable,
+            obstacle=drawn if isinstance(drawn, Problem) and internal.template is None else unplaceable,
             now=now,
         )
         seen = replace(seen, obstacle=seen.obstacle or self._obstacle(seen))
@@ -92,13 +92,15 @@ class Observer:
         gpus = max((node.empty.capacity.get(self._options.gpu_resource, 0) for node in nodes), default=0) // 1000
         return self._forecaster.forecast(seen, most_on_a_node=max(1, gpus // seen.job.spec.workers_per_replica))
 
-    def _draw(self, job: TrainingJob) -> Blueprint | Problem:
+    def _draw(self, job: TrainingJob) -> ResolvedTemplate | Problem:
         if self._drawn is None or self._drawn[0] != job.metadata.generation:
-            self._drawn = job.metadata.generation, draw_blueprint(job, self._options)
+            self._drawn = job.metadata.generation, resolve_template(job, self._options)
         return self._drawn[1]
 
-    def _priority(self, blueprint: Blueprint | None, pods: list[Worker]) -> tuple[PriorityClass, Problem | None]:
-        name = blueprint.spec.get("priorityClassName") if blueprint else None
+    def _priority(
+        self, template: ResolvedTemplate | None, pods: list[WorkerPod]
+    ) -> tuple[PriorityClass, Problem | None]:
+        name = template.spec.get("priorityClassName") if template else None
         if found := priority_class(name, self._cache.priority_classes.values()):
             return found, None
         # Pods keep their priority when its class is deleted, and so does their job.
@@ -106,13 +108,11 @@ class Observer:
         message = f"spec.template.spec.priorityClassName: there is no PriorityClass {name}"
         return kept, Problem("PriorityClassNotFound", message)
 
-    def _unknown_key(self, blueprint: Blueprint | None) -> Problem | None:
+    def _unknown_key(self, template: ResolvedTemplate | None) -> Problem | None:
         keys = (*self._options.topology_keys, HOST)
-        if blueprint is None or blueprint.within in (None, *keys):
+        if template is None or template.within in (None, *keys):
             return None
-        message = (
-            f"spec.placement.within: {blueprint.within} is none of the operator's topology keys: {', '.join(keys)}"
-        )
+        message = f"spec.placement.within: {template.within} is none of the operator's topology keys: {', '.join(keys)}"
         return Problem("UnknownTopologyKey", message)
 
     def _obstacle(self, seen: Observation) -> Problem | None:
@@ -126,7 +126,7 @@ class Observer:
             return refusal.problem
         return None
 
-    def _with_claim_problem(self, pod: Worker) -> Worker:
+    def _with_claim_problem(self, pod: WorkerPod) -> WorkerPod:
         """No other node would do better for a pod that waits for its claim."""
         if pod.unschedulable_since is None or self.claim is None or self.claim.bound:
             return pod
@@ -136,19 +136,19 @@ class Observer:
             pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
         )
 
-    def _replica(self, pod: Worker, memory: Memory, now: float) -> Replica:
+    def _replica(self, pod: WorkerPod, internal: InternalStatus, now: float) -> Replica:
         node = self._cache.node(pod.node)
-        waiting = pod.endpoint is None and pod.ending is None
+        waiting = pod.endpoint is None and pod.termination is None
         domain = node.domain(self._options.topology_keys) if node else ()
         return as_replica(
-            pod, memory, domain, misplaced=waiting and (self._is_down(pod, memory) or is_turned_down(pod, now))
+            pod, internal, domain, misplaced=waiting and (self._is_down(pod, internal) or is_turned_down(pod, now))
         )
 
-    def _is_unfit_for_gang(self, pod: Worker, memory: Memory, now: float) -> bool:
-        is_outdated = pod.live and pod.revision != memory.revision
-        return is_outdated or self._is_down(pod, memory) or is_turned_down(pod, now)
+    def _is_unfit_for_gang(self, pod: WorkerPod, internal: InternalStatus, now: float) -> bool:
+        is_outdated = pod.live and pod.revision != internal.revision
+        return is_outdated or self._is_down(pod, internal) or is_turned_down(pod, now)
 
-    def _is_down(self, pod: Worker, memory: Memory) -> bool:
+    def _is_down(self, pod: WorkerPod, internal: InternalStatus) -> bool:
         """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
-        node, setback = self._cache.node(pod.node), memory.setbacks.get(pod.node)
+        node, setback = self._cache.node(pod.node), internal.setbacks.get(pod.node)
         return not (node and node.empty.ready) or (setback is not None and setback.reason == AGENT_SILENT)

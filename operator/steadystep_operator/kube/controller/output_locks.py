@@ -11,7 +11,7 @@ from steadystep_operator.kube.objects.resources import Json
 
 
 @dataclass(frozen=True)
-class Claim:
+class VolumeClaim:
     """A PersistentVolumeClaim, when last read."""
 
     name: str
@@ -19,7 +19,7 @@ class Claim:
     time: float
 
     @classmethod
-    def read(cls, name: str, body: Json | None, now: float) -> "Claim":
+    def read(cls, name: str, body: Json | None, now: float) -> "VolumeClaim":
         return cls(name, body.get("status", {}).get("phase", "Pending") if body else None, now)
 
     @property
@@ -53,7 +53,7 @@ class OutputLocks:
         if place is None or uid in self._holders:
             return None
         users = (user for user, used in self._places_in_use(job, now) if user != uid and used and _overlap(place, used))
-        holder = None if self._cache.jobs[uid].memory.next_serial else next(users, None)
+        holder = None if self._cache.jobs[uid].internal.next_serial else next(users, None)
         if holder is None:
             self._holders[uid] = place
             return None
@@ -72,12 +72,12 @@ class OutputLocks:
         yield from self._holders.items()
         for uid, stored in self._cache.jobs.items():
             is_live = stored.ref.namespace == namespace and not stored.finished and not stored.deleting
-            if is_live and stored.memory.next_serial and isinstance(stored.job, TrainingJob):
+            if is_live and stored.internal.next_serial and isinstance(stored.job, TrainingJob):
                 yield uid, _place(stored.ref.namespace, output_key(stored.job))
         for pod in self._cache.pods.values():
             # Past its deadline a pod has been killed, or its node is dead.
             worker = pod.worker if pod.namespace == namespace else None
-            if worker and not worker.ending and (worker.deadline is None or worker.deadline > now):
+            if worker and not worker.termination and (worker.deadline is None or worker.deadline > now):
                 yield worker.job_uid, _place(pod.namespace, worker.output)
 
 

@@ -11,13 +11,13 @@ from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
 from steadystep_operator.kube.controller.autoscaling import keep_placeholders
 from steadystep_operator.kube.manifests.placeholders import placeholder_manifests
-from steadystep_operator.kube.manifests.pod_template import Blueprint
+from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.manifests.pods import Launch, headless_service, network_policy, pod_manifest
 from steadystep_operator.kube.objects.jobs import JobRef
-from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.resources import Json
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.observation import Observation
 
 log = logging.getLogger(__name__)
@@ -35,12 +35,12 @@ _MAY_EXIST = (HTTPStatus.CONFLICT, HTTPStatus.INTERNAL_SERVER_ERROR)
 class Provisioner:
     """A refusal is returned, for the job's owner to see. Any other failure raises ApiError."""
 
-    def __init__(self, cache: Cache, gateway: Gateway, options: Options) -> None:
+    def __init__(self, cache: Cache, gateway: Gateway, options: OperatorOptions) -> None:
         self._cache = cache
         self._gateway = gateway
         self._options = options
 
-    async def remove(self, ref: JobRef, pods: Iterable[Worker]) -> None:
+    async def remove(self, ref: JobRef, pods: Iterable[WorkerPod]) -> None:
         for pod in pods:
             grace = _SIDECAR_GRACE_SECONDS if pod.lingering else None
             body = await self._gateway.delete_pod(ref.namespace, pod.name, pod.uid, grace)
@@ -51,14 +51,14 @@ class Provisioner:
                 self._cache.pods.remove(pod.uid)
 
     async def launch(
-        self, job: TrainingJob, blueprint: Blueprint, revision: int, launches: Iterable[Launch]
+        self, job: TrainingJob, template: ResolvedTemplate, revision: int, launches: Iterable[Launch]
     ) -> Problem | None:
         if refusal := await self._lay_network(job):
             return refusal
         for launch in launches:
             node = self._cache.node(launch.node)
             placed = replace(launch, product=node.empty.labels.get(PRODUCT_LABEL) if node else None)
-            manifest = pod_manifest(job, blueprint, revision, placed, token=secrets.token_hex(32))
+            manifest = pod_manifest(job, template, revision, placed, token=secrets.token_hex(32))
             if refusal := await self._create_pod(job, manifest):
                 return refusal
             owner, name = job.metadata, manifest["metadata"]["name"]
@@ -68,9 +68,9 @@ class Provisioner:
     async def call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> str | None:
         """Keep this many placeholders. Returns the API server's words if it refuses one."""
         wanted = {}
-        if count and seen.memory.blueprint:
+        if count and seen.internal.template:
             home = self._cache.node(seen.held[0].node) if seen.held else None
-            wanted = placeholder_manifests(seen.job, seen.memory.blueprint, count, home.empty.labels if home else None)
+            wanted = placeholder_manifests(seen.job, seen.internal.template, count, home.empty.labels if home else None)
         try:
             await keep_placeholders(self._cache, self._gateway, ref, wanted, seen.now)
         except ApiError as error:

@@ -6,18 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
-from steadystep_operator.allocation.snapshot import Policy
+from steadystep_operator.allocation.snapshot import AllocatorConfig
 from steadystep_operator.api.spec import PLURAL, TrainingJob
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.kube.capacity.allocation_loop import Allotment, Allotter
+from steadystep_operator.kube.capacity.allocation_loop import Allocation, AllocationLoop
 from steadystep_operator.kube.capacity.demand import demand_of
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
 from steadystep_operator.kube.controller.autoscaling import keep_placeholders
 from steadystep_operator.kube.controller.observer import Observer
-from steadystep_operator.kube.controller.output_locks import Claim, OutputLocks
+from steadystep_operator.kube.controller.output_locks import OutputLocks, VolumeClaim
 from steadystep_operator.kube.controller.provisioner import Provisioner
-from steadystep_operator.kube.controller.tracked_job import FollowedJob
+from steadystep_operator.kube.controller.tracked_job import TrackedJob
 from steadystep_operator.kube.controller.workqueue import WorkQueue
 from steadystep_operator.kube.manifests.pods import Launch, pod_name
 from steadystep_operator.kube.objects.jobs import JobRef, StoredJob
@@ -25,7 +25,7 @@ from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import Pod
 from steadystep_operator.kube.objects.priorities import PriorityClass
 from steadystep_operator.kube.objects.problem import Problem
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.decision import Decision, decide, leftovers
 from steadystep_operator.kube.policy.events import events_between, post_events
 from steadystep_operator.kube.policy.observation import Observation
@@ -40,17 +40,24 @@ _SURVEY_BATCH = 20
 
 class Reconciler:
     def __init__(
-        self, cache: Cache, gateway: Gateway, queue: WorkQueue, options: Options, clock: Callable[[], float] = time.time
+        self,
+        cache: Cache,
+        gateway: Gateway,
+        queue: WorkQueue,
+        options: OperatorOptions,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self._cache = cache
         self._gateway = gateway
         self._queue = queue
         self._options = options
         self._clock = clock
-        self.allotter = Allotter(cache, Policy(options.gpu_resource, options.topology_keys), queue.add, clock)
+        self.allocation_loop = AllocationLoop(
+            cache, AllocatorConfig(options.gpu_resource, options.topology_keys), queue.add, clock
+        )
         self._provisioner = Provisioner(cache, gateway, options)
         self._locks = OutputLocks(cache)
-        self._followed: dict[str, FollowedJob] = {}
+        self._tracked: dict[str, TrackedJob] = {}
         cache.jobs.listeners.append(self._on_job)
         cache.pods.listeners.append(self._on_pod)
         cache.nodes.listeners.append(self._on_node)
@@ -70,12 +77,12 @@ class Reconciler:
 
     def statuses(self) -> Iterator[tuple[StoredJob, JobStatus]]:
         for uid, stored in self._cache.jobs.items():
-            yield stored, self._followed[uid].status if uid in self._followed else stored.status
+            yield stored, self._tracked[uid].status if uid in self._tracked else stored.status
 
     def close(self) -> None:
-        for uid in list(self._followed):
+        for uid in list(self._tracked):
             self._forget(uid)
-        self.allotter.close()
+        self.allocation_loop.close()
         self._cache.jobs.listeners.remove(self._on_job)
         self._cache.pods.listeners.remove(self._on_pod)
         self._cache.nodes.listeners.remove(self._on_node)
@@ -99,7 +106,7 @@ class Reconciler:
 
     async def _clear_away(self, stored: StoredJob) -> None:
         uid = stored.ref.uid
-        await self._provisioner.remove(stored.ref, leftovers(self._cache.workers(uid), stored.memory))
+        await self._provisioner.remove(stored.ref, leftovers(self._cache.workers(uid), stored.internal))
         await keep_placeholders(self._cache, self._gateway, stored.ref, {}, self._clock())
         if stored.status.observed_generation != stored.generation:
             # `kubectl wait` does not believe the conditions of an earlier generation.
@@ -112,39 +119,41 @@ class Reconciler:
 
     async def _advance(self, stored: StoredJob, job: TrainingJob) -> None:
         uid = stored.ref.uid
-        seen, allotment = self._observe(stored, job)
-        if allotment is None:
+        seen, allocation = self._observe(stored, job)
+        if allocation is None:
             return
-        decision = decide(seen, allotment.grant)
+        decision = decide(seen, allocation.grant)
         if decision.launches:
-            self.allotter.expect(uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches})
-        followed = self._followed[uid]
-        followed.status = decision.status
+            self.allocation_loop.expect(
+                uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches}
+            )
+        tracked = self._tracked[uid]
+        tracked.status = decision.status
 
         wait = self._wait_before_saving(stored, decision, seen.now)
         if wait == 0:
-            if not followed.writes.spend(seen.now):
-                self._queue.add_after(uid, followed.writes.refill_seconds)
+            if not tracked.writes.spend(seen.now):
+                self._queue.add_after(uid, tracked.writes.refill_seconds)
                 return
             if not await self._save(stored, decision.status):
                 return
-            followed.saved_at = seen.now
+            tracked.saved_at = seen.now
         if waits := [seconds for seconds in (wait, decision.recheck_seconds) if seconds]:
             self._queue.add_after(uid, min(waits))
         if decision.roster:
-            followed.observer.coordinator.announce(decision.roster)
+            tracked.observer.coordinator.announce(decision.roster)
         try:
             await self._provisioner.remove(stored.ref, decision.removals)
             await self._launch(seen, decision.launches)
-            await self._call_for_nodes(stored.ref, seen, allotment.placeholders)
+            await self._call_for_nodes(stored.ref, seen, allocation.placeholders)
         finally:
             if wait == 0:
-                await post_events(self._gateway, stored.ref, followed.events_to_post(stored.status, decision, seen.now))
+                await post_events(self._gateway, stored.ref, tracked.events_to_post(stored.status, decision, seen.now))
 
-    def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allotment | None]:
-        followed = self._follow(stored)
-        seen = followed.observer.observe(stored, job, with_figures_of(followed.status, stored.status), self._clock())
-        return seen, self.allotter.submit(demand_of(seen, followed.observer.forecast(seen)))
+    def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allocation | None]:
+        tracked = self._track(stored)
+        seen = tracked.observer.observe(stored, job, with_figures_of(tracked.status, stored.status), self._clock())
+        return seen, self.allocation_loop.submit(demand_of(seen, tracked.observer.forecast(seen)))
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
@@ -152,16 +161,16 @@ class Reconciler:
             return None
         if without_progress(decision.status) != without_progress(stored.status):
             return 0
-        return min(PROGRESS_SECONDS, max(0, self._followed[stored.ref.uid].saved_at + PROGRESS_SECONDS - now))
+        return min(PROGRESS_SECONDS, max(0, self._tracked[stored.ref.uid].saved_at + PROGRESS_SECONDS - now))
 
     async def _read_claim(self, uid: str) -> None:
         stored = self._cache.jobs.get(uid)
         if stored is None or stored.finished or stored.deleting or isinstance(stored.job, Problem):
             return
-        observer = self._follow(stored).observer
+        observer = self._track(stored).observer
         if name := observer.claim_to_read(stored.job, self._clock()):
             body = await self._gateway.get("persistentvolumeclaims", stored.ref.namespace, name)
-            observer.claim = Claim.read(name, body, self._clock())
+            observer.claim = VolumeClaim.read(name, body, self._clock())
 
     async def _save(self, stored: StoredJob, status: JobStatus) -> bool:
         """False if the job has changed meanwhile; it is then due for another pass."""
@@ -180,37 +189,37 @@ class Reconciler:
         return True
 
     async def _launch(self, seen: Observation, launches: tuple[Launch, ...]) -> None:
-        job, memory = seen.job, seen.memory
-        if not launches or memory.blueprint is None:
+        job, internal = seen.job, seen.internal
+        if not launches or internal.template is None:
             return
-        observer = self._followed[job.metadata.uid].observer
+        observer = self._tracked[job.metadata.uid].observer
         self._queue.add(job.metadata.uid)
-        if refusal := await self._provisioner.launch(job, memory.blueprint, memory.revision, launches):
+        if refusal := await self._provisioner.launch(job, internal.template, internal.revision, launches):
             observer.launch_refused(job, refusal, self._clock())
         else:
             observer.pods_accepted()
 
     async def _call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> None:
-        followed = self._followed[ref.uid]
-        if count and seen.now < followed.placeholders_due:
-            self._queue.add_after(ref.uid, min(followed.placeholders_due - seen.now, PROGRESS_SECONDS))
+        tracked = self._tracked[ref.uid]
+        if count and seen.now < tracked.placeholders_due:
+            self._queue.add_after(ref.uid, min(tracked.placeholders_due - seen.now, PROGRESS_SECONDS))
             count = min(count, sum(one.is_marked for one in self._cache.placeholders(ref.uid)))
         if refusal := await self._provisioner.call_for_nodes(ref, seen, count):
             # No obstacle: the job can use the room that there is without them.
-            await post_events(self._gateway, ref, followed.placeholder_refused(refusal, seen.now))
+            await post_events(self._gateway, ref, tracked.placeholder_refused(refusal, seen.now))
             self._queue.add(ref.uid)
 
-    def _follow(self, stored: StoredJob) -> FollowedJob:
+    def _track(self, stored: StoredJob) -> TrackedJob:
         uid = stored.ref.uid
-        if uid not in self._followed:
+        if uid not in self._tracked:
             observer = Observer(self._cache, self._locks, self._options, on_news=lambda: self._queue.add(uid))
-            self._followed[uid] = FollowedJob(observer, stored.status)
-        return self._followed[uid]
+            self._tracked[uid] = TrackedJob(observer, stored.status)
+        return self._tracked[uid]
 
     def _forget(self, uid: str) -> None:
-        if followed := self._followed.pop(uid, None):
-            followed.observer.coordinator.close()
-            self.allotter.withdraw(uid)
+        if tracked := self._tracked.pop(uid, None):
+            tracked.observer.coordinator.close()
+            self.allocation_loop.withdraw(uid)
             self._locks.release(uid)
 
     def _on_job(self, old: StoredJob | None, new: StoredJob | None) -> None:
@@ -225,10 +234,10 @@ class Reconciler:
     def _on_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
         """A pod with no agent, or none yet, has nobody to tell of its node's death."""
         if old and old.empty.ready and not (new and new.empty.ready):
-            for uid in self._followed:
+            for uid in self._tracked:
                 if any(pod.node == old.empty.name for pod in self._cache.workers(uid)):
                     self._queue.add(uid)
 
     def _on_priority_class(self, _old: PriorityClass | None, _new: PriorityClass | None) -> None:
-        for uid in self._followed:
+        for uid in self._tracked:
             self._queue.add(uid)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.kube.client.rate_limit import Allowance
+from steadystep_operator.kube.client.rate_limit import TokenBucket
 from steadystep_operator.kube.controller.observer import Observer
 from steadystep_operator.kube.objects.problem import Event
 from steadystep_operator.kube.policy.decision import Decision
@@ -14,15 +14,15 @@ _PLACEHOLDER_RETRY_SECONDS = 10.0
 
 
 @dataclass
-class FollowedJob:
+class TrackedJob:
     observer: Observer
     status: JobStatus  # the newest, which may be ahead of the saved one in its progress
     saved_at: float = 0
     placeholders_due: float = 0  # after a refusal, none is made before this
-    writes: Allowance = field(default_factory=lambda: Allowance(burst=50, refill_seconds=0.5))
-    _events: Allowance = field(default_factory=lambda: Allowance(burst=50, refill_seconds=10))
+    writes: TokenBucket = field(default_factory=lambda: TokenBucket(burst=50, refill_seconds=0.5))
+    _events: TokenBucket = field(default_factory=lambda: TokenBucket(burst=50, refill_seconds=10))
     # Apart from the operator's own events, which the workers' must not crowd out.
-    _notices: Allowance = field(default_factory=lambda: Allowance(burst=16, refill_seconds=60))
+    _notices: TokenBucket = field(default_factory=lambda: TokenBucket(burst=16, refill_seconds=60))
     _warned: dict[Event, float] = field(default_factory=dict)
 
     def placeholder_refused(self, message: str, now: float) -> list[Event]:

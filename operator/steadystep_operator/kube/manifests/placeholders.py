@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from steadystep_operator.allocation.snapshot import HOST
 from steadystep_operator.api.spec import TrainingJob
-from steadystep_operator.kube.manifests.pod_template import Blueprint
+from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.manifests.pods import owner_reference, unique_name
 from steadystep_operator.kube.objects.pods import PLACEHOLDER
 from steadystep_operator.kube.objects.resources import Json
@@ -21,10 +21,10 @@ SCHEDULER = "steadystep-placeholder"
 
 
 def placeholder_manifests(
-    job: TrainingJob, blueprint: Blueprint, count: int, home: Mapping[str, str] | None
+    job: TrainingJob, template: ResolvedTemplate, count: int, home: Mapping[str, str] | None
 ) -> dict[str, Json]:
     """By name. `home` has the labels of a node that the job is on."""
-    spec, within = copy.deepcopy(blueprint.spec), blueprint.within
+    spec, within = copy.deepcopy(template.spec), template.within
     if spec.get("nodeName") or (within == HOST and home is not None):
         return {}  # no new node would help
     own = {PLACEHOLDER: job.metadata.name}
@@ -42,8 +42,8 @@ def placeholder_manifests(
     shape = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:5]
     metadata = {
         "namespace": job.metadata.namespace,
-        "labels": {**blueprint.metadata["labels"], **own},
-        "annotations": blueprint.metadata["annotations"],
+        "labels": {**template.metadata["labels"], **own},
+        "annotations": template.metadata["annotations"],
         "ownerReferences": [owner_reference(job)],
     }
     return {

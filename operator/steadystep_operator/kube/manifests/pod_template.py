@@ -15,14 +15,14 @@ from steadystep_operator.kube.objects.pods import AGENT_PROGRAM
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.quotas import pod_footprint
 from steadystep_operator.kube.objects.resources import Json, narrow_affinity, pod_constraints
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 
 OUTPUT_MOUNT = "/steadystep/output"
 GRACE_SECONDS = 120  # to finish a step and write a checkpoint
 _IMAGE_USER = 65532
 
 
-class Blueprint(JsonModel):
+class ResolvedTemplate(JsonModel):
     """Kept in status, so that a joiner is made like its peers whatever has been edited since."""
 
     metadata: Json
@@ -45,23 +45,23 @@ def output_key(job: TrainingJob) -> str | None:
     return f"{claim}/{output_path(job)}" if claim else None
 
 
-def draw_blueprint(job: TrainingJob, options: Options) -> Blueprint | Problem:
+def resolve_template(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate | Problem:
     container = job.spec.trainer_container()
     if problem := job.spec.command_problem():
         return Problem("InvalidCommand", problem)
     if not container.image and not options.trainer_image:
         return Problem("NoImage", "the trainer container has no image, and the operator has no --trainer-image")
     try:
-        blueprint = _draw(job, options)
-        pod_footprint(blueprint.spec)
-        hash(pod_constraints(blueprint.spec))  # as the allocator will, in the one pass that serves every job
+        template = _draw(job, options)
+        pod_footprint(template.spec)
+        hash(pod_constraints(template.spec))  # as the allocator will, in the one pass that serves every job
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # The CRD keeps most of a template unchecked, so any value can have any shape.
         return Problem("InvalidTemplate", f"spec.template.spec is not a valid pod spec: {error}")
-    return blueprint
+    return template
 
 
-def _draw(job: TrainingJob, options: Options) -> Blueprint:
+def _draw(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate:
     template = job.spec.template or PodTemplate()
     container = job.spec.trainer_container()
     spec = _without_nulls(template.spec.model_dump())
@@ -87,7 +87,7 @@ def _draw(job: TrainingJob, options: Options) -> Blueprint:
         if small := sorted(product for product, limit in limits.items() if limit < (batch.max_micro_size or 0)):
             narrow_affinity(spec, "matchExpressions", {"key": PRODUCT_LABEL, "operator": "NotIn", "values": small})
         limits = {}
-    return Blueprint(
+    return ResolvedTemplate(
         metadata=template.metadata.model_dump(include={"labels", "annotations", "finalizers"}),
         spec=spec,
         trainer=index,
@@ -114,7 +114,7 @@ def _put_agent_first(trainer: Json) -> None:
         ports.append({"name": "steadystep", "containerPort": env.AGENT_PORT})
 
 
-def _use_bundled_image(spec: Json, trainer: Json, options: Options) -> None:
+def _use_bundled_image(spec: Json, trainer: Json, options: OperatorOptions) -> None:
     """With the settings that the `restricted` Pod Security level asks for, wherever the template has none."""
     trainer["image"] = options.trainer_image
     if options.trainer_image_pull_policy:

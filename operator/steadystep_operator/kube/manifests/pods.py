@@ -1,4 +1,4 @@
-"""Makes what a job owns: its pods, from its blueprint, its NetworkPolicy and its Service."""
+"""Makes what a job owns: its pods, from its template, its NetworkPolicy and its Service."""
 
 import copy
 import hashlib
@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from steadystep.contract import env
 from steadystep.contract.expansion import escape
 from steadystep_operator.api.spec import API_VERSION, JOB_LABEL, KIND, TrainingJob
-from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, Blueprint, output_key, output_path
+from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, ResolvedTemplate, output_key, output_path
 from steadystep_operator.kube.objects.pods import OUTPUT, REVISION, SERIAL
 from steadystep_operator.kube.objects.resources import Json, narrow_affinity
 from steadystep_operator.kube.options import OperatorPods
@@ -32,11 +32,11 @@ def pod_name(job: TrainingJob, serial: int) -> str:
     return f"{unique_name(job)}-{serial}"
 
 
-def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: Launch, token: str) -> Json:
+def pod_manifest(job: TrainingJob, template: ResolvedTemplate, revision: int, launch: Launch, token: str) -> Json:
     name = pod_name(job, launch.serial)
-    spec = copy.deepcopy(blueprint.spec)
-    trainer = spec["containers"][blueprint.trainer]
-    ours = _variables(job, blueprint, launch, token)
+    spec = copy.deepcopy(template.spec)
+    trainer = spec["containers"][template.trainer]
+    ours = _variables(job, template, launch, token)
     names = {variable["name"] for variable in ours}
     trainer["env"] = ours + [variable for variable in trainer["env"] if variable["name"] not in names]
     # By affinity, not nodeName, so that kube-scheduler still has its say.
@@ -47,17 +47,17 @@ def pod_manifest(job: TrainingJob, blueprint: Blueprint, revision: int, launch: 
 
     annotations = {
         "kubectl.kubernetes.io/default-container": trainer["name"],
-        **blueprint.metadata["annotations"],
+        **template.metadata["annotations"],
         SERIAL: str(launch.serial),
         REVISION: str(revision),
     }
     if key := output_key(job):
         annotations[OUTPUT] = key
     metadata = {
-        **blueprint.metadata,
+        **template.metadata,
         "name": name,
         "namespace": job.metadata.namespace,
-        "labels": {**blueprint.metadata["labels"], JOB_LABEL: job.metadata.name},
+        "labels": {**template.metadata["labels"], JOB_LABEL: job.metadata.name},
         "annotations": annotations,
         "ownerReferences": [{**owner_reference(job), "blockOwnerDeletion": True}],
     }
@@ -107,13 +107,13 @@ def owner_reference(job: TrainingJob) -> Json:
     return {"apiVersion": API_VERSION, "kind": KIND, "name": metadata.name, "uid": metadata.uid, "controller": True}
 
 
-def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: str) -> list[Json]:
+def _variables(job: TrainingJob, template: ResolvedTemplate, launch: Launch, token: str) -> list[Json]:
     spec, experiment = job.spec, job.spec.experiment()
-    limit = blueprint.product_limits.get(launch.product or "")
-    if spec.recreates and blueprint.product_limits:  # all its workers make the same passes, on whatever device
-        limit = min(filter(None, [*blueprint.product_limits.values(), experiment.max_micro_batch_size]))
+    limit = template.product_limits.get(launch.product or "")
+    if spec.recreates and template.product_limits:  # all its workers make the same passes, on whatever device
+        limit = min(filter(None, [*template.product_limits.values(), experiment.max_micro_batch_size]))
     on_device = experiment.model_copy(update={"max_micro_batch_size": limit}) if limit else experiment
-    in_force = {"checkpoint": blueprint.checkpoint, "balance": blueprint.balance, "derived_env": blueprint.derived_env}
+    in_force = {"checkpoint": template.checkpoint, "balance": template.balance, "derived_env": template.derived_env}
     of_pod = {
         "experiment": on_device if spec.recreates else experiment,
         "shared_output": spec.checkpoint.claim_name is not None,
@@ -135,7 +135,7 @@ def _variables(job: TrainingJob, blueprint: Blueprint, launch: Launch, token: st
         env.TOKEN: token,
         env.MEMBER: pod_name(job, launch.serial),
         env.NODE_RANK: str(launch.node_rank),
-        env.REPORT_FILE: str(blueprint.spec["containers"][blueprint.trainer]["terminationMessagePath"]),
+        env.REPORT_FILE: str(template.spec["containers"][template.trainer]["terminationMessagePath"]),
     }
     return [*_literal(values), {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]
 

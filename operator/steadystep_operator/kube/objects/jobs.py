@@ -11,12 +11,12 @@ from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.validation_errors import describe
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster
-from steadystep_operator.kube.manifests.pod_template import Blueprint
+from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.objects.times import unix_time
 
-MEMORY_VERSION = 1
+INTERNAL_VERSION = 1
 UNREADABLE_STATUS = "UnreadableStatus"
 _EXPLAINING_FIELDS = ("reason", "message", "observedGeneration")
 
@@ -45,17 +45,17 @@ class Recreation(JsonModel):
     since: float
 
 
-class Memory(JsonModel):
+class InternalStatus(JsonModel):
     """status.internal. With the pods, it is all that a restarted operator needs.
 
     A field with a default can be added freely. Any other change needs a new version, and a way to read the old ones.
     """
 
-    version: int = Field(default=MEMORY_VERSION, le=MEMORY_VERSION)
+    version: int = Field(default=INTERNAL_VERSION, le=INTERNAL_VERSION)
     roster: Roster = Roster()
     failures: Failures = Failures()
-    blueprint: Blueprint | None = None
-    revision: int = 0  # of the blueprint
+    template: ResolvedTemplate | None = Field(None, validation_alias="blueprint", serialization_alias="blueprint")
+    revision: int = 0  # of the template
     next_serial: int = 0
     ended: tuple[str, ...] = ()  # pods whose ending has been accounted for
     blamed: tuple[str, ...] = ()  # of those, the ones that had not been told to go, and were not known to lack memory
@@ -95,7 +95,7 @@ class StoredJob:
     ttl_seconds: int | None  # holds even for a spec that cannot be read
     job: TrainingJob | Problem
     status: JobStatus
-    memory: Memory
+    internal: InternalStatus
     unread_status: Json | None = None  # of a status that cannot be read, the fields that a write must leave as they are
 
     @property
@@ -121,10 +121,10 @@ def read_job(body: Json) -> StoredJob:
     written, unread = body.get("status", {}), None
     try:
         status = JobStatus.model_validate(written)
-        memory = Memory.model_validate(status.internal or {})
+        internal = InternalStatus.model_validate(status.internal or {})
     except ValidationError as error:
         job = _unreadable(error)
-        status, memory = _readable_part(written), Memory()
+        status, internal = _readable_part(written), InternalStatus()
         unread = {name: value for name, value in written.items() if name not in _EXPLAINING_FIELDS}
     return StoredJob(
         ref=JobRef(metadata["namespace"], metadata["name"], metadata["uid"]),
@@ -135,14 +135,14 @@ def read_job(body: Json) -> StoredJob:
         ttl_seconds=body.get("spec", {}).get("ttlSecondsAfterFinished"),
         job=job,
         status=status,
-        memory=memory,
+        internal=internal,
         unread_status=unread,
     )
 
 
 def _unreadable(error: ValidationError) -> Problem:
     first = error.errors()[0]
-    root = ("status", "internal") if error.title == Memory.__name__ else ("status",)
+    root = ("status", "internal") if error.title == InternalStatus.__name__ else ("status",)
     field = ".".join(map(str, (*root, *first["loc"])))
     return Problem(UNREADABLE_STATUS, f"{field} cannot be read, and may be of a later release: {first['msg']}")
 

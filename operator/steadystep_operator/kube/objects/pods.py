@@ -15,7 +15,7 @@ from steadystep_operator.kube.objects.times import unix_time
 
 AGENT_PROGRAM = "steadystep-agent"
 SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0
-REVISION = f"{GROUP}/revision"  # annotation: of the blueprint that the pod was made from
+REVISION = f"{GROUP}/revision"  # annotation: of the template that the pod was made from
 OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
 PLACEHOLDER = f"{GROUP}/placeholder"  # label: the job whose missing replica the pod stands for
 
@@ -26,13 +26,13 @@ _LOST_WITH_NODE = ("ContainerStatusUnknown", "Unknown")  # what a kubelet says o
 
 
 @dataclass(frozen=True)
-class Usage:
+class PodUsage:
     node: str
     needs: Resources
 
 
 @dataclass(frozen=True)
-class Ending:
+class Termination:
     """How a pod's trainer ended, according to the kubelet."""
 
     exit: Exit | None  # None: no container is to blame
@@ -43,7 +43,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerPod:
     name: str
     uid: str
     job_uid: str
@@ -55,7 +55,7 @@ class Worker:
     priority: int = 0
     holds_room: bool = True
     endpoint: Endpoint | None = None  # once its container has been started
-    ending: Ending | None = None
+    termination: Termination | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
     deadline: float | None = None  # by which it should be gone, once it is deleted
     disrupted: bool = False  # evicted, preempted, stopped at its activeDeadlineSeconds or lost with its node
@@ -69,7 +69,7 @@ class Worker:
 
     @property
     def live(self) -> bool:
-        return self.ending is None and not self.terminating
+        return self.termination is None and not self.terminating
 
     def will_free(self, now: float) -> bool:
         """Whether its going will free room. A pod that has outstayed its deadline may never go."""
@@ -89,10 +89,10 @@ class Pod:
     namespace: str
     name: str
     uid: str
-    usage: Usage | None
+    usage: PodUsage | None
     footprint: Footprint | None
     deadline: float | None  # by which it should be gone, once it is deleted
-    worker: Worker | None
+    worker: WorkerPod | None
     placeholder: Placeholder | None
 
     @property
@@ -108,7 +108,7 @@ def read_pod(body: Json) -> Pod:
         namespace=metadata["namespace"],
         name=metadata["name"],
         uid=metadata["uid"],
-        usage=Usage(node, pod_needs(spec)) if node and not _has_ended(body) else None,
+        usage=PodUsage(node, pod_needs(spec)) if node and not _has_ended(body) else None,
         footprint=None if _has_ended(body) else pod_footprint(spec),
         deadline=_deadline(metadata),
         worker=worker,
@@ -138,7 +138,7 @@ def _read_placeholder(body: Json) -> Placeholder | None:
     return Placeholder(metadata["name"], metadata["uid"], owner, is_marked)
 
 
-def _read_worker(body: Json) -> Worker | None:
+def _read_worker(body: Json) -> WorkerPod | None:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     owner = _owning_job(metadata)
     trainer = next((one for one in spec["containers"] if _variable(one, env.SETTINGS)), None)
@@ -153,7 +153,7 @@ def _read_worker(body: Json) -> Worker | None:
     created = unix_time(metadata["creationTimestamp"]) or 0
     lost_with_node = state.get("terminated", {}).get("reason") in _LOST_WITH_NODE
     is_up = "running" in state and "podIP" in status
-    return Worker(
+    return WorkerPod(
         name=metadata["name"],
         uid=metadata["uid"],
         job_uid=owner,
@@ -165,7 +165,7 @@ def _read_worker(body: Json) -> Worker | None:
         priority=spec.get("priority", 0),
         holds_room=not _has_ended(body),
         endpoint=Endpoint(status["podIP"], _variable(trainer, env.TOKEN)) if is_up else None,
-        ending=_ending(status, state),
+        termination=_termination(status, state),
         lingering="terminated" in state and any("terminated" not in other for other in states.values()),
         deadline=_deadline(metadata),
         disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True"
@@ -208,14 +208,14 @@ def _problem(status: Json) -> Problem | None:
     return None
 
 
-def _ending(status: Json, trainer_state: Json) -> Ending | None:
+def _termination(status: Json, trainer_state: Json) -> Termination | None:
     if terminated := trainer_state.get("terminated"):
         report = None
         with contextlib.suppress(ValueError):
             report = Report.model_validate_json(terminated.get("message", ""))
         outcome = report.exit if report and report.exit else _exit("the trainer container", terminated)
         started, finished = unix_time(terminated.get("startedAt")), unix_time(terminated.get("finishedAt"))
-        return Ending(
+        return Termination(
             outcome, report, started, finished, bool(outcome.code) and terminated.get("reason") == "OOMKilled"
         )
     if status.get("phase") not in ("Succeeded", "Failed"):
@@ -225,8 +225,8 @@ def _ending(status: Json, trainer_state: Json) -> Ending | None:
         terminated = container.get("state", {}).get("terminated", {})
         if terminated.get("exitCode"):
             outcome = _exit(f"init container {container['name']}", terminated)
-            return Ending(outcome, time=unix_time(terminated.get("finishedAt")))
-    return Ending(None)
+            return Termination(outcome, time=unix_time(terminated.get("finishedAt")))
+    return Termination(None)
 
 
 def _exit(container: str, terminated: Json) -> Exit:

@@ -9,8 +9,8 @@ from steadystep_operator.coordination.membership import has_succeeded, next_rost
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.capacity.demand import STARVING_SECONDS, with_releases, with_waiting
 from steadystep_operator.kube.manifests.pods import Launch
-from steadystep_operator.kube.objects.jobs import Memory
-from steadystep_operator.kube.objects.pods import Worker
+from steadystep_operator.kube.objects.jobs import InternalStatus
+from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.problem import Event
 from steadystep_operator.kube.policy.observation import UNSCHEDULABLE_SECONDS, Observation
 from steadystep_operator.kube.policy.progress import with_drift, with_notices, with_progress, with_storage_health
@@ -30,7 +30,7 @@ class Decision:
     notices: tuple[Event, ...] = ()  # in the workers' words
     events: tuple[Event, ...] = ()  # besides those that the change of status implies
     roster: Roster | None = None
-    removals: tuple[Worker, ...] = ()
+    removals: tuple[WorkerPod, ...] = ()
     launches: tuple[Launch, ...] = ()
     recheck_seconds: float | None = None
 
@@ -40,17 +40,17 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     seen, notices = with_notices(with_drift(with_storage_health(with_progress(seen))))
     if gang_has_succeeded(seen) if seen.job.spec.recreates else has_succeeded(seen.members):
         return _conclude(seen, notices, resumptions, succeeded=True)
-    if seen.memory.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
+    if seen.internal.failures.exhausted(seen.job.spec.backoff_limit) and not training_finished(seen.members):
         return _conclude(seen, notices, resumptions, succeeded=False)
     if seen.job.spec.recreates:
         return _decide_for_gang(seen, grant)
 
     seen, target = with_releases(seen, grant)
     seen = with_waiting(seen, grant)
-    memory = seen.memory
-    roster = next_roster(memory.roster, seen.members, target) or memory.roster
-    next_serial = max([memory.next_serial, *(pod.serial + 1 for pod in seen.pods.values())])
-    seen = replace(seen, memory=memory.model_copy(update={"next_serial": next_serial}))
+    internal = seen.internal
+    roster = next_roster(internal.roster, seen.members, target) or internal.roster
+    next_serial = max([internal.next_serial, *(pod.serial + 1 for pod in seen.pods.values())])
+    seen = replace(seen, internal=internal.model_copy(update={"next_serial": next_serial}))
     seen = with_pace(with_roster(seen, roster))
     removals = _removals(seen, target.size)
     return Decision(
@@ -64,16 +64,16 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     )
 
 
-def leftovers(pods: Iterable[Worker], memory: Memory) -> tuple[Worker, ...]:
+def leftovers(pods: Iterable[WorkerPod], internal: InternalStatus) -> tuple[WorkerPod, ...]:
     """The pods of a finished job that still hold room. Those that have ended, or are ending, stay for their logs."""
     return tuple(
-        pod for pod in pods if not pod.terminating and (pod.lingering or (pod.live and pod.name not in memory.ended))
+        pod for pod in pods if not pod.terminating and (pod.lingering or (pod.live and pod.name not in internal.ended))
     )
 
 
 def _decide_for_gang(before: Observation, grant: Grant) -> Decision:
     seen, launches = with_gang(with_waiting(before, grant), grant)
-    kept = seen.memory.roster.members
+    kept = seen.internal.roster.members
     return Decision(
         status=live_status(seen, grant),
         events=warnings_between(before, seen),
@@ -85,38 +85,38 @@ def _decide_for_gang(before: Observation, grant: Grant) -> Decision:
 
 def _conclude(seen: Observation, notices: tuple[Event, ...], events: tuple[Event, ...], *, succeeded: bool) -> Decision:
     status = final_status(seen, succeeded=succeeded)
-    return Decision(status, notices, events, removals=leftovers(seen.pods.values(), seen.memory))
+    return Decision(status, notices, events, removals=leftovers(seen.pods.values(), seen.internal))
 
 
-def _removals(seen: Observation, keep: int) -> tuple[Worker, ...]:
-    released = removable(seen.memory.roster, seen.members, keep)
+def _removals(seen: Observation, keep: int) -> tuple[WorkerPod, ...]:
+    released = removable(seen.internal.roster, seen.members, keep)
     if training_finished(seen.members):
         # Their reports are the evidence of success, and their logs the job's last.
         released -= {name for name, member in seen.members.items() if member.in_phase("finished")}
     return tuple(pod for name, pod in seen.pods.items() if name in released and not pod.terminating)
 
 
-def _launches(seen: Observation, grant: Grant, removals: tuple[Worker, ...]) -> tuple[Launch, ...]:
-    if seen.now < seen.memory.failures.retry_at:
+def _launches(seen: Observation, grant: Grant, removals: tuple[WorkerPod, ...]) -> tuple[Launch, ...]:
+    if seen.now < seen.internal.failures.retry_at:
         return ()
     # A leaver that is still finishing its step counts: there are never more pods than were asked for.
     present = sum(pod.live and pod not in removals for pod in seen.pods.values())
     first_rank = len(seen.held)
     return tuple(
-        Launch(seen.memory.next_serial + index, node, grant.size, first_rank + index)
+        Launch(seen.internal.next_serial + index, node, grant.size, first_rank + index)
         for index, node in enumerate(grant.additions[: max(0, seen.wanted - present)])
     )
 
 
 def _next_deadline(seen: Observation) -> float | None:
     """When time alone will change the decision."""
-    moments = [seen.memory.failures.retry_at, *(setback.until for setback in seen.memory.setbacks.values())]
+    moments = [seen.internal.failures.retry_at, *(setback.until for setback in seen.internal.setbacks.values())]
     for pod in seen.pods.values():
         moments += [pod.deadline or 0, (pod.unschedulable_since or 0) + UNSCHEDULABLE_SECONDS]
-    if seen.memory.waiting_since:
-        moments.append(seen.memory.waiting_since + STARVING_SECONDS)
-    if seen.memory.pace:
-        moments.append(stall_deadline(seen.memory.pace))
+    if seen.internal.waiting_since:
+        moments.append(seen.internal.waiting_since + STARVING_SECONDS)
+    if seen.internal.pace:
+        moments.append(stall_deadline(seen.internal.pace))
     if seen.obstacle or any(pod.problem and pod.problem.reason == "ClaimNotBound" for pod in seen.pods.values()):
         moments.append(seen.now + _OBSTACLE_RECHECK_SECONDS)
     return min((moment - seen.now for moment in moments if moment > seen.now), default=None)

@@ -43,7 +43,7 @@ def with_figures_of(newest: JobStatus, saved: JobStatus) -> JobStatus:
 
 def with_progress(seen: Observation) -> Observation:
     # Only the group speaks for the job: a pod that has left it knows an older step.
-    group = {name: member for name, member in seen.members.items() if name in seen.memory.roster.members}
+    group = {name: member for name, member in seen.members.items() if name in seen.internal.roster.members}
     reports = [member.report for member in group.values() if member.report]
     status = seen.status
     if progress := newest_progress(group):
@@ -59,14 +59,14 @@ def with_progress(seen: Observation) -> Observation:
         resize.generation: resize
         for report in reversed(reports)
         for resize in report.resizes
-        if seen.memory.last_resize < resize.generation <= seen.memory.roster.number
+        if seen.internal.last_resize < resize.generation <= seen.internal.roster.number
     }
     for _, resize in sorted(resizes.items()):
         status = with_resize(status, ResizeRecord.model_validate({**resize.model_dump(), "time": timestamp(seen.now)}))
     return replace(
         seen,
         status=status,
-        memory=seen.memory.model_copy(update={"last_resize": max(resizes, default=seen.memory.last_resize)}),
+        internal=seen.internal.model_copy(update={"last_resize": max(resizes, default=seen.internal.last_resize)}),
     )
 
 
@@ -75,7 +75,7 @@ def with_storage_health(seen: Observation) -> Observation:
     words = [
         (member.running, report.generation, report.storage_problem)
         for name, member in seen.members.items()
-        if name in seen.memory.roster.members and (report := member.report)
+        if name in seen.internal.roster.members and (report := member.report)
         # What a pod leaves behind when it ends has no room for a problem, so that clears none.
         if report.storage_problem or (report.is_main and (member.running or report.phase == "finished"))
     ]
@@ -104,11 +104,11 @@ def with_drift(seen: Observation) -> Observation:
 
 def with_notices(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
     """The notices that have not been passed on yet, each once even if every worker gave it."""
-    heard = {name: number for name, number in seen.memory.notices.items() if name in seen.members}
+    heard = {name: number for name, number in seen.internal.notices.items() if name in seen.members}
     events = []
     for name, member in seen.members.items():
         for notice in member.report.notices if member.report else ():
             if notice.number > heard.get(name, -1):
                 heard[name] = notice.number
                 events.append(Event(notice.reason, notice.message, warning=True))
-    return replace(seen, memory=seen.memory.model_copy(update={"notices": heard})), tuple(dict.fromkeys(events))
+    return replace(seen, internal=seen.internal.model_copy(update={"notices": heard})), tuple(dict.fromkeys(events))

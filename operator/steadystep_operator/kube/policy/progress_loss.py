@@ -14,21 +14,21 @@ from steadystep_operator.kube.policy.observation import Observation
 
 def with_roster(seen: Observation, roster: Roster) -> Observation:
     """Take up a roster, and note the step reached if it has to start without any worker's state."""
-    if roster == seen.memory.roster:
+    if roster == seen.internal.roster:
         return seen
-    seen = replace(seen, memory=seen.memory.model_copy(update={"roster": roster, "regrouped_at": seen.now}))
-    reached = seen.memory.lost_after or seen.status.step
+    seen = replace(seen, internal=seen.internal.model_copy(update={"roster": roster, "regrouped_at": seen.now}))
+    reached = seen.internal.lost_after or seen.status.step
     if not reached or roster.halt or any(member.holds_state for member in seen.seated):
         return seen
-    return replace(seen, memory=seen.memory.model_copy(update={"lost_after": reached}))
+    return replace(seen, internal=seen.internal.model_copy(update={"lost_after": reached}))
 
 
 def with_resumption(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
     """Only the new group knows which checkpoint was whole."""
-    reached = seen.memory.lost_after
+    reached = seen.internal.lost_after
     if reached is None or (resumed := _resumed_from(seen)) is None:
         return seen, ()
-    seen = replace(seen, memory=seen.memory.model_copy(update={"lost_after": None}))
+    seen = replace(seen, internal=seen.internal.model_copy(update={"lost_after": None}))
     if resumed >= reached:
         return seen, ()
 
@@ -45,7 +45,7 @@ def with_resumption(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
 
 def _resumed_from(seen: Observation) -> int | None:
     """None until the new group has its state."""
-    group = (seen.members[name] for name in seen.memory.roster.members if name in seen.members)
+    group = (seen.members[name] for name in seen.internal.roster.members if name in seen.members)
     reports = [member.report for member in group if member.report]
     if told := [report.resumed_from for report in reports if report.resumed_from is not None]:
         return min(told)

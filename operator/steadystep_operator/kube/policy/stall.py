@@ -13,7 +13,7 @@ _PATIENCE_IN_SLOWEST_STEPS = 5
 
 
 def with_pace(seen: Observation) -> Observation:
-    pace, step = seen.memory.pace, seen.status.step or 0
+    pace, step = seen.internal.pace, seen.status.step or 0
     if not any(pod.live and pod.endpoint for pod in seen.pods.values()):
         pace = None
     elif pace is None:
@@ -21,7 +21,7 @@ def with_pace(seen: Observation) -> Observation:
     elif step != pace.step:
         seconds = (seen.now - pace.since) / max(1, step - pace.step)
         pace = Pace(step=step, since=seen.now, slowest_step_seconds=max(seconds, pace.slowest_step_seconds))
-    return replace(seen, memory=seen.memory.model_copy(update={"pace": pace}))
+    return replace(seen, internal=seen.internal.model_copy(update={"pace": pace}))
 
 
 def stall_deadline(pace: Pace) -> float:
@@ -29,7 +29,7 @@ def stall_deadline(pace: Pace) -> float:
 
 
 def stall(seen: Observation) -> Problem | None:
-    pace = seen.memory.pace
+    pace = seen.internal.pace
     if pace is None or seen.now < stall_deadline(pace):
         return None
     if seen.status.reason != _REASON and any(member.report is None for member in seen.seated):

@@ -25,7 +25,7 @@ _CANNOT_PAUSE = Problem("CannotPause", "without spec.checkpoint.claimName a paus
 def live_status(seen: Observation, grant: Grant) -> JobStatus:
     phase, problem = _phase(seen, grant), _problem(seen, grant)
     replicas = len(seen.seated)
-    if not is_settled(seen.memory.roster, seen.members):
+    if not is_settled(seen.internal.roster, seen.members):
         replicas = min(replicas, seen.status.replicas or 0)  # joiners count once they train
     if training_finished(seen.members):
         replicas = seen.status.replicas or 0
@@ -56,8 +56,8 @@ def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
         )
         why = Problem("Completed", evidence)
     else:
-        failures = seen.memory.failures
-        exhausted = _OUT_OF_MEMORY if seen.memory.out_of_memory else "BackoffLimitExceeded"
+        failures = seen.internal.failures
+        exhausted = _OUT_OF_MEMORY if seen.internal.out_of_memory else "BackoffLimitExceeded"
         why = Problem("CannotRun" if failures.permanent else exhausted, failures.message)
     return _ended(_described(seen, "Succeeded" if succeeded else "Failed", why), why, seen.now)
 
@@ -71,16 +71,16 @@ def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobSta
             "observed_generation": stored.generation,
         }
     )
-    has_begun = stored.memory.next_serial or stored.unread_status is not None
+    has_begun = stored.internal.next_serial or stored.unread_status is not None
     return status if has_begun else _ended(status.model_copy(update={"phase": "Failed"}), problem, now)
 
 
 def _phase(seen: Observation, grant: Grant) -> JobPhase:
-    roster, before = seen.memory.roster, seen.status.phase
+    roster, before = seen.internal.roster, seen.status.phase
     if training_finished(seen.members):
         return "Running"
     if not seen.seated:
-        is_between_gangs = seen.memory.recreation is not None and grant.size > 0
+        is_between_gangs = seen.internal.recreation is not None and grant.size > 0
         return "Resizing" if is_between_gangs else "Pending" if seen.wanted else "Suspended"
     if before and any(member.report is None for member in seen.seated):
         return before  # the operator has just started, and has not heard from everyone yet
@@ -93,7 +93,7 @@ def _phase(seen: Observation, grant: Grant) -> JobPhase:
 
 def _problem(seen: Observation, grant: Grant) -> Problem | None:
     """The one thing that most holds the job back."""
-    spec, memory = seen.job.spec, seen.memory
+    spec, internal = seen.job.spec, seen.internal
     if not spec.wanted_replicas:
         return None if seen.pausable else _CANNOT_PAUSE
     if training_finished(seen.members):
@@ -104,16 +104,16 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
         if pod.live and pod.problem:
             return Problem(pod.problem.reason, f"pod {name}: {pod.problem.message}")
     # Up to the moment at which the replacements train, so that a script that fails at once shows all along.
-    reason = _OUT_OF_MEMORY if memory.out_of_memory else "BackOff"
-    is_news = memory.failures.count > (seen.status.failures or 0)
+    reason = _OUT_OF_MEMORY if internal.out_of_memory else "BackOff"
+    is_news = internal.failures.count > (seen.status.failures or 0)
     unreplaced = seen.status.reason == reason and len(seen.seated) < grant.size
-    if is_news or unreplaced or seen.now < memory.failures.retry_at:
-        count = f"failure {memory.failures.count} of {spec.backoff_limit} allowed"
-        return Problem(reason, f"{count}: {memory.failures.message}")
+    if is_news or unreplaced or seen.now < internal.failures.retry_at:
+        count = f"failure {internal.failures.count} of {spec.backoff_limit} allowed"
+        return Problem(reason, f"{count}: {internal.failures.message}")
     if problem := (storage_problem(seen.status) if seen.seated else None) or _newer_agent(seen) or stall(seen):
         return problem
-    if grant.shortfall and memory.setbacks:
-        setback = max(memory.setbacks.values(), key=lambda setback: setback.until)
+    if grant.shortfall and internal.setbacks:
+        setback = max(internal.setbacks.values(), key=lambda setback: setback.until)
         return Problem(setback.reason, setback.message)
     awaited = grant.size - len(seen.held) - len(grant.additions)
     if awaited > 0 and not grant.shortfall and len(seen.held) == len(seen.pods):
@@ -130,7 +130,7 @@ def _newer_agent(seen: Observation) -> Problem | None:
 
 
 def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
-    if grant.shortfall and (before := seen.memory.preempted_from):
+    if grant.shortfall and (before := seen.internal.preempted_from):
         shrunk = f"shrunk from {before} to {grant.size} for a job that is more urgent or has less than its share"
         change = shrunk if grant.size else "paused for a more urgent job, until there is room again"
         return Problem("Preempted", f"{change}; it {grant.shortfall}")
@@ -153,9 +153,9 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> J
             "selector": f"{JOB_LABEL}={job.metadata.name}",
             "step": seen.status.step or 0,
             "total_steps": seen.status.total_steps or known_total_steps(job.spec.experiment()),
-            "failures": seen.memory.failures.count,
+            "failures": seen.internal.failures.count,
             "output_path": output_path(job),
-            "internal": seen.memory.saved(),
+            "internal": seen.internal.saved(),
         }
     )
     why = Problem("OnClaim", f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM

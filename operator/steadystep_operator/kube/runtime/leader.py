@@ -8,18 +8,18 @@ from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
 from steadystep_operator.kube.controller.reconciler import Reconciler
 from steadystep_operator.kube.controller.workqueue import WorkQueue
-from steadystep_operator.kube.options import Options
+from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_CONCURRENT_PASSES = 16
+_CONCURRENT_RECONCILES = 16
 _MAX_RETRY_SECONDS = 15
 _REVISIT_GAP_SECONDS = 0.01
 
 
-class Term:
-    def __init__(self, cache: Cache, gateway: Gateway, metrics: Metrics, options: Options) -> None:
+class Leader:
+    def __init__(self, cache: Cache, gateway: Gateway, metrics: Metrics, options: OperatorOptions) -> None:
         self.queue = WorkQueue()
         self.reconciler = Reconciler(cache, gateway, self.queue, options)
         self._cache = cache
@@ -34,8 +34,8 @@ class Term:
             for uid in self._cache.jobs:
                 self.queue.add(uid)
             log.info("Following %d jobs on %d nodes", len(self._cache.jobs), len(self._cache.nodes))
-            loops += [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_PASSES)]
-            loops.append(asyncio.create_task(self.reconciler.allotter.run()))
+            loops += [asyncio.create_task(self._work()) for _ in range(_CONCURRENT_RECONCILES)]
+            loops.append(asyncio.create_task(self.reconciler.allocation_loop.run()))
             for loop in (await asyncio.wait(loops, return_when=asyncio.FIRST_EXCEPTION))[0]:
                 loop.result()
         finally:

@@ -13,7 +13,7 @@ from steadystep.contract.settings import CheckpointPolicy
 from steadystep_operator.api.spec import TrainingJob, TrainingJobSpec
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.kube.capacity.allocation_loop import GpuTotals
-from steadystep_operator.kube.manifests.pod_template import Blueprint
+from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.policy.progress import SCHEDULE_DRIFT
 
@@ -22,12 +22,12 @@ from steadystep_operator.kube.policy.progress import SCHEDULE_DRIFT
 class _Job:
     spec: TrainingJobSpec
     status: JobStatus
-    blueprint: Blueprint | None
+    template: ResolvedTemplate | None
 
     @property
     def checkpoint(self) -> CheckpointPolicy:
         """The one in force: an edit waits for a pause."""
-        return self.blueprint.checkpoint if self.blueprint else self.spec.checkpoint_policy()
+        return self.template.checkpoint if self.template else self.spec.checkpoint_policy()
 
 
 Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
@@ -84,7 +84,7 @@ class JobCollector(Collector):
         # Of a job that was deleted and made again, the cache can hold both for a moment.
         newest = {(stored.ref.namespace, stored.ref.name): (stored, status) for stored, status in self._statuses()}
         jobs = {
-            labels: _Job(stored.job.spec, status, stored.memory.blueprint)
+            labels: _Job(stored.job.spec, status, stored.internal.template)
             for labels, (stored, status) in newest.items()
             if isinstance(stored.job, TrainingJob)
         }
@@ -121,9 +121,9 @@ class SharingCollector(Collector):
         )
         waits = []
         for labels, stored in {(one.ref.namespace, one.ref.name): one for one, _ in self._statuses()}.items():
-            since = None if stored.finished else stored.memory.waiting_since
+            since = None if stored.finished else stored.internal.waiting_since
             waits += [max(0, now - since)] if since else []
-            waited.add_metric(labels, stored.memory.waited_seconds + (waits[-1] if since else 0))
+            waited.add_metric(labels, stored.internal.waited_seconds + (waits[-1] if since else 0))
         yield waited
         for name, meaning, value in (
             ("gpus_free", "GPUs that no pod holds, on nodes that are ready and not cordoned.", gpus.free),

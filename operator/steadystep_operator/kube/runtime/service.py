@@ -17,8 +17,8 @@ from prometheus_client.exposition import choose_encoder
 
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway, load_configuration
-from steadystep_operator.kube.options import Options, StartupError
-from steadystep_operator.kube.runtime.leader import Term
+from steadystep_operator.kube.options import OperatorOptions, StartupError
+from steadystep_operator.kube.runtime.leader import Leader
 from steadystep_operator.kube.runtime.lease import Lease
 from steadystep_operator.kube.runtime.metrics import Metrics, Reading
 from steadystep_operator.kube.runtime.watches import list_everything, start_watches
@@ -29,7 +29,7 @@ _REVISIT_SECONDS = 60
 _LIST_RETRY_SECONDS = 3
 
 
-def serve(options: Options) -> None:
+def serve(options: OperatorOptions) -> None:
     # By default each page of a list sets off collections that go through the whole cache.
     gc.set_threshold(50_000, 20, 20)
     # After each system call the loop waits this long for the watches' thread to give up the interpreter.
@@ -37,7 +37,7 @@ def serve(options: Options) -> None:
     asyncio.run(_serve(options))
 
 
-async def _serve(options: Options) -> None:
+async def _serve(options: OperatorOptions) -> None:
     try:
         configuration = await load_configuration()
     except (ConfigException, OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
@@ -51,19 +51,19 @@ async def _serve(options: Options) -> None:
 
 
 class _Service:
-    def __init__(self, configuration: Configuration, options: Options) -> None:
+    def __init__(self, configuration: Configuration, options: OperatorOptions) -> None:
         self._options = options
         self._lease = Lease(Gateway(configuration), options.lease) if options.lease else None
         self._gateway = Gateway(configuration, may_write=lambda: self._lease is None or self._lease.held)
         self._cache = Cache()
-        self._term: Term | None = None
+        self._leader: Leader | None = None
         self._ready = False
         self._list_due = asyncio.Event()
         self._metrics = Metrics(
-            statuses=lambda: self._term.reconciler.statuses() if self._term else (),
-            gpus=lambda: self._term.reconciler.allotter.gpus() if self._term else None,
-            queue_depth=lambda: len(self._term.queue) if self._term else 0,
-            is_leading=lambda: self._term is not None,
+            statuses=lambda: self._leader.reconciler.statuses() if self._leader else (),
+            gpus=lambda: self._leader.reconciler.allocation_loop.gpus() if self._leader else None,
+            queue_depth=lambda: len(self._leader.queue) if self._leader else 0,
+            is_leading=lambda: self._leader is not None,
         )
 
     async def run(self) -> None:
@@ -111,11 +111,11 @@ class _Service:
         await self._act()
 
     async def _act(self) -> None:
-        self._term = Term(self._cache, self._gateway, self._metrics, self._options)
+        self._leader = Leader(self._cache, self._gateway, self._metrics, self._options)
         try:
-            await self._term.run()
+            await self._leader.run()
         finally:
-            self._term = None
+            self._leader = None
 
     async def _relist(self) -> None:
         while True:
@@ -128,8 +128,8 @@ class _Service:
     async def _revisit(self) -> None:
         while True:
             await asyncio.sleep(_REVISIT_SECONDS)
-            if self._term:
-                await self._term.revisit_all()
+            if self._leader:
+                await self._leader.revisit_all()
 
     async def _list(self) -> None:
         while True:
@@ -158,15 +158,15 @@ class _Service:
         finally:
             await runner.cleanup()
 
-    async def _scrape(self, request: web.Request) -> web.Response:
+    async def _scrape(self, request: web.ReplicaRequest) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         body = await asyncio.to_thread(encode, Reading(self._metrics.registry))  # long, with many jobs
         return web.Response(body=body, headers={"Content-Type": content_type})
 
-    async def _health(self, _: web.Request) -> web.Response:
+    async def _health(self, _: web.ReplicaRequest) -> web.Response:
         return _verdict(True)  # the event loop answers, and any loop that fails ends the process
 
-    async def _readiness(self, _: web.Request) -> web.Response:
+    async def _readiness(self, _: web.ReplicaRequest) -> web.Response:
         return _verdict(self._ready)
 
 
