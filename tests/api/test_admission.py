@@ -7,7 +7,7 @@ import yaml
 
 from steadystep_operator.api.jobfile import JobFileError, load_job
 from steadystep_operator.api.rules import RULES
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from support.apiserver import JOBS, Refused, eventually
 from support.documents import job_document, template
 

@@ -1,7 +1,7 @@
 import pytest
 
 from steadystep.contract.adaptive_timeline import AdaptiveTimeline
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from support.documents import job_document
 
 

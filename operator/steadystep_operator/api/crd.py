@@ -5,9 +5,10 @@ from typing import Any
 
 import yaml
 
+from steadystep_operator.api.names import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION
 from steadystep_operator.api.rules import IMMUTABLE, RULES
 from steadystep_operator.api.schema import Schema, structural_schema
-from steadystep_operator.api.spec import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION, TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
 
 NAME = f"{PLURAL}.{GROUP}"

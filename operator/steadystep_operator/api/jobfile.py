@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from steadystep_operator.api.model import OpenModel
+from steadystep_operator.api.names import GROUP, KIND
 from steadystep_operator.api.parsing import ManifestError, parse_manifests
-from steadystep_operator.api.spec import GROUP, KIND, TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.api.validation_errors import closest, describe
 
 MAX_FILE_BYTES = 3 * 2**20  # the most that the API server takes in one request

@@ -1,5 +1,15 @@
-"""The shapes of Kubernetes' names. Without anchors or groups that capture, and valid in Python and in RE2."""
+"""The names of the resource and its labels, and the shapes of Kubernetes' names."""
 
+GROUP = "steadystep.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "TrainingJob"
+PLURAL = "trainingjobs"
+JOB_LABEL = f"{GROUP}/job"
+PRODUCT_LABEL = "nvidia.com/gpu.product"
+MAX_NAME_LENGTH = 63  # a job's name is the value of a label
+
+# Without anchors or groups that capture, and valid in Python and in RE2.
 DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _SUBDOMAIN_PART = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"  # Kubernetes limits only the length of the whole
 DNS_SUBDOMAIN = rf"{_SUBDOMAIN_PART}(?:\.{_SUBDOMAIN_PART})*"

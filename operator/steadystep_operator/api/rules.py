@@ -3,13 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from steadystep.contract.schedule import known_warmup_steps
+from steadystep.contract.settings import MAX_REPLICAS, SettingError
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.api.names import LABEL_VALUE
-
-if TYPE_CHECKING:
-    from steadystep_operator.api.spec import TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Rule:
     field: str  # below spec
     message: str
     cel: str  # `self` is the spec
-    holds: "Callable[[TrainingJobSpec], bool]"
+    holds: Callable[[TrainingJobSpec], bool]
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Immutable:
         return f"!({self.only_if}) || {unchanged}" if self.only_if else unchanged
 
 
+_BELOW_MINIMUM = "minReplicas must not be above replicas, unless replicas is 0"
 _MAX_MICRO_BATCHES = 2**20  # a plan lists each one, and the operator makes plans for everyone
 _ESCAPING_PATH = r"^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]"
 _PRODUCTS = "self.batch.maxMicroSizeByProduct"
@@ -47,7 +47,7 @@ _TOTAL_STEPS = (
 _WARMUP_STEPS = "(has(self.learningRate.warmupSteps) ? self.learningRate.warmupSteps : 0)"
 
 
-def _within_run(spec: "TrainingJobSpec", steps: int) -> bool:
+def _within_run(spec: TrainingJobSpec, steps: int) -> bool:
     total = known_total_steps(spec.experiment())
     return total is None or steps <= total
 
@@ -56,7 +56,7 @@ def _within_run(spec: "TrainingJobSpec", steps: int) -> bool:
 RULES = (
     Rule(
         "minReplicas",
-        "minReplicas must not be above replicas, unless replicas is 0",
+        _BELOW_MINIMUM,
         "self.replicas == 0 || self.replicas >= self.minReplicas",
         lambda spec: spec.replicas == 0 or spec.replicas >= spec.min_replicas,
     ),
@@ -183,3 +183,21 @@ IMMUTABLE = (
     Immutable("checkpoint.claimName"),
     Immutable("checkpoint.path"),
 )
+
+
+def checked(spec: TrainingJobSpec) -> TrainingJobSpec:
+    if broken := next((rule for rule in RULES if not rule.holds(spec)), None):
+        raise SettingError(f"spec.{broken.field}", broken.message)
+    # What is left needs the contract's exact arithmetic, which CEL does not have.
+    experiment = spec.experiment()
+    known_warmup_steps(experiment.learning_rate, known_total_steps(experiment))
+    return spec
+
+
+def check_replicas(spec: TrainingJobSpec, replicas: int) -> None:
+    """Raises SettingError for a size that `kubectl scale` would be refused."""
+    if not 0 <= replicas <= MAX_REPLICAS:
+        raise SettingError("spec.replicas", f"should be between 0 and {MAX_REPLICAS}, not {replicas}")
+    if 0 < replicas < spec.min_replicas:
+        sizes = f"replicas {replicas}, minReplicas {spec.min_replicas}"
+        raise SettingError("spec.minReplicas", f"{_BELOW_MINIMUM} ({sizes})")

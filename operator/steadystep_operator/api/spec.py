@@ -1,29 +1,16 @@
-"""The TrainingJob resource. The descriptions are what `kubectl explain` shows."""
+"""A TrainingJob's spec. The descriptions are what `kubectl explain` shows."""
 
-import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field
 
 from steadystep.contract import env, settings
 from steadystep.contract.goodput import BatchLimits, batch_limits
-from steadystep.contract.schedule import known_warmup_steps
-from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName, SettingError
-from steadystep.contract.timeline import known_total_steps
-from steadystep_operator.api.model import ClosedModel, OpenModel
-from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY
-from steadystep_operator.api.rules import RULES
+from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName
+from steadystep_operator.api.model import ClosedModel
+from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY, PRODUCT_LABEL
 from steadystep_operator.api.template import Container, PodTemplate, command_problem
 
-GROUP = "steadystep.dev"
-VERSION = "v1alpha1"
-API_VERSION = f"{GROUP}/{VERSION}"
-KIND = "TrainingJob"
-PLURAL = "trainingjobs"
-JOB_LABEL = f"{GROUP}/job"
-PRODUCT_LABEL = "nvidia.com/gpu.product"
-
-MAX_NAME_LENGTH = 63  # a job's name is the value of a label
 _MAX_PRODUCTS = 32
 
 
@@ -194,16 +181,6 @@ class TrainingJobSpec(ClosedModel):
         description="The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.",
     )
 
-    @model_validator(mode="after")
-    def _obeys_rules(self) -> Self:
-        for rule in RULES:
-            if not rule.holds(self):
-                raise SettingError(f"spec.{rule.field}", rule.message)
-        # What is left needs the contract's exact arithmetic, which CEL does not have.
-        experiment = self.experiment()
-        known_warmup_steps(experiment.learning_rate, known_total_steps(experiment))
-        return self
-
     @property
     def wanted_replicas(self) -> int:
         return 0 if self.suspend else self.replicas
@@ -261,45 +238,3 @@ class TrainingJobSpec(ClosedModel):
             resize_strategy=self.resize_strategy,
             derived_env=self.derived_env(),
         )
-
-    def check_replicas(self, replicas: int) -> None:
-        """Raises SettingError for a size that `kubectl scale` would be refused."""
-        if not 0 <= replicas <= settings.MAX_REPLICAS:
-            raise SettingError("spec.replicas", f"should be between 0 and {settings.MAX_REPLICAS}, not {replicas}")
-        scaled = self.model_copy(update={"replicas": replicas})
-        for rule in RULES:
-            if not rule.holds(scaled):
-                raise SettingError(
-                    f"spec.{rule.field}", f"{rule.message} (replicas {replicas}, minReplicas {self.min_replicas})"
-                )
-
-
-class Metadata(OpenModel):
-    name: str = Field(max_length=MAX_NAME_LENGTH)
-    namespace: str = "default"
-    uid: str = ""
-    generation: int = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _named_by_prefix(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and "name" not in fields and isinstance(fields.get("generateName"), str):
-            return {**fields, "name": fields["generateName"][:MAX_NAME_LENGTH].rstrip("-.")}
-        return fields
-
-    @field_validator("name")
-    @classmethod
-    def _is_dns_subdomain(cls, name: str) -> str:
-        if not re.fullmatch(DNS_SUBDOMAIN, name):
-            raise ValueError(
-                "must consist of lower case letters, digits, '-' and '.', with a letter or digit at each end"
-            )
-        return name
-
-
-class TrainingJob(ClosedModel):
-    api_version: Literal["steadystep.dev/v1alpha1"]
-    kind: Literal["TrainingJob"]
-    metadata: Metadata
-    spec: TrainingJobSpec
-    status: dict[str, Any] = Field(default_factory=dict, repr=False)  # the operator reads it as a JobStatus

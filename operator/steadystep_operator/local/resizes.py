@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from steadystep.contract.settings import SettingError
 from steadystep.contract.timeline import known_total_steps
+from steadystep_operator.api.rules import check_replicas
 from steadystep_operator.api.spec import TrainingJobSpec
 
 _FLAG = "--resize"
@@ -31,7 +32,7 @@ def parse_resizes(text: str, spec: TrainingJobSpec) -> list[PlannedResize]:
         if resizes and not resizes[-1].replicas:
             raise SettingError(_FLAG, f"{entry!r} follows a pause, which ends the run; run again to resume")
         try:
-            spec.check_replicas(resize.replicas)
+            check_replicas(spec, resize.replicas)
         except SettingError as refused:
             raise SettingError(_FLAG, f"in {entry!r}: {refused}") from None
         resizes.append(resize)

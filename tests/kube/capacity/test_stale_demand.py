@@ -1,7 +1,7 @@
 """A job's demand is a moment older than the cache, and an allocation may fall in between."""
 
 from steadystep_operator.allocation.snapshot import AllocatorConfig, ReplicaRequest
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.client.cache import Cache

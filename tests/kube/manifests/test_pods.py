@@ -5,7 +5,7 @@ import pytest
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.settings import JobSettings
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.manifests.pod_template import resolve_template
 from steadystep_operator.kube.manifests.pods import Launch, pod_manifest
 from steadystep_operator.kube.objects.resources import pod_needs, thousandths

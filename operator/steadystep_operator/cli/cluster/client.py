@@ -18,7 +18,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.config.config_exception import ConfigException
 
-from steadystep_operator.api.spec import JOB_LABEL, PLURAL
+from steadystep_operator.api.names import JOB_LABEL, PLURAL
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.kube.client.gateway import collection_path, refusal
 from steadystep_operator.kube.objects.jobs import UNREADABLE_STATUS, StoredJob, read_job

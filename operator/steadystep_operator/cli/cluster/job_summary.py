@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from steadystep_operator.api.reasons import UNSEEN, advice_for
-from steadystep_operator.api.spec import TrainingJob, TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.wording import columns, duration
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod

@@ -8,7 +8,7 @@ from operator import attrgetter
 from queue import SimpleQueue
 from threading import Thread
 
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.cluster.log_lines import Line, Moment, read_lines
 from steadystep_operator.kube.objects.jobs import StoredJob

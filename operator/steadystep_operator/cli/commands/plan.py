@@ -22,8 +22,9 @@ from steadystep.contract.steptime import Placement
 from steadystep.contract.timeline import Timeline, known_total_steps
 from steadystep_operator.allocation.goodput.speeds import speed
 from steadystep_operator.api.jobfile import load_job
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.rules import check_replicas
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.frameworks import Framework, settings_for
@@ -72,7 +73,7 @@ def plan(
     job = load_job(file)
     if replicas is None:
         replicas = job.spec.replicas or job.spec.min_replicas
-    job.spec.check_replicas(replicas)
+    check_replicas(job.spec, replicas)
     if replicas == 0:
         raise UsageError("--replicas: a job is paused at 0 replicas, so there is nothing to plan")
     if framework:

@@ -14,7 +14,7 @@ from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
 
-from steadystep_operator.api.spec import API_VERSION, KIND, PLURAL
+from steadystep_operator.api.names import API_VERSION, KIND, PLURAL
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.client.page import Page
 from steadystep_operator.kube.objects.jobs import JobRef, StoredJob

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.snapshot import HOST, Forecast
-from steadystep_operator.api.spec import TrainingJob
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Coordinator, Replica
 from steadystep_operator.kube.capacity.forecast import Forecaster
 from steadystep_operator.kube.client.cache import Cache

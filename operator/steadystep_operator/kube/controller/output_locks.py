@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.manifests.pod_template import output_key, output_path
 from steadystep_operator.kube.objects.problem import Problem

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from http import HTTPStatus
 
-from steadystep_operator.api.spec import PRODUCT_LABEL, TrainingJob
+from steadystep_operator.api.names import PRODUCT_LABEL
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
 from steadystep_operator.kube.controller.autoscaling import keep_placeholders

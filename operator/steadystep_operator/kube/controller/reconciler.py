@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from steadystep_operator.allocation.snapshot import AllocatorConfig
-from steadystep_operator.api.spec import PLURAL, TrainingJob
+from steadystep_operator.api.names import PLURAL
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import Allocation, AllocationLoop
 from steadystep_operator.kube.capacity.demand import demand_of
 from steadystep_operator.kube.client.cache import Cache

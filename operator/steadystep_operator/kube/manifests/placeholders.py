@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 
 from steadystep_operator.allocation.snapshot import HOST
-from steadystep_operator.api.spec import TrainingJob
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.manifests.pods import owner_reference, unique_name
 from steadystep_operator.kube.objects.pods import PLACEHOLDER

@@ -9,8 +9,9 @@ from steadystep.contract import env
 from steadystep.contract.expansion import escape
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import CheckpointPolicy
-from steadystep_operator.api.spec import PRODUCT_LABEL, TrainingJob
+from steadystep_operator.api.names import PRODUCT_LABEL
 from steadystep_operator.api.template import PodTemplate
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.objects.pods import AGENT_PROGRAM
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.quotas import pod_footprint

@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 
 from steadystep.contract import env
 from steadystep.contract.expansion import escape
-from steadystep_operator.api.spec import API_VERSION, JOB_LABEL, KIND, TrainingJob
+from steadystep_operator.api.names import API_VERSION, JOB_LABEL, KIND
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, ResolvedTemplate, output_key, output_path
 from steadystep_operator.kube.objects.pods import OUTPUT, REVISION, SERIAL
 from steadystep_operator.kube.objects.resources import Json, narrow_affinity

@@ -6,8 +6,8 @@ from pydantic import Field, ValidationError
 
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
-from steadystep_operator.api.spec import TrainingJob
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.api.validation_errors import describe
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster

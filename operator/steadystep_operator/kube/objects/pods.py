@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep_operator.allocation.snapshot import Resources
-from steadystep_operator.api.spec import GROUP, JOB_LABEL, KIND
+from steadystep_operator.api.names import GROUP, JOB_LABEL, KIND
 from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from steadystep.contract.messages import Exit
-from steadystep_operator.api.spec import TrainingJob
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Replica
 from steadystep_operator.coordination.roster import Member
 from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate

@@ -4,7 +4,7 @@ from steadystep.contract.batch import exact_sizes
 from steadystep.contract.messages import PROTOCOL_VERSION
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.allocation.snapshot import Grant
-from steadystep_operator.api.spec import JOB_LABEL
+from steadystep_operator.api.names import JOB_LABEL
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.kube.manifests.pod_template import output_path

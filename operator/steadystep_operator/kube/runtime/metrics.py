@@ -10,8 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from steadystep.contract.settings import CheckpointPolicy
-from steadystep_operator.api.spec import TrainingJob, TrainingJobSpec
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobPhase, JobStatus
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import GpuTotals
 from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.objects.jobs import StoredJob

@@ -12,7 +12,7 @@ from typing import Any
 
 import kopf
 
-from steadystep_operator.api.spec import GROUP, PLURAL, VERSION
+from steadystep_operator.api.names import GROUP, PLURAL, VERSION
 from steadystep_operator.kube.client.cache import Cache, Store
 from steadystep_operator.kube.client.gateway import PAGE_SIZE, ApiError, Gateway, load_configuration
 
