@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 from problem import GLOBAL_BATCH
 
+from steadystep_operator.api.rules import checked
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.local.job import LocalJob
 from steadystep_operator.local.launching import Launcher
@@ -36,7 +37,9 @@ def job_spec(script, model, variables, **spec):
     ]
     container = {"command": ["python", str(HERE / script)], "env": env}
     defaults = {"gpusPerReplica": 0, "batch": {"globalSize": GLOBAL_BATCH[model]}, "duration": {"steps": 10**6}}
-    return TrainingJobSpec.model_validate({**defaults, **spec, "template": {"spec": {"containers": [container]}}})
+    return checked(
+        TrainingJobSpec.model_validate({**defaults, **spec, "template": {"spec": {"containers": [container]}}})
+    )
 
 
 def local_job(spec, folder):

@@ -1,7 +1,7 @@
 import ast
 import re
 
-from steadystep_operator.api.reasons import ADVICE
+from steadystep_operator.api.reasons import ADVICE, Reason
 from support.apiserver import ROOT
 from support.tables import first_column, rows
 
@@ -9,37 +9,16 @@ ALL_IS_WELL = {"Completed", "Granted", "NoneWanted", "OnClaim", "NoneReported"}
 ADVISED_BY_CONDITION = {"OffPlan"}
 
 
-def words_behind(expression, statements):
-    """The CamelCase strings in an expression, and in whatever the statements assign to the names in it."""
-    assignments = [node for node in statements if isinstance(node, ast.Assign | ast.AugAssign)]
-    assignments += [node for node in statements if isinstance(node, ast.For) and isinstance(node.iter, ast.Name)]
-    pending, seen = [expression], set()
-    while pending:
-        for node in ast.walk(pending.pop()):
-            if isinstance(node, ast.Constant) and re.fullmatch(r"'(?:[A-Z]+[a-z]+)+'", repr(node.value)):
-                yield node.value
-            elif isinstance(node, ast.Name) and node.id not in seen:
-                seen.add(node.id)
-                for one in assignments:
-                    targets = one.targets if isinstance(one, ast.Assign) else [one.target]
-                    if any(getattr(part, "id", None) == node.id for target in targets for part in ast.walk(target)):
-                        pending.append(one.iter if isinstance(one, ast.For) else one.value)
-
-
-def reasons_in_the_source():
-    for path in (ROOT / "operator/steadystep_operator/kube").rglob("*.py"):
-        module = ast.parse(path.read_text())
-        for definition in module.body:
-            for node in ast.walk(definition):
-                is_problem = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Problem"
-                if is_problem and not isinstance(node.args[0], ast.Attribute):  # that passes a reason on
-                    yield from words_behind(node.args[0], [*module.body, *ast.walk(definition)])
+def test_the_operator_spells_no_reason_out_anywhere_else():
+    modules = [ast.parse(path.read_text()) for path in (ROOT / "operator").rglob("*.py")]
+    calls = [node for module in modules for node in ast.walk(module) if isinstance(node, ast.Call)]
+    reasons = [call.args[0] for call in calls if getattr(call.func, "id", None) == "Problem"]
+    assert "Reason.AGENT_SILENT" in map(ast.unparse, reasons), "the search works"
+    assert [ast.unparse(one) for one in reasons if re.match("'|.* (else|or) '", ast.unparse(one))] == []
 
 
 def test_every_reason_that_the_operator_gives_has_advice():
-    reasons = set(reasons_in_the_source())
-    assert {"BackOff", "OOMKilled", "StepLogFailed", "AgentSilent", "ServiceRefused"} < reasons, "the search works"
-    assert reasons - ALL_IS_WELL - ADVISED_BY_CONDITION - set(ADVICE) == set()
+    assert set(Reason) - set(ADVICE) == ALL_IS_WELL | ADVISED_BY_CONDITION
 
 
 def test_so_has_every_reason_in_the_operators_manual():

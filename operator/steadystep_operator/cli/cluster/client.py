@@ -19,9 +19,10 @@ from kubernetes.client.exceptions import ApiException
 from kubernetes.config.config_exception import ConfigException
 
 from steadystep_operator.api.names import JOB_LABEL, PLURAL
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.kube.client.gateway import collection_path, refusal
-from steadystep_operator.kube.objects.jobs import UNREADABLE_STATUS, StoredJob, read_job
+from steadystep_operator.kube.objects.jobs import StoredJob, read_job
 from steadystep_operator.kube.objects.pods import WorkerPod, read_pod
 from steadystep_operator.kube.objects.resources import Json
 
@@ -88,7 +89,9 @@ class Cluster:
 
     def _job(self, body: Json) -> StoredJob:
         job = read_job(body)
-        if job.unread_status is not None and job.status.reason != UNREADABLE_STATUS:  # or the operator says so itself
+        if (
+            job.unread_status is not None and job.status.reason != Reason.UNREADABLE_STATUS
+        ):  # or the operator says so itself
             raise UsageError(f"cannot read the status of {job.ref.name}; is the operator of a newer release?")
         return job
 

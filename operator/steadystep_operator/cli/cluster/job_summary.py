@@ -3,14 +3,13 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from steadystep_operator.api.reasons import UNSEEN, advice_for
+from steadystep_operator.api.reasons import Problem, Reason, advice_for
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.wording import columns, duration
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.times import unix_time
 from steadystep_operator.plurals import count
 
@@ -79,7 +78,7 @@ def _is_silent(job: StoredJob) -> bool:
 def _problem(job: StoredJob, now: float) -> Problem | None:
     status = job.status
     if status.phase is None and not status.reason and now - job.created > _OPERATOR_PATIENCE_SECONDS:
-        return Problem(UNSEEN, "no operator has looked at this job")
+        return Problem(Reason.UNSEEN, "no operator has looked at this job")
     return Problem(status.reason, status.message or "") if status.reason and status.phase != "Succeeded" else None
 
 

@@ -17,8 +17,7 @@ from kubernetes.aio.client.configuration import Configuration
 from steadystep_operator.api.names import API_VERSION, KIND, PLURAL
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.client.page import Page
-from steadystep_operator.kube.objects.jobs import JobRef, StoredJob
-from steadystep_operator.kube.objects.problem import Event
+from steadystep_operator.kube.objects.jobs import Event, JobRef, StoredJob
 from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.objects.times import timestamp
 

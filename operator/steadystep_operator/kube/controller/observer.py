@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.snapshot import HOST, Forecast
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Coordinator, Replica
@@ -14,11 +15,9 @@ from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate, re
 from steadystep_operator.kube.objects.jobs import InternalStatus, StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass, priority_class
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.failure_policy import with_endings
 from steadystep_operator.kube.policy.observation import (
-    AGENT_SILENT,
     Observation,
     as_replica,
     is_turned_down,
@@ -106,14 +105,14 @@ class Observer:
         # Pods keep their priority when its class is deleted, and so does their job.
         kept = PriorityClass(value=max((pod.priority for pod in pods), default=0))
         message = f"spec.template.spec.priorityClassName: there is no PriorityClass {name}"
-        return kept, Problem("PriorityClassNotFound", message)
+        return kept, Problem(Reason.PRIORITY_CLASS_NOT_FOUND, message)
 
     def _unknown_key(self, template: ResolvedTemplate | None) -> Problem | None:
         keys = (*self._options.topology_keys, HOST)
         if template is None or template.within in (None, *keys):
             return None
         message = f"spec.placement.within: {template.within} is none of the operator's topology keys: {', '.join(keys)}"
-        return Problem("UnknownTopologyKey", message)
+        return Problem(Reason.UNKNOWN_TOPOLOGY_KEY, message)
 
     def _obstacle(self, seen: Observation) -> Problem | None:
         job, refusal = seen.job, self._refusal
@@ -131,7 +130,9 @@ class Observer:
         if pod.unschedulable_since is None or self.claim is None or self.claim.bound:
             return pod
         detail = pod.problem.message if pod.problem else ""
-        problem = Problem("ClaimNotBound", f"the claim {self.claim.name} is not bound to a volume. {detail}".strip())
+        problem = Problem(
+            Reason.CLAIM_NOT_BOUND, f"the claim {self.claim.name} is not bound to a volume. {detail}".strip()
+        )
         return replace(
             pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
         )
@@ -151,4 +152,4 @@ class Observer:
     def _is_down(self, pod: WorkerPod, internal: InternalStatus) -> bool:
         """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
         node, setback = self._cache.node(pod.node), internal.setbacks.get(pod.node)
-        return not (node and node.empty.ready) or (setback is not None and setback.reason == AGENT_SILENT)
+        return not (node and node.empty.ready) or (setback is not None and setback.reason == Reason.AGENT_SILENT)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.manifests.pod_template import output_key, output_path
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.resources import Json
 
 
@@ -31,10 +31,10 @@ class VolumeClaim:
         """A pending claim is none: it may be waiting for its first pod."""
         if self.phase is None:
             return Problem(
-                "ClaimNotFound", f"spec.checkpoint.claimName: there is no claim {self.name} in this namespace"
+                Reason.CLAIM_NOT_FOUND, f"spec.checkpoint.claimName: there is no claim {self.name} in this namespace"
             )
         if self.phase == "Lost":
-            return Problem("ClaimNotBound", f"the claim {self.name} has lost its volume")
+            return Problem(Reason.CLAIM_NOT_BOUND, f"the claim {self.name} has lost its volume")
         return None
 
 
@@ -61,7 +61,7 @@ class OutputLocks:
         user = f"the job {other.ref.name}" if other else "the pods of a deleted job"
         claim = job.spec.checkpoint.claim_name
         return Problem(
-            "OutputInUse", f"spec.checkpoint.path: {output_path(job)} on the claim {claim} is in use by {user}"
+            Reason.OUTPUT_IN_USE, f"spec.checkpoint.path: {output_path(job)} on the claim {claim} is in use by {user}"
         )
 
     def release(self, uid: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from steadystep_operator.api.names import PRODUCT_LABEL
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
@@ -16,7 +17,6 @@ from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.manifests.pods import Launch, headless_service, network_policy, pod_manifest
 from steadystep_operator.kube.objects.jobs import JobRef
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.observation import Observation
@@ -91,14 +91,14 @@ class Provisioner:
                     return None
             elif error.status not in _REFUSALS:
                 raise
-            return Problem("PodRefused", str(error))
+            return Problem(Reason.POD_REFUSED, str(error))
         return None
 
     async def _lay_network(self, job: TrainingJob) -> Problem | None:
         """Before every launch, so that no pod starts without these even if someone has deleted them."""
         peer = self._options.network_policy_peer
-        wanted = [("networkpolicies", network_policy(job, peer), "NetworkPolicyRefused")] if peer else []
-        wanted += [("services", headless_service(job), "ServiceRefused")] if job.spec.recreates else []
+        wanted = [("networkpolicies", network_policy(job, peer), Reason.NETWORK_POLICY_REFUSED)] if peer else []
+        wanted += [("services", headless_service(job), Reason.SERVICE_REFUSED)] if job.spec.recreates else []
         for plural, manifest, reason in wanted:
             try:
                 await self._gateway.create(plural, manifest)

@@ -8,6 +8,7 @@ from http import HTTPStatus
 
 from steadystep_operator.allocation.snapshot import AllocatorConfig
 from steadystep_operator.api.names import PLURAL
+from steadystep_operator.api.reasons import Problem
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import Allocation, AllocationLoop
@@ -25,7 +26,6 @@ from steadystep_operator.kube.objects.jobs import JobRef, StoredJob
 from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import Pod
 from steadystep_operator.kube.objects.priorities import PriorityClass
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.decision import Decision, decide, leftovers
 from steadystep_operator.kube.policy.events import events_between, post_events

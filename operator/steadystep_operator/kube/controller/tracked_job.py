@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.client.rate_limit import TokenBucket
 from steadystep_operator.kube.controller.observer import Observer
-from steadystep_operator.kube.objects.problem import Event
+from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.decision import Decision
 from steadystep_operator.kube.policy.events import events_between
 

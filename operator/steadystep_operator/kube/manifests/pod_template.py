@@ -10,10 +10,10 @@ from steadystep.contract.expansion import escape
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import CheckpointPolicy
 from steadystep_operator.api.names import PRODUCT_LABEL
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.template import PodTemplate
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.objects.pods import AGENT_PROGRAM
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.quotas import pod_footprint
 from steadystep_operator.kube.objects.resources import Json, narrow_affinity, pod_constraints
 from steadystep_operator.kube.options import OperatorOptions
@@ -49,16 +49,16 @@ def output_key(job: TrainingJob) -> str | None:
 def resolve_template(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate | Problem:
     container = job.spec.trainer_container()
     if problem := job.spec.command_problem():
-        return Problem("InvalidCommand", problem)
+        return Problem(Reason.INVALID_COMMAND, problem)
     if not container.image and not options.trainer_image:
-        return Problem("NoImage", "the trainer container has no image, and the operator has no --trainer-image")
+        return Problem(Reason.NO_IMAGE, "the trainer container has no image, and the operator has no --trainer-image")
     try:
         template = _draw(job, options)
         pod_footprint(template.spec)
         hash(pod_constraints(template.spec))  # as the allocator will, in the one pass that serves every job
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # The CRD keeps most of a template unchecked, so any value can have any shape.
-        return Problem("InvalidTemplate", f"spec.template.spec is not a valid pod spec: {error}")
+        return Problem(Reason.INVALID_TEMPLATE, f"spec.template.spec is not a valid pod spec: {error}")
     return template
 
 

@@ -6,18 +6,17 @@ from pydantic import Field, ValidationError
 
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.api.validation_errors import describe
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.objects.times import unix_time
 
 INTERNAL_VERSION = 1
-UNREADABLE_STATUS = "UnreadableStatus"
 _EXPLAINING_FIELDS = ("reason", "message", "observedGeneration")
 
 
@@ -76,6 +75,13 @@ class InternalStatus(JsonModel):
 
 
 @dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
 class JobRef:
     namespace: str
     name: str
@@ -117,7 +123,7 @@ def read_job(body: Json) -> StoredJob:
     try:
         job = TrainingJob.model_validate({**body, "status": {}})
     except ValidationError as error:
-        job = Problem("InvalidSpec", "; ".join(describe(error)))
+        job = Problem(Reason.INVALID_SPEC, "; ".join(describe(error)))
     written, unread = body.get("status", {}), None
     try:
         status = JobStatus.model_validate(written)
@@ -144,7 +150,7 @@ def _unreadable(error: ValidationError) -> Problem:
     first = error.errors()[0]
     root = ("status", "internal") if error.title == InternalStatus.__name__ else ("status",)
     field = ".".join(map(str, (*root, *first["loc"])))
-    return Problem(UNREADABLE_STATUS, f"{field} cannot be read, and may be of a later release: {first['msg']}")
+    return Problem(Reason.UNREADABLE_STATUS, f"{field} cannot be read, and may be of a later release: {first['msg']}")
 
 
 def _readable_part(written: Json) -> JobStatus:

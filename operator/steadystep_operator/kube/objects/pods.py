@@ -7,8 +7,8 @@ from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep_operator.allocation.snapshot import Resources
 from steadystep_operator.api.names import GROUP, JOB_LABEL, KIND
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.coordination.agent_connection import Endpoint
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.objects.resources import Json, affinity_terms, pod_needs
 from steadystep_operator.kube.objects.times import unix_time
@@ -174,7 +174,7 @@ def _read_worker(body: Json) -> WorkerPod | None:
         or _ran_out_of_time(spec, status, state),
         lost_with_node=lost_with_node,
         unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
-        problem=Problem("Unschedulable", scheduled.get("message", "")) if unschedulable else _problem(status),
+        problem=Problem(Reason.UNSCHEDULABLE, scheduled.get("message", "")) if unschedulable else _problem(status),
     )
 
 

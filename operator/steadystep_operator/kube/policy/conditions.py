@@ -1,7 +1,7 @@
 """Sets one condition of a status. Pure."""
 
+from steadystep_operator.api.reasons import Problem
 from steadystep_operator.api.status import Condition, JobStatus
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.times import timestamp
 
 _MAX_MESSAGE = 4000

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.capacity.demand import STARVING_SECONDS, with_releases, with_waiting
 from steadystep_operator.kube.manifests.pods import Launch
-from steadystep_operator.kube.objects.jobs import InternalStatus
+from steadystep_operator.kube.objects.jobs import Event, InternalStatus
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.problem import Event
 from steadystep_operator.kube.policy.observation import UNSCHEDULABLE_SECONDS, Observation
 from steadystep_operator.kube.policy.progress import with_drift, with_notices, with_progress, with_storage_health
 from steadystep_operator.kube.policy.progress_loss import with_resumption, with_roster
@@ -117,6 +117,6 @@ def _next_deadline(seen: Observation) -> float | None:
         moments.append(seen.internal.waiting_since + STARVING_SECONDS)
     if seen.internal.pace:
         moments.append(stall_deadline(seen.internal.pace))
-    if seen.obstacle or any(pod.problem and pod.problem.reason == "ClaimNotBound" for pod in seen.pods.values()):
+    if seen.obstacle or any(pod.problem and pod.problem.reason == Reason.CLAIM_NOT_BOUND for pod in seen.pods.values()):
         moments.append(seen.now + _OBSTACLE_RECHECK_SECONDS)
     return min((moment - seen.now for moment in moments if moment > seen.now), default=None)

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
-from steadystep_operator.kube.objects.jobs import JobRef
-from steadystep_operator.kube.objects.problem import Event
+from steadystep_operator.kube.objects.jobs import Event, JobRef
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.status import NO_CLAIM
 

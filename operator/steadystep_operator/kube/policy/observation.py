@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from steadystep.contract.messages import Exit
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Replica
@@ -12,9 +13,7 @@ from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
 from steadystep_operator.kube.objects.jobs import InternalStatus, Setback
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass
-from steadystep_operator.kube.objects.problem import Problem
 
-AGENT_SILENT = "AgentSilent"
 UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
 SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
 
@@ -104,8 +103,8 @@ def reported_exit(member: Member) -> Exit | None:
 def _node_problem(pod: WorkerPod, member: Member) -> Problem | None:
     if pod.termination:
         never_ran = not pod.termination.exit and not pod.terminating
-        return (pod.problem or Problem("PodFailed", "it ended without running")) if never_ran else None
+        return (pod.problem or Problem(Reason.POD_FAILED, "it ended without running")) if never_ran else None
     # Also while it is terminating: on a dead node it stays so.
     if member.lost and not reported_exit(member):
-        return Problem(AGENT_SILENT, "its agent does not answer; the node may be down, or the network closed")
+        return Problem(Reason.AGENT_SILENT, "its agent does not answer; the node may be down, or the network closed")
     return pod.problem if pod.unschedulable_since is not None and pod.live and not member.wanted else None

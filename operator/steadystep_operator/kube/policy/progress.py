@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus, ResizeRecord
 from steadystep_operator.coordination.coordinator import newest_progress
-from steadystep_operator.kube.objects.problem import Event, Problem
+from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.objects.times import timestamp
 from steadystep_operator.kube.policy.conditions import with_condition
 from steadystep_operator.kube.policy.observation import Observation
@@ -12,7 +13,7 @@ from steadystep_operator.kube.policy.resizes import with_resize
 
 STORAGE_HEALTHY = "StorageHealthy"
 SCHEDULE_DRIFT = "ScheduleDrift"
-_STORAGE_REASONS = ("CheckpointFailed", "StepLogFailed", "StorageNotShared")
+_STORAGE_REASONS = (Reason.CHECKPOINT_FAILED, Reason.STEP_LOG_FAILED, Reason.STORAGE_NOT_SHARED)
 _FAST_CHANGING = (
     "step",
     "total_steps",
@@ -82,9 +83,9 @@ def with_storage_health(seen: Observation) -> Observation:
     if not words:
         return seen
     *_, notice = max(words, key=lambda word: (word[0], word[1], word[2] is not None))
-    why = Problem("NoneReported", "")
+    why = Problem(Reason.NONE_REPORTED, "")
     if notice:
-        why = Problem(notice.reason if notice.reason in _STORAGE_REASONS else "StorageFailed", notice.message)
+        why = Problem(notice.reason if notice.reason in _STORAGE_REASONS else Reason.STORAGE_FAILED, notice.message)
     return replace(seen, status=with_condition(seen.status, STORAGE_HEALTHY, notice is None, why, seen.now))
 
 
@@ -98,7 +99,7 @@ def with_drift(seen: Observation) -> Observation:
     drift = next((member.report.drift for member in seen.seated if member.report and member.report.drift), None)
     if drift is None or seen.status.condition(SCHEDULE_DRIFT):
         return seen
-    why = Problem("OffPlan", drift)
+    why = Problem(Reason.OFF_PLAN, drift)
     return replace(seen, status=with_condition(seen.status, SCHEDULE_DRIFT, True, why, seen.now))
 
 

@@ -6,8 +6,9 @@ figures are kept from pass to pass, whether or not a write succeeds.
 
 from dataclasses import replace
 
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.coordination.roster import Roster
-from steadystep_operator.kube.objects.problem import Event, Problem
+from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.conditions import with_condition
 from steadystep_operator.kube.policy.observation import Observation
 
@@ -34,10 +35,10 @@ def with_resumption(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
 
     lost = f"every worker was lost after step {reached}"
     if resumed:
-        why = Problem("ResumedFromCheckpoint", f"{lost}: resuming from the checkpoint of step {resumed}")
+        why = Problem(Reason.RESUMED_FROM_CHECKPOINT, f"{lost}: resuming from the checkpoint of step {resumed}")
     else:
         lacking = "whole checkpoint" if seen.job.spec.checkpoint.claim_name else "claim"
-        why = Problem("RestartedFromZero", f"{lost} and there is no {lacking}: starting from step 1")
+        why = Problem(Reason.RESTARTED_FROM_ZERO, f"{lost} and there is no {lacking}: starting from step 1")
     status = seen.status.model_copy(update={"last_checkpoint": resumed or None})
     status = with_condition(status, "ProgressLost", True, why, seen.now)
     return replace(seen, status=status), (Event(why.reason, why.message, warning=True),)

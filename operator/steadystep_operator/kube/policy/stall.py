@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.kube.objects.jobs import Pace
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.objects.times import timestamp
 from steadystep_operator.kube.policy.observation import Observation
 
-_REASON = "NoProgress"
 _LEAST_PATIENCE_SECONDS = 600
 _PATIENCE_IN_SLOWEST_STEPS = 5
 
@@ -32,9 +31,11 @@ def stall(seen: Observation) -> Problem | None:
     pace = seen.internal.pace
     if pace is None or seen.now < stall_deadline(pace):
         return None
-    if seen.status.reason != _REASON and any(member.report is None for member in seen.seated):
+    if seen.status.reason != Reason.NO_PROGRESS and any(member.report is None for member in seen.seated):
         return None  # the operator has just started, and the job may have trained on while it was away
     where = (
         f"it stands after step {pace.step}" if seen.seated else "the script has not reached Run.train in enough pods"
     )
-    return Problem(_REASON, f"no step has finished since {timestamp(pace.since)}, though pods are running: {where}")
+    return Problem(
+        Reason.NO_PROGRESS, f"no step has finished since {timestamp(pace.since)}, though pods are running: {where}"
+    )

@@ -5,21 +5,22 @@ from steadystep.contract.messages import PROTOCOL_VERSION
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.names import JOB_LABEL
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.kube.manifests.pod_template import output_path
 from steadystep_operator.kube.objects.jobs import StoredJob
-from steadystep_operator.kube.objects.problem import Problem
 from steadystep_operator.kube.policy.conditions import clipped, with_condition
 from steadystep_operator.kube.policy.observation import Observation
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.stall import stall
 
-_OUT_OF_MEMORY = "OOMKilled"
 NO_CLAIM = Problem(
-    "NoClaim", "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
+    Reason.NO_CLAIM, "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
 )
-_CANNOT_PAUSE = Problem("CannotPause", "without spec.checkpoint.claimName a pause would lose the run, so it trains on")
+_CANNOT_PAUSE = Problem(
+    Reason.CANNOT_PAUSE, "without spec.checkpoint.claimName a pause would lose the run, so it trains on"
+)
 
 
 def live_status(seen: Observation, grant: Grant) -> JobStatus:
@@ -34,7 +35,7 @@ def live_status(seen: Observation, grant: Grant) -> JobStatus:
     )
 
     shortfall = seen.obstacle or _shortfall(seen, grant)
-    granted = Problem("Granted" if seen.wanted else "NoneWanted", f"{grant.size} of {seen.wanted} replicas")
+    granted = Problem(Reason.GRANTED if seen.wanted else Reason.NONE_WANTED, f"{grant.size} of {seen.wanted} replicas")
     state = Problem(phase, "")
     for kind, holds, why in (
         ("Allocated", grant.size >= seen.job.spec.min_replicas, (seen.wanted and shortfall) or granted),
@@ -54,11 +55,11 @@ def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
             if seen.job.spec.recreates
             else f"training finished at step {seen.status.step or 0}"
         )
-        why = Problem("Completed", evidence)
+        why = Problem(Reason.COMPLETED, evidence)
     else:
         failures = seen.internal.failures
-        exhausted = _OUT_OF_MEMORY if seen.internal.out_of_memory else "BackoffLimitExceeded"
-        why = Problem("CannotRun" if failures.permanent else exhausted, failures.message)
+        exhausted = Reason.OOM_KILLED if seen.internal.out_of_memory else Reason.BACKOFF_LIMIT_EXCEEDED
+        why = Problem(Reason.CANNOT_RUN if failures.permanent else exhausted, failures.message)
     return _ended(_described(seen, "Succeeded" if succeeded else "Failed", why), why, seen.now)
 
 
@@ -104,7 +105,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
         if pod.live and pod.problem:
             return Problem(pod.problem.reason, f"pod {name}: {pod.problem.message}")
     # Up to the moment at which the replacements train, so that a script that fails at once shows all along.
-    reason = _OUT_OF_MEMORY if internal.out_of_memory else "BackOff"
+    reason = Reason.OOM_KILLED if internal.out_of_memory else Reason.BACK_OFF
     is_news = internal.failures.count > (seen.status.failures or 0)
     unreplaced = seen.status.reason == reason and len(seen.seated) < grant.size
     if is_news or unreplaced or seen.now < internal.failures.retry_at:
@@ -117,7 +118,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
         return Problem(setback.reason, setback.message)
     awaited = grant.size - len(seen.held) - len(grant.additions)
     if awaited > 0 and not grant.shortfall and len(seen.held) == len(seen.pods):
-        return Problem("AwaitingRoom", f"{awaited} of its {grant.size} replicas start when other pods have gone")
+        return Problem(Reason.AWAITING_ROOM, f"{awaited} of its {grant.size} replicas start when other pods have gone")
     return _shortfall(seen, grant)
 
 
@@ -125,7 +126,7 @@ def _newer_agent(seen: Observation) -> Problem | None:
     for name, member in seen.members.items():
         if member.protocol > PROTOCOL_VERSION:
             versions = f"protocol {member.protocol}, and the operator knows only up to {PROTOCOL_VERSION}"
-            return Problem("AgentTooNew", f"pod {name}: the steadystep in its image speaks {versions}")
+            return Problem(Reason.AGENT_TOO_NEW, f"pod {name}: the steadystep in its image speaks {versions}")
     return None
 
 
@@ -133,13 +134,13 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
     if grant.shortfall and (before := seen.internal.preempted_from):
         shrunk = f"shrunk from {before} to {grant.size} for a job that is more urgent or has less than its share"
         change = shrunk if grant.size else "paused for a more urgent job, until there is room again"
-        return Problem("Preempted", f"{change}; it {grant.shortfall}")
+        return Problem(Reason.PREEMPTED, f"{change}; it {grant.shortfall}")
     if not grant.shortfall:
         return None
     spec, batch = seen.job.spec, seen.job.spec.batch.global_size
     is_inexact = spec.recreates and seen.wanted not in exact_sizes(batch, spec.workers_per_replica, seen.wanted)
     rule = f"; under Recreate the number of workers must divide spec.batch.globalSize, {batch}" if is_inexact else ""
-    return Problem("InsufficientCapacity", grant.shortfall + rule)
+    return Problem(Reason.INSUFFICIENT_CAPACITY, grant.shortfall + rule)
 
 
 def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> JobStatus:
@@ -158,7 +159,7 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> J
             "internal": seen.internal.saved(),
         }
     )
-    why = Problem("OnClaim", f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM
+    why = Problem(Reason.ON_CLAIM, f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM
     return with_condition(status, "DurableOutput", claim is not None, why, seen.now)
 
 

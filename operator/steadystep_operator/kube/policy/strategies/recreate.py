@@ -5,20 +5,20 @@ from dataclasses import replace
 
 from steadystep.contract.messages import Cause, Phase, Report
 from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.status import ResizeRecord
 from steadystep_operator.coordination.failures import was_killed
 from steadystep_operator.coordination.membership import is_settled
 from steadystep_operator.coordination.roster import Member, Roster
 from steadystep_operator.kube.manifests.pods import Launch, pod_name
-from steadystep_operator.kube.objects.jobs import Recreation
+from steadystep_operator.kube.objects.jobs import Event, Recreation
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.problem import Event
 from steadystep_operator.kube.objects.times import timestamp
 from steadystep_operator.kube.policy.observation import Observation
 from steadystep_operator.kube.policy.resizes import with_resize
 
 _OUTPUT_LOST = Event(
-    "RestartedFromZero",
+    Reason.RESTARTED_FROM_ZERO,
     "the pods are being replaced, and without spec.checkpoint.claimName their output goes with them: "
     "the script starts over, unless it saves elsewhere",
     warning=True,
