@@ -20,7 +20,7 @@ from steadystep_operator.allocation.snapshot import (
     Forecast,
     Node,
     QuotaLimit,
-    ReplicaRequest,
+    Request,
     Requirement,
 )
 
@@ -46,7 +46,7 @@ def made_up_job(draw, number):
     each, namespace = draw.choice([1, 1, 1, 2, 4, 8]), f"team-{draw.randrange(NAMESPACES)}"
     wanted = max(1, draw.choice([2, 4, 8, 16, 32, 64]) // each)
     product = [Requirement("product", "In", (draw.choice(["p0", "p1"]),))] if draw.random() < 0.3 else []
-    return ReplicaRequest(
+    return Request(
         f"job-{number}",
         wanted,
         minimum=max(1, wanted // 4),
@@ -128,7 +128,7 @@ def main():
     for gpus in SIZES:
         empty = made_up(gpus)
         nodes, running, quotas = carried_out(*empty)
-        urgent = ReplicaRequest("urgent", gpus // 64, gpus // 64, {GPU: 8000}, namespace="urgent", priority=1000)
+        urgent = Request("urgent", gpus // 64, gpus // 64, {GPU: 8000}, namespace="urgent", priority=1000)
         times = [
             milliseconds(*snapshot)
             for snapshot in (empty, (nodes, running, quotas), (nodes, [*running, urgent], quotas))
@@ -144,7 +144,7 @@ def main():
         first = settled = nodes, reported, quotas
         for _ in range(PASSES_TO_SETTLE):
             settled = carried_out(*settled)
-        arrival = ReplicaRequest("new", 16, 4, {GPU: 1000}, created=gpus, namespace=reported[0].namespace)
+        arrival = Request("new", 16, 4, {GPU: 1000}, created=gpus, namespace=reported[0].namespace)
         crowded = nodes, [replace(one, namespace="all", priority=0, charges={}) for one in reported], {}
         snapshots = (first, settled, (settled[0], [*settled[1], arrival], settled[2]), crowded)
         times = [*(milliseconds(*snapshot) for snapshot in snapshots), fitting]

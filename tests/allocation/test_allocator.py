@@ -2,7 +2,7 @@ from collections import Counter
 from dataclasses import replace
 
 from steadystep_operator.allocation import allocator
-from steadystep_operator.allocation.snapshot import HOST, AllocatorConfig, Grant, Node, QuotaLimit, ReplicaRequest
+from steadystep_operator.allocation.snapshot import HOST, AllocatorConfig, Grant, Node, QuotaLimit, Request
 
 CONFIG = AllocatorConfig("gpu", ("zone", "rack"))
 LIMIT = QuotaLimit("default", "team-a", "requests.gpu")
@@ -18,7 +18,7 @@ def racked(**free):
 
 
 def job(wanted, minimum=1, gpus=1, key="job", **fields):
-    return ReplicaRequest(key, wanted, minimum, {"gpu": gpus}, **fields)
+    return Request(key, wanted, minimum, {"gpu": gpus}, **fields)
 
 
 def allocate(cluster, requests, quotas=None):

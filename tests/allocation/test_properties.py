@@ -11,7 +11,7 @@ from steadystep_operator.allocation.snapshot import (
     Forecast,
     Node,
     QuotaLimit,
-    ReplicaRequest,
+    Request,
     Speeds,
 )
 
@@ -71,7 +71,7 @@ def snapshots(draw, movable=False):
         needs = {"gpu": draw(st.sampled_from([0, 1, 1, 2, 4])), "cpu": draw(st.integers(1, 3))}
         within = draw(st.sampled_from([None, None, None, "zone", HOST]))
         places = st.lists(st.sampled_from([node.name for node in (nodes[:1] if within else nodes)]), max_size=5)
-        request = ReplicaRequest(
+        request = Request(
             f"j{number}",
             wanted=0 if draw(rarely) else draw(st.integers(minimum, 8)),
             minimum=minimum,

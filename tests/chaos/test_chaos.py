@@ -8,6 +8,7 @@ import signal
 import psutil
 import pytest
 
+from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.cli.runs.display import PlainDisplay
 from steadystep_operator.local.job import LocalJob
@@ -102,7 +103,7 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, 
     spec = load_job(lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), **JOB)).spec
 
     async def play():
-        job = LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, lab.output, 4), [], None), PlainDisplay())
+        job = LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, lab.output, 4), [], None), PlainDisplay(), Timeouts())
         mischief = Mischief(lab, job, draw)
         async with asyncio.timeout(500), asyncio.TaskGroup() as tasks:
             tasks.create_task(mischief.play())

@@ -16,7 +16,7 @@ from steadystep_operator.allocation.ledger import Job, Ledger, charge
 from steadystep_operator.allocation.preemption import Preemptor
 from steadystep_operator.allocation.reservations import Reservations
 from steadystep_operator.allocation.shortfall import shortfall
-from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, Node, QuotaLimit, ReplicaRequest
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, Node, QuotaLimit, Request
 from steadystep_operator.allocation.topology import Mask
 
 _DEFAULT_CONFIG = AllocatorConfig()
@@ -26,7 +26,7 @@ _MOST_DOMAINS_TRIED = 16
 
 def allocate(
     nodes: Sequence[Node],
-    requests: Iterable[ReplicaRequest],
+    requests: Iterable[Request],
     quotas: Mapping[QuotaLimit, int] = MappingProxyType({}),
     config: AllocatorConfig = _DEFAULT_CONFIG,
 ) -> dict[str, Grant]:

@@ -9,14 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from steadystep_operator.allocation.eligibility import exclusion
-from steadystep_operator.allocation.snapshot import (
-    AllocatorConfig,
-    Constraints,
-    Node,
-    QuotaLimit,
-    ReplicaRequest,
-    Resources,
-)
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Constraints, Node, QuotaLimit, Request, Resources
 from steadystep_operator.allocation.topology import Counts, Mask, Topology
 
 _MOST = 2**60  # amounts are cut to this, so that sums of them fit in 64 bits
@@ -27,8 +20,8 @@ _MOST_REPLICAS = 2**11
 class Job:
     """A grant in the making."""
 
-    request: ReplicaRequest  # with its minimum and its wish moved inwards, to sizes that it can run at
-    asked: ReplicaRequest  # as it came
+    request: Request  # with its minimum and its wish moved inwards, to sizes that it can run at
+    asked: Request  # as it came
     sizes: Sequence[int]  # that it can run at, rising
     number: int
     needs: list[tuple[int, int]]  # a resource's row, and the amount
@@ -58,7 +51,7 @@ class Job:
 Change = tuple[Job, list[int], Job | None, Sequence[int], int]  # where it was, its taker, the nodes, given or taken
 
 
-def _narrowed(request: ReplicaRequest) -> tuple[ReplicaRequest, ReplicaRequest, Sequence[int]]:
+def _narrowed(request: Request) -> tuple[Request, Request, Sequence[int]]:
     if request.sizes is None:
         return request, request, range(request.minimum, request.wanted + 1)
     sizes = sorted(size for size in request.sizes if request.minimum <= size <= request.wanted)
@@ -70,7 +63,7 @@ class Ledger:
     def __init__(
         self,
         nodes: Sequence[Node],
-        requests: Sequence[ReplicaRequest],
+        requests: Sequence[Request],
         quotas: Mapping[QuotaLimit, int],
         config: AllocatorConfig,
     ) -> None:

@@ -82,7 +82,7 @@ class Forecast:
 
 
 @dataclass(frozen=True)
-class ReplicaRequest:
+class Request:
     """One job's wishes, in replicas."""
 
     key: str

@@ -1,13 +1,13 @@
 """The CustomResourceDefinition. `python -m steadystep_operator.api.crd`, in the repository's root, writes it."""
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION
 from steadystep_operator.api.rules import IMMUTABLE, RULES
-from steadystep_operator.api.schema import Schema, structural_schema
+from steadystep_operator.api.schema import structural_schema
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
 
@@ -32,7 +32,7 @@ _COLUMNS = (
 )
 
 
-def definition() -> dict[str, Any]:
+def definition() -> Json:
     version = {
         "name": VERSION,
         "served": True,
@@ -70,7 +70,7 @@ def definition() -> dict[str, Any]:
     }
 
 
-def _job_schema() -> Schema:
+def _job_schema() -> Json:
     validations = [{"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in RULES]
     validations += [
         {"rule": rule.cel, "message": f"{rule.field} {rule.message}", "fieldPath": f".{rule.field}"}

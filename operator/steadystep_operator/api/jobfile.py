@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from steadystep_operator.api.model import OpenModel
+from steadystep_operator.api.model import Json, OpenModel
 from steadystep_operator.api.names import GROUP, KIND
 from steadystep_operator.api.parsing import ManifestError, parse_manifests
 from steadystep_operator.api.trainingjob import TrainingJob
@@ -53,7 +53,7 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
+def _objects(documents: list[Any]) -> Iterator[Json]:
     for document in documents:
         if not isinstance(document, dict):
             continue
@@ -63,7 +63,7 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
             yield document
 
 
-def _only_job(path: Path, objects: list[dict[str, Any]]) -> dict[str, Any]:
+def _only_job(path: Path, objects: list[Json]) -> Json:
     # An object that is ours by either field is validated, so that a slip in the other one is named.
     jobs = [item for item in objects if item.get("kind") == KIND or str(item.get("apiVersion")).startswith(GROUP)]
     if len(jobs) > 1:
@@ -75,7 +75,7 @@ def _only_job(path: Path, objects: list[dict[str, Any]]) -> dict[str, Any]:
     return jobs[0]
 
 
-def _name(job: dict[str, Any]) -> object:
+def _name(job: Json) -> object:
     metadata = job.get("metadata")
     return metadata.get("name", "unnamed") if isinstance(metadata, dict) else "unnamed"
 

@@ -1,11 +1,15 @@
-"""The bases of the API's models. As strict about types as the API server is."""
+"""The bases of the API's models."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 from pydantic.alias_generators import to_camel
+
+Json = dict[str, Any]
 
 
 class ClosedModel(BaseModel):
-    """Has exactly the fields that it declares."""
+    """Has exactly the fields that it declares, and is as strict about their types as the API server is."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -21,3 +25,16 @@ class OpenModel(ClosedModel):
     """A Kubernetes type of which only some fields matter here. The others are kept as they are."""
 
     model_config = ConfigDict(extra="allow")
+
+
+class StatusRecord:
+    """The base of a status and its `internal`. They are dataclasses, since mypy checks a `replace` of those."""
+
+    __pydantic_config__ = ConfigDict(alias_generator=to_camel, validate_by_name=True, allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, written: Json) -> Self:
+        return TypeAdapter(cls).validate_python(written)
+
+    def saved(self) -> Json:
+        return dict(TypeAdapter(type(self)).dump_python(self, mode="json", by_alias=True, exclude_none=True))

@@ -1,29 +1,30 @@
 """Turns a pydantic model into the structural OpenAPI schema that Kubernetes takes."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
-Schema = dict[str, Any]
+from steadystep_operator.api.model import Json
 
 _MAX_INT64 = 2**63 - 1
 
 
-def structural_schema(model: type[BaseModel]) -> Schema:
-    schema = model.model_json_schema()
+def structural_schema(model: type) -> Json:
+    schema = TypeAdapter(model).json_schema()
     definitions = schema.pop("$defs", {})
+    for definition in (schema, *definitions.values()):
+        definition.pop("description", None)  # a class's docstring is for those who read the source
     return _convert(schema, definitions)
 
 
-def field_paths(schema: Schema, prefix: str) -> Iterator[str]:
+def field_paths(schema: Json, prefix: str) -> Iterator[str]:
     """The dotted path of every field that is reached through objects alone."""
     for name, field in schema.get("properties", {}).items():
         yield f"{prefix}.{name}"
         yield from field_paths(field, f"{prefix}.{name}")
 
 
-def _convert(source: Schema, definitions: dict[str, Schema]) -> Schema:
+def _convert(source: Json, definitions: dict[str, Json]) -> Json:
     node = dict(source)
     if "anyOf" in node:
         (only,) = (option for option in node.pop("anyOf") if option != {"type": "null"})

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from steadystep.contract import env, settings
+from steadystep.contract.batch import BatchPlan, full_step_plan
 from steadystep.contract.goodput import BatchLimits, batch_limits
 from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName
 from steadystep_operator.api.model import ClosedModel
@@ -193,11 +194,12 @@ class TrainingJobSpec(ClosedModel):
     def recreates(self) -> bool:
         return self.resize_strategy == "Recreate"
 
-    def experiment(self) -> Experiment:
+    def experiment(self, max_micro_size: int | None = None) -> Experiment:
+        """With a device's limit in place of the job's, if one is given."""
         rate = self.learning_rate
         return Experiment(
             global_batch_size=self.batch.global_size,
-            max_micro_batch_size=self.batch.max_micro_size,
+            max_micro_batch_size=max_micro_size or self.batch.max_micro_size,
             drop_last=self.batch.drop_last,
             samples=self.data.samples,
             seed=self.data.seed,
@@ -207,6 +209,14 @@ class TrainingJobSpec(ClosedModel):
             reproducibility=self.reproducibility,
             adaptive=self.batch.adaptive.as_setting() if self.batch.adaptive else None,
         )
+
+    def step_plan(self, replicas: int) -> BatchPlan:
+        """Raises SettingError for a size that the job cannot run at."""
+        return full_step_plan(self.experiment(), replicas, self.workers_per_replica, exact=self.recreates)
+
+    def plan_env(self, replicas: int, node_rank: int, max_micro_size: int | None = None) -> dict[str, str]:
+        experiment = self.experiment(max_micro_size)
+        return env.plan_env(experiment, replicas, self.workers_per_replica, node_rank, exact=self.recreates)
 
     def batch_limits(self) -> BatchLimits:
         return batch_limits(self.experiment(), self.data.samples)

@@ -3,10 +3,12 @@
 from typing import Any, Literal
 
 from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
 from steadystep.contract.steptime import StepTimeModel
+from steadystep_operator.api.model import StatusRecord
 
 MAX_RESIZES = 20
 
@@ -36,7 +38,8 @@ class ResizeRecord(JsonModel):
     time: str = Field(description="When the operator heard of it.", json_schema_extra={"format": "date-time"})
 
 
-class JobStatus(JsonModel):
+@dataclass(frozen=True)
+class JobStatus(StatusRecord):
     phase: JobPhase | None = Field(default=None, description="The job's state in one word.")
     reason: str | None = Field(default=None, description="What holds the job back or ended it, in one word.")
     message: str | None = Field(default=None, description="The same, for people.")

@@ -70,7 +70,7 @@ class PodTemplate(ClosedModel):
         if container.image or container.command:
             return container
         command = ["torchrun", *BUNDLED_COMMAND[1:]] if with_launcher else list(BUNDLED_COMMAND)
-        return container.model_copy(update={"command": command})
+        return Container.model_validate(container.model_dump() | {"command": command})
 
 
 def command_problem(container: Container) -> str | None:

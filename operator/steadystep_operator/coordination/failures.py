@@ -1,19 +1,24 @@
-"""Which endings spend a job's retries, and how long to wait before the next. Pure."""
+"""Which exits spend a job's retries, and how long to wait before the next. Pure."""
 
 import signal
+from dataclasses import dataclass, replace
 
 from steadystep.contract.messages import Exit
-from steadystep.contract.model import JsonModel
 
 _INCIDENT_SECONDS = 30.0
 _KILLED = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
+
+
+def backoff_seconds(earlier_failures: int, most: float) -> float:
+    return min(2.0 ** min(earlier_failures, 30), most)
 
 
 def was_killed(ending: Exit) -> bool:
     return ending.code in _KILLED and not ending.permanent
 
 
-class Failures(JsonModel):
+@dataclass(frozen=True)
+class Failures:
     """Save this with the roster. Times are Unix seconds."""
 
     count: int = 0
@@ -42,12 +47,12 @@ class Failures(JsonModel):
             return self
         if killed and (self.step_at_last_kill is None or step > self.step_at_last_kill):
             # A kill comes from outside. Only one that keeps the job from advancing is held against it.
-            return self.model_copy(update={"time": ended, "retry_at": ended, "step_at_last_kill": step})
+            return replace(self, time=ended, retry_at=ended, step_at_last_kill=step)
         return Failures(
             count=self.count + 1,
             message=ending.message or f"exited with code {ending.code}",
             permanent=ending.permanent,
             time=ended,
-            retry_at=ended + min(2.0 ** min(self.count, 30), max_wait),
+            retry_at=ended + backoff_seconds(self.count, max_wait),
             step_at_last_kill=self.step_at_last_kill,
         )

@@ -1,6 +1,7 @@
 """Who trains next, and who may be removed. Pure."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from steadystep.contract.messages import Cause
@@ -52,7 +53,9 @@ def removable(roster: Roster, members: Members, keep: int) -> set[str]:
         else:
             gone.add(member.name)
     waiting.sort(key=lambda member: not member.in_phase("ready"))
-    return gone | {member.name for member in waiting[max(0, keep - staying) :]}
+    # The reports of those that finished are the evidence of success, and their logs the job's last.
+    evidence = {name for name, member in members.items() if finished and member.in_phase("finished")}
+    return (gone - evidence) | {member.name for member in waiting[max(0, keep - staying) :]}
 
 
 def training_finished(members: Members) -> bool:
@@ -109,7 +112,7 @@ def _change(
     if repair or set(proposed.members) != set(roster.members):
         return proposed
     if (proposed.hold_after, proposed.max_micro_batch_size) != (roster.hold_after, roster.max_micro_batch_size):
-        return proposed.model_copy(update={"cause": "reconfigure"})
+        return replace(proposed, cause="reconfigure")
     return None
 
 

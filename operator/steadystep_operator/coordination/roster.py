@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from steadystep.contract.messages import PROTOCOL_VERSION, Cause, Report
-from steadystep.contract.model import JsonModel
+from steadystep.contract.messages import PROTOCOL_VERSION, Cause, Exit, Report
 
 
-class Roster(JsonModel):
+@dataclass(frozen=True)
+class Roster:
     """A generation without its addresses. Save it before announcing it: it is all that a restart needs."""
 
     number: int = 0
@@ -42,7 +42,11 @@ class Member:
 
     @property
     def running(self) -> bool:
-        return not self.lost and not (self.report and self.report.exit)
+        return not self.lost and self.exit is None
+
+    @property
+    def exit(self) -> Exit | None:
+        return self.report.exit if self.report else None
 
     def in_phase(self, *phases: str) -> bool:
         return self.report is not None and self.report.phase in phases

@@ -2,8 +2,20 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import PositiveFloat, PositiveInt
+
 from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.allocation.snapshot import AllocatorConfig
+
+
+class OperatorTimeouts(Timeouts):
+    """The protocol's, and the operator's own. They come in one variable, and each reader takes what it knows."""
+
+    progress: PositiveFloat = 2.0  # between status writes that only tell of progress
+    recheck: PositiveFloat = 2.0  # between looks at what no watch tells of, such as a claim
+    reconnect: PositiveFloat = 3.0  # before a list or a watch is tried again
+    renewal: PositiveFloat = 2.0  # between renewals of the Lease. A standby looks twice as often
+    lease: PositiveInt = 15  # a standby waits this long for a renewal
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class OperatorOptions:
     relist_seconds: int = 60
     metrics_host: str = "127.0.0.1"
     metrics_port: int = 8080
-    timeouts: Timeouts = field(default_factory=Timeouts)
+    timeouts: OperatorTimeouts = field(default_factory=OperatorTimeouts)
 
 
 class StartupError(Exception):

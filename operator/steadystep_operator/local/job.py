@@ -26,8 +26,7 @@ from steadystep_operator.coordination.roster import Member, Roster, Target
 from steadystep_operator.local.launching import Launcher, LocalReplica
 from steadystep_operator.local.resizes import PlannedResize
 
-_MAX_RETRY_WAIT_SECONDS = 2.0  # somebody is watching
-_TIMEOUTS = Timeouts()
+MAX_RETRY_WAIT_SECONDS = 2.0  # somebody is watching
 
 
 class Display(Protocol):
@@ -52,7 +51,7 @@ class LocalJob:
         resizes: Sequence[PlannedResize],
         launcher: Launcher,
         display: Display,
-        timeouts: Timeouts = _TIMEOUTS,
+        timeouts: Timeouts,
     ) -> None:
         self._spec, self._launcher, self._display = spec, launcher, display
         self._size, self._resizes = spec.replicas, deque(resizes)
@@ -76,7 +75,7 @@ class LocalJob:
                 if phase := await self._reconcile():
                     return RunResult(phase, self._step, self._checkpoint, self._failure, self._stopped_by)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), _MAX_RETRY_WAIT_SECONDS / 4)
+                    await asyncio.wait_for(self._news.wait(), MAX_RETRY_WAIT_SECONDS / 4)
         finally:
             self._coordinator.close()
             for replica in self._replicas.values():
@@ -127,11 +126,8 @@ class LocalJob:
 
     def _remove(self, members: Members, wanted: int) -> None:
         for name in removable(self._roster, members, wanted):
-            member, replica = members[name], self._replicas[name]
-            if member.in_phase("finished") and training_finished(members):
-                continue  # how it ended is the evidence of success
-            replica.remove()
-            if replica.ended:
+            self._replicas[name].remove()
+            if self._replicas[name].ended:
                 del self._replicas[name]
 
     async def _start(self, members: Members, wanted: int) -> None:
@@ -144,14 +140,14 @@ class LocalJob:
 
     def _count_failure(self, member: Member) -> None:
         replica = self._replicas[member.name]
-        ending = member.report.exit if member.report else None
+        ending = member.exit
         if ending is None and replica.process.returncode:
             ending = Exit(code=replica.process.returncode, message="Its agent ended unexpectedly.")
         if ending is None or replica.accounted or replica.removed or (member.stopping and not ending.permanent):
             return
         replica.accounted, before = True, self._failures
         self._failures = before.after(
-            ending, started=replica.started, ended=time.time(), step=self._step, max_wait=_MAX_RETRY_WAIT_SECONDS
+            ending, started=replica.started, ended=time.time(), step=self._step, max_wait=MAX_RETRY_WAIT_SECONDS
         )
         if self._failures.count > before.count:
             self._failure = ending

@@ -13,26 +13,29 @@ from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.spec import TrainingJobSpec
+from steadystep_operator.coordination.failures import backoff_seconds
+from steadystep_operator.local.job import MAX_RETRY_WAIT_SECONDS
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 
-Gang = list[asyncio.subprocess.Process]
+Processes = list[asyncio.subprocess.Process]
 
 _GRACE_SECONDS = 40  # torchrun gives its workers 30
 _POLL_SECONDS = 0.05
 
 
-async def run_gang(
+async def run_together(
     spec: TrainingJobSpec, variables: ReplicaEnv, gpus: Sequence[str], say: Callable[[str], None]
 ) -> int:
     """Returns the exit code."""
-    gang, stops = Gang(), list[signal.Signals]()
+    replicas, stops, stopped = Processes(), list[signal.Signals](), asyncio.Event()
 
     def stop(number: signal.Signals) -> None:
         if not stops:
-            _signal(gang, signal.SIGTERM)
+            _signal(replicas, signal.SIGTERM)
         elif number == signal.SIGINT:  # `timeout` and a terminal that closes send their one signal twice
-            _signal(gang, signal.SIGKILL)
+            _signal(replicas, signal.SIGKILL)
         stops.append(number)
+        stopped.set()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -40,13 +43,16 @@ async def run_gang(
     for retry in range(spec.backoff_limit + 1):
         if retry:
             say(f"A replica failed; retry {retry} of {spec.backoff_limit}")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stopped.wait(), backoff_seconds(retry - 1, MAX_RETRY_WAIT_SECONDS))
+                return 128 + stops[0]
         try:
-            await _start(gang, spec, variables, gpus)
+            await _start(replicas, spec, variables, gpus)
             if stops:  # it came while they were being started
-                _signal(gang, signal.SIGTERM)
-            code = await _first_failure(gang)
+                _signal(replicas, signal.SIGTERM)
+            code = await _first_failure(replicas)
         finally:
-            await _end(gang)
+            await _end(replicas)
         if stops:
             return 128 + stops[0]
         if not code:
@@ -56,7 +62,7 @@ async def run_gang(
     return 1
 
 
-async def _start(gang: Gang, spec: TrainingJobSpec, variables: ReplicaEnv, gpus: Sequence[str]) -> None:
+async def _start(replicas: Processes, spec: TrainingJobSpec, variables: ReplicaEnv, gpus: Sequence[str]) -> None:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     for rank in range(spec.replicas):
@@ -68,7 +74,7 @@ async def _start(gang: Gang, spec: TrainingJobSpec, variables: ReplicaEnv, gpus:
         own = variables.of(spec.replicas, rank, plumbing)
         command = [expand(word, own) for word in spec.trainer_container().argv]
         try:
-            gang.append(
+            replicas.append(
                 await asyncio.create_subprocess_exec(
                     *command, env=own, stdin=subprocess.DEVNULL, start_new_session=True
                 )
@@ -77,34 +83,34 @@ async def _start(gang: Gang, spec: TrainingJobSpec, variables: ReplicaEnv, gpus:
             raise SettingError("spec.template.spec.containers", f"the command cannot be started: {error}") from None
 
 
-async def _first_failure(gang: Gang) -> int:
-    """A replica that is done leaves the gang: by the end, its group's number might be another's."""
-    running = {asyncio.ensure_future(process.wait()): process for process in gang}
+async def _first_failure(replicas: Processes) -> int:
+    """A replica that is done is dropped from the list: by the end, its group's number might be another's."""
+    running = {asyncio.ensure_future(process.wait()): process for process in replicas}
     while running:
         ended, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         for process in map(running.pop, ended):
             if process.returncode:
                 return process.returncode
             await _end([process])
-            gang.remove(process)
+            replicas.remove(process)
     return 0
 
 
-async def _end(gang: Gang) -> None:
+async def _end(replicas: Processes) -> None:
     """With all that its replicas have started, which may still be saving, or would train beside the next try."""
-    deadline, left = time.monotonic() + _GRACE_SECONDS, _signal(gang, signal.SIGTERM)
+    deadline, left = time.monotonic() + _GRACE_SECONDS, _signal(replicas, signal.SIGTERM)
     while left and time.monotonic() < deadline:
         await asyncio.sleep(_POLL_SECONDS)
         left = _signal(left, 0)
     _signal(left, signal.SIGKILL)
-    await asyncio.gather(*(process.wait() for process in gang))
-    gang.clear()
+    await asyncio.gather(*(process.wait() for process in replicas))
+    replicas.clear()
 
 
-def _signal(gang: Gang, number: int) -> Gang:
+def _signal(replicas: Processes, number: int) -> Processes:
     """Returns the replicas of which any process is left."""
     reached = []
-    for process in gang:
+    for process in replicas:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, number)
             reached.append(process)

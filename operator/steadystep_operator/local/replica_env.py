@@ -24,7 +24,7 @@ class ReplicaEnv:
     def of(self, size: int, node_rank: int, plumbing: Mapping[str, str]) -> dict[str, str]:
         spec = self._spec
         ours = {
-            **env.plan_env(self._settings.experiment, size, spec.workers_per_replica, node_rank, exact=spec.recreates),
+            **spec.plan_env(size, node_rank),
             env.OUTPUT_DIR: str(self._output),
             env.SETTINGS: self._settings.model_dump_json(),
             **plumbing,

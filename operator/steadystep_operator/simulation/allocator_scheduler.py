@@ -7,7 +7,7 @@ from functools import lru_cache
 from steadystep.contract.goodput import gain
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.goodput.speeds import speeds
-from steadystep_operator.allocation.snapshot import AllocatorConfig, Forecast, Node, ReplicaRequest
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Forecast, Node, Request
 from steadystep_operator.simulation.job import SimulatedJob
 from steadystep_operator.simulation.scenario import PolicyName, Scenario
 
@@ -37,13 +37,13 @@ class AllocatorScheduler:
             if all(len(job.nodes) == grants[job.submission.name].size for job in jobs):
                 return
 
-    def _request(self, job: SimulatedJob, now: float) -> ReplicaRequest:
+    def _request(self, job: SimulatedJob, now: float) -> Request:
         """A replica is one GPU. A job starts with one, and may have twice the most that it has reported from."""
         fed = job.limits.largest // job.limits.smallest_micro
         wanted = max(
             1, min(2 * job.report.most_workers, fed, job.submission.application.most_gpus, self._scenario.gpus)
         )
-        return ReplicaRequest(
+        return Request(
             job.submission.name,
             wanted,
             minimum=1,

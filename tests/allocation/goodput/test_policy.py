@@ -17,20 +17,20 @@ from steadystep_operator.allocation.snapshot import (
     Grant,
     Node,
     QuotaLimit,
-    ReplicaRequest,
+    Request,
     Requirement,
     Speeds,
 )
 
 CONFIG = AllocatorConfig("gpu", ())
-NEIGHBOUR = ReplicaRequest("neighbour", 1, 1, {"gpu": 1}, held=("elsewhere",))
+NEIGHBOUR = Request("neighbour", 1, 1, {"gpu": 1}, held=("elsewhere",))
 
 
 def job(key, scaling, wanted=8, steps_left=10_000, resize_seconds=1, apart=1.0, **fields):
     """Its speed is its size to the power of `scaling`, times `apart` on several nodes."""
     together = tuple(size**scaling for size in range(1, wanted + 1))
     forecast = Forecast(Speeds(together, tuple(apart * one for one in together)), steps_left, resize_seconds)
-    return ReplicaRequest(key, wanted, 1, {"gpu": 1}, forecast=forecast, **fields)
+    return Request(key, wanted, 1, {"gpu": 1}, forecast=forecast, **fields)
 
 
 def grants(free, *requests, quotas=None):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from steadystep.contract import env
-from steadystep_operator.allocation.snapshot import AllocatorConfig, ReplicaRequest
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Request
 from steadystep_operator.kube.capacity.allocation_loop import MOVE_SECONDS, AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.capacity.node_usage import STEADY_SECONDS
@@ -47,7 +47,7 @@ class Cluster:
 
     def ask(self, key, wanted, minimum=1, **fields):
         return self.allocation_loop.submit(
-            Demand(ReplicaRequest(key, wanted, minimum, pod_needs(ONE_GPU), **fields), pod_footprint(ONE_GPU))
+            Demand(Request(key, wanted, minimum, pod_needs(ONE_GPU), **fields), pod_footprint(ONE_GPU))
         )
 
     def grant(self, *arguments, **fields):

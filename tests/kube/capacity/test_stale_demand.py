@@ -1,6 +1,6 @@
 """A job's demand is a moment older than the cache, and an allocation may fall in between."""
 
-from steadystep_operator.allocation.snapshot import AllocatorConfig, ReplicaRequest
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Request
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
@@ -20,7 +20,7 @@ def stored(body, uid):
 
 
 def demand(key, wanted, **fields):
-    return Demand(ReplicaRequest(key, wanted, max(1, wanted), {GPU: 1000}, **fields), pod_footprint({"containers": []}))
+    return Demand(Request(key, wanted, max(1, wanted), {GPU: 1000}, **fields), pod_footprint({"containers": []}))
 
 
 def test_the_room_of_a_pod_that_has_just_gone_is_not_counted_twice():

@@ -20,7 +20,7 @@ _MOST_PLANS = 3
 _MOST_JOBS_REPLANNED = 128  # a larger cluster has time for only one plan a round
 _NOISE = 1e-9
 
-Target = tuple[int, bool]  # a size, and whether it is to be on one node
+Shape = tuple[int, bool]  # a size, and whether it is to be on one node
 
 
 def contended_shares(ledger: Ledger, jobs: Sequence[Job]) -> dict[int, int]:
@@ -124,7 +124,7 @@ class GoodputPolicy:
         on_one = room if job in self._mobile else room[list(self._utilities[job].held)]
         return max(job.size, int(room.sum()) + int(np.count_nonzero(room[job.placed] == 0))), int(on_one.max())
 
-    def _carry_out(self, targets: Mapping[Job, Target], afresh: bool) -> bool:
+    def _carry_out(self, targets: Mapping[Job, Shape], afresh: bool) -> bool:
         """`afresh` lets the jobs that change anyway make way for each other. False if one is left unable to run."""
         ledger, before = self._ledger, {job: job.placed for job in self._jobs}
         changing = [
@@ -198,6 +198,6 @@ class GoodputPolicy:
             ledger.shrink(job, job.at_most(job.size), by=job)
 
 
-def _meets(placed: Sequence[int], target: Target) -> bool:
+def _meets(placed: Sequence[int], target: Shape) -> bool:
     size, together = target
     return len(placed) == size and not (together and len(set(placed)) > 1)

@@ -1,10 +1,20 @@
-"""The files that a command may draw into."""
+"""Checks what a command is given."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from steadystep_operator.cli.base.errors import UsageError
+from pydantic import ValidationError
+
+from steadystep.contract import env
+from steadystep.contract.model import JsonModel
+from steadystep_operator.api.names import DNS_LABEL
+from steadystep_operator.cli.base.errors import UsageError, first_problem
+
+Model = TypeVar("Model", bound=JsonModel)
 
 _KINDS = (".png", ".svg", ".pdf")
 
@@ -22,3 +32,15 @@ def writing(option: str, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"{option}: {path}: {error.strerror or error}") from None
+
+
+def check_namespace(name: str, hint: str = "") -> None:
+    if not re.fullmatch(DNS_LABEL, name):
+        raise UsageError(f"--namespace: {name!r} is not the name of a namespace{hint}")
+
+
+def read_timeouts(model: type[Model]) -> Model:
+    try:
+        return model.model_validate_json(os.environ.get(env.TIMEOUTS, "{}"))
+    except ValidationError as error:
+        raise UsageError(f"{env.TIMEOUTS}: {first_problem(error)}") from None

@@ -18,13 +18,13 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.config.config_exception import ConfigException
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import JOB_LABEL, PLURAL
 from steadystep_operator.api.reasons import Reason
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.kube.client.gateway import collection_path, refusal
 from steadystep_operator.kube.objects.jobs import StoredJob, read_job
 from steadystep_operator.kube.objects.pods import WorkerPod, read_pod
-from steadystep_operator.kube.objects.resources import Json
 
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 10

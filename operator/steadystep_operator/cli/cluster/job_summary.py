@@ -11,6 +11,7 @@ from steadystep_operator.cli.base.wording import columns, duration
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.times import unix_time
+from steadystep_operator.kube.policy.strategies import strategy_of
 from steadystep_operator.plurals import count
 
 _LABEL_WIDTH = 13
@@ -63,7 +64,7 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
         yield from _trouble("Problem", problem, problem.reason, job)
     for condition in status.conditions:
         if _TROUBLE.get(condition.type) == condition.status and condition.reason != status.reason:
-            topic = condition.type if condition.type == "ScheduleDrift" else condition.reason
+            topic = condition.type if condition.type == Reason.SCHEDULE_DRIFT else condition.reason
             yield from _trouble("Warning", Problem(condition.reason, condition.message), topic, job)
 
 
@@ -72,7 +73,7 @@ def _spec(job: StoredJob) -> TrainingJobSpec | None:
 
 
 def _is_silent(job: StoredJob) -> bool:
-    return bool((spec := _spec(job)) and spec.recreates)
+    return bool((spec := _spec(job)) and not strategy_of(spec).reports_progress)
 
 
 def _problem(job: StoredJob, now: float) -> Problem | None:
@@ -125,7 +126,7 @@ def _batch(spec: TrainingJobSpec, status: JobStatus) -> str:
 
 def _checkpoint(job: StoredJob, spec: TrainingJobSpec) -> str:
     status, claim = job.status, spec.checkpoint.claim_name
-    text = "left to the script" if spec.recreates else "none yet"
+    text = "left to the script" if _is_silent(job) else "none yet"
     if status.last_checkpoint is not None:
         text = f"step {status.last_checkpoint}"
     return f"{text}; output in {status.output_path} on the claim {claim}" if claim and status.output_path else text
@@ -134,8 +135,8 @@ def _checkpoint(job: StoredJob, spec: TrainingJobSpec) -> str:
 def _state(job: StoredJob, worker: WorkerPod) -> str:
     roster = job.internal.roster
     if worker.termination:
-        code = worker.termination.exit.code if worker.termination.exit else None
-        return "out of memory" if worker.termination.out_of_memory else "ended" if code is None else f"exited {code}"
+        ended = f"exited {worker.exit.code}" if worker.exit else "ended"
+        return "out of memory" if worker.termination.out_of_memory else ended
     if worker.terminating or worker.name in roster.leavers or job.finished:
         return "leaving"
     if worker.problem:

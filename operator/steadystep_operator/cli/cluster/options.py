@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from steadystep_operator.api.names import DNS_SUBDOMAIN
+from steadystep_operator.cli.base.arguments import check_namespace
 from steadystep_operator.cli.base.errors import UsageError, require_extra
-from steadystep_operator.cli.base.names import check_namespace
 
 if TYPE_CHECKING:
     from steadystep_operator.cli.cluster.client import Cluster

@@ -5,21 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
 
-from steadystep.contract.model import JsonModel
 from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo
 from steadystep.contract.steplog import StepRecord
+from steadystep_operator.cli.base.arguments import Model
 from steadystep_operator.cli.base.errors import UsageError, first_problem
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.step_log import read_steps
 
 DEFAULT_TOLERANCE = 1e-4
-
-Stored = TypeVar("Stored", bound=JsonModel)
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def _loss_gap(first: float | None, second: float | None) -> float:
     return abs(first - second)
 
 
-def _stored(path: Path, model: type[Stored]) -> Stored | None:
+def _stored(path: Path, model: type[Model]) -> Model | None:
     try:
         return model.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

@@ -1,19 +1,17 @@
 """`steadystep operator`: run TrainingJobs on a cluster."""
 
-import os
 import re
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from steadystep.contract import env
 from steadystep_operator.allocation.snapshot import HOST, MAX_TOPOLOGY_KEYS
 from steadystep_operator.api.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_KEY, LABEL_VALUE
+from steadystep_operator.cli.base.arguments import check_namespace, read_timeouts
 from steadystep_operator.cli.base.errors import UsageError, require_extra
-from steadystep_operator.cli.base.names import check_namespace
 from steadystep_operator.cli.commands.operator_log import LogFormat, start_logging
-from steadystep_operator.kube.options import LeaseName, OperatorOptions, OperatorPods, StartupError
+from steadystep_operator.kube.options import LeaseName, OperatorOptions, OperatorPods, OperatorTimeouts, StartupError
 
 _DEFAULTS = OperatorOptions()
 
@@ -76,7 +74,7 @@ def operator(
         relist_seconds=relist_seconds,
         metrics_host=metrics_host,
         metrics_port=metrics_port,
-        timeouts=env.timeouts(os.environ),
+        timeouts=read_timeouts(OperatorTimeouts),
     )
     start_logging(log_format)
     try:

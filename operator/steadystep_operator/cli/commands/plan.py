@@ -13,8 +13,6 @@ import typer
 import yaml
 from pydantic import ValidationError
 
-from steadystep.contract.batch import full_step_plan
-from steadystep.contract.env import plan_env
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import Experiment
@@ -93,7 +91,7 @@ def plan(
 
 def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
     experiment, workers = job.spec.experiment(), job.spec.workers_per_replica
-    batch = full_step_plan(experiment, replicas, workers, exact=job.spec.recreates)
+    batch = job.spec.step_plan(replicas)
     total = known_total_steps(experiment)
     return JobPlan(
         replicas=replicas,
@@ -106,7 +104,7 @@ def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
             RankPlan(rank=rank, replica=rank // workers, samples=sum(sizes), micro_batches=sizes)
             for rank, sizes in enumerate(batch.ranks)
         ],
-        env=plan_env(experiment, replicas, workers, node_rank=0, exact=job.spec.recreates),
+        env=job.spec.plan_env(replicas, node_rank=0),
         forecasts=_forecasts(job, replicas),
     )
 
@@ -114,7 +112,7 @@ def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
 def _forecasts(job: TrainingJob, replicas: int) -> list[SizeForecast] | None:
     """For a job that was read from a cluster with its status: at the size that it has, and at the planned one."""
     try:
-        status = JobStatus.model_validate(job.status)
+        status = JobStatus.read(job.status)
     except ValidationError:
         return None
     if (model := status.step_time) is None or (work := status.work_left) is None:

@@ -1,17 +1,16 @@
 """`steadystep run`: a job on this machine, with no cluster."""
 
 import asyncio
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from steadystep.contract import env
-from steadystep.contract.batch import full_step_plan
+from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.api.spec import TrainingJobSpec
+from steadystep_operator.cli.base.arguments import read_timeouts
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display
@@ -19,7 +18,7 @@ from steadystep_operator.local.devices import visible_gpus
 from steadystep_operator.local.folder import reserved
 from steadystep_operator.local.job import LocalJob, RunResult
 from steadystep_operator.local.launching import Launcher
-from steadystep_operator.local.recreate import run_gang
+from steadystep_operator.local.recreate import run_together
 from steadystep_operator.local.replica_env import ReplicaEnv
 from steadystep_operator.local.resizes import parse_resizes
 
@@ -48,10 +47,11 @@ def run(
     most_replicas = max([spec.replicas, *(planned.replicas for planned in resizes)])
     gpus = _choose_gpus(spec, most_replicas)
     if spec.recreates:
-        full_step_plan(spec.experiment(), spec.replicas, spec.workers_per_replica, exact=True)
+        spec.step_plan(spec.replicas)
     else:
         require_extra("trainer")
 
+    timeouts = read_timeouts(Timeouts)  # the agents inherit the variable
     drop_unwritable_output()
     with reserved(output, spec.experiment()), open_display(live=not spec.recreates) as display:
         where = "GPUs" if gpus else "CPU processes" + (", as no GPU was found" if spec.gpus_per_replica else "")
@@ -60,9 +60,9 @@ def run(
             display.say(f"Taking {', '.join(from_cluster)} from this shell: valueFrom needs a cluster.")
         variables = ReplicaEnv(spec, output, most_replicas)
         if spec.recreates:
-            raise typer.Exit(asyncio.run(run_gang(spec, variables, gpus, display.say)))
+            raise typer.Exit(asyncio.run(run_together(spec, variables, gpus, display.say)))
         launcher = Launcher(spec, variables, gpus, display.show_worker_line)
-        result = asyncio.run(LocalJob(spec, resizes, launcher, display, env.timeouts(os.environ)).run())
+        result = asyncio.run(LocalJob(spec, resizes, launcher, display, timeouts).run())
     _conclude(result, output)
 
 

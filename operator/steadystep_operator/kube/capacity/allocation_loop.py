@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, ReplicaRequest
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, Request
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.capacity.node_usage import NodeUsage
 from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS, Departure, QuotaUsage, count_quota_usage, spend
@@ -162,7 +162,7 @@ class AllocationLoop:
             seen = {worker.name for worker in self._cache.workers(key) if worker.holds_room}
             yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
 
-    def _request(self, demand: Demand, arrival: int, quotas: QuotaUsage, *, may_move: bool) -> ReplicaRequest:
+    def _request(self, demand: Demand, arrival: int, quotas: QuotaUsage, *, may_move: bool) -> Request:
         request = replace(demand.request, arrival=arrival)
         if request.movable and not may_move and request.key != self._mover:
             request = replace(request, movable=False)
@@ -170,7 +170,7 @@ class AllocationLoop:
             request = replace(request, charges=charges)
         return request
 
-    def _leavers_of_no_job(self, quotas: QuotaUsage, now: float) -> Iterator[ReplicaRequest]:
+    def _leavers_of_no_job(self, quotas: QuotaUsage, now: float) -> Iterator[Request]:
         """The last pods of deleted and finished jobs. Nobody is preempted for room that they are about to free."""
         pods = self._cache.pods.items() if self._parting else ()
         parting = {uid: pod for uid, pod in pods if pod.job_uid in self._parting}
@@ -178,10 +178,10 @@ class AllocationLoop:
             worker = pod.worker
             if worker and worker.job_uid not in self._demands and worker.will_free(now) and pod.usage and pod.footprint:
                 charges = quotas.charges(pod.namespace, pod.footprint)
-                yield ReplicaRequest(uid, 0, 1, pod.usage.needs, releasing=(worker.node,), charges=charges)
+                yield Request(uid, 0, 1, pod.usage.needs, releasing=(worker.node,), charges=charges)
 
     def _allocations_of(
-        self, requests: list[ReplicaRequest], grants: Mapping[str, Grant], quotas: QuotaUsage
+        self, requests: list[Request], grants: Mapping[str, Grant], quotas: QuotaUsage
     ) -> Iterator[tuple[str, Allocation]]:
         spare, admissible = dict(quotas.left), dict(quotas.admissible)
         for request in requests:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from typing import Generic, TypeVar
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.kube.objects.jobs import StoredJob, read_job
 from steadystep_operator.kube.objects.nodes import StoredNode, read_node
 from steadystep_operator.kube.objects.pods import Placeholder, Pod, WorkerPod, read_pod
 from steadystep_operator.kube.objects.priorities import PriorityClass, read_priority_class
 from steadystep_operator.kube.objects.quotas import Quota, read_quota
-from steadystep_operator.kube.objects.resources import Json
 
 log = logging.getLogger(__name__)
 

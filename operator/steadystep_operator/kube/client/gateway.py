@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -14,11 +14,11 @@ from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import API_VERSION, KIND, PLURAL
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.client.page import Page
 from steadystep_operator.kube.objects.jobs import Event, JobRef, StoredJob
-from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.objects.times import timestamp
 
 COMPONENT = "steadystep-operator"
@@ -89,17 +89,15 @@ class Gateway:
             query["continue"] = page.next_page
 
     async def get(self, plural: str, namespace: str, name: str) -> Json | None:
-        try:
-            return await self._request("GET", f"{collection_path(plural, namespace)}/{name}")
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+        return await _unless(self._request("GET", f"{collection_path(plural, namespace)}/{name}"), HTTPStatus.NOT_FOUND)
 
     async def create(self, plural: str, manifest: Json) -> Json:
         # Strict: a misspelt field of a pod template is refused, not dropped.
         path = collection_path(plural, manifest["metadata"]["namespace"])
         return await self._request("POST", path, manifest, {"fieldValidation": "Strict"})
+
+    async def create_if_absent(self, plural: str, manifest: Json) -> Json | None:
+        return await _unless(self.create(plural, manifest), HTTPStatus.CONFLICT)
 
     async def replace(self, plural: str, body: Json) -> Json:
         """Fails with a conflict unless the body's resourceVersion is the current one."""
@@ -125,16 +123,17 @@ class Gateway:
         path = f"{collection_path('pods', metadata['namespace'])}/{metadata['name']}/status"
         return await self._request("PUT", path, {**pod, "status": {**pod["status"], "conditions": [condition]}})
 
-    async def write_status(self, stored: StoredJob, status: JobStatus) -> Json:
-        """Fails with a conflict if the job has changed since it was read, so no decision rests on an old one."""
+    async def write_status(self, stored: StoredJob, status: JobStatus) -> Json | None:
+        """None if the job has changed or gone since it was read, so that no decision rests on an old one."""
         ref = stored.ref
         body = {
             "apiVersion": API_VERSION,
             "kind": KIND,
             "metadata": {"name": ref.name, "uid": ref.uid, "resourceVersion": stored.resource_version},
-            "status": status.model_dump(mode="json", exclude_none=True) | (stored.unread_status or {}),
+            "status": status.saved() | (stored.unread_status or {}),
         }
-        return await self._request("PUT", f"{collection_path(PLURAL, ref.namespace)}/{ref.name}/status", body)
+        request = self._request("PUT", f"{collection_path(PLURAL, ref.namespace)}/{ref.name}/status", body)
+        return await _unless(request, HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 
     async def post_event(self, ref: JobRef, event: Event) -> None:
         now = time.time()
@@ -155,12 +154,8 @@ class Gateway:
 
     async def _delete(self, plural: str, namespace: str, name: str, options: Json) -> Json | None:
         body = {"apiVersion": "v1", "kind": "DeleteOptions", **options}
-        try:
-            return await self._request("DELETE", f"{collection_path(plural, namespace)}/{name}", body)
-        except ApiError as error:
-            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-                return None
-            raise
+        request = self._request("DELETE", f"{collection_path(plural, namespace)}/{name}", body)
+        return await _unless(request, HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
     async def _request(
         self, method: str, path: str, body: Json | None = None, query: dict[str, str] | None = None
@@ -178,7 +173,7 @@ class Gateway:
         return await self._attempt(method, path, body, query)
 
     async def _attempt(self, method: str, path: str, body: Json | None, query: dict[str, str] | None) -> bytes:
-        # A process that was frozen past its lease wakes in the middle of a pass, before any timer can stop it.
+        # A process that was frozen past its lease wakes in the middle of a reconcile, before any timer can stop it.
         if method != "GET" and not self._may_write():
             raise ApiError(0, "this replica does not hold the lease")
         request = await self._client.param_serialize(
@@ -202,6 +197,16 @@ class Gateway:
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             raise ApiError(response.status, refusal(data))
         return data
+
+
+async def _unless(request: Awaitable[Json], *statuses: HTTPStatus) -> Json | None:
+    """None for a refusal with one of these."""
+    try:
+        return await request
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
+        return None
 
 
 def _retry_after(header: str) -> float:

@@ -4,7 +4,7 @@ import json
 
 from pydantic import BaseModel, Field, ValidationError
 
-from steadystep_operator.kube.objects.resources import Json
+from steadystep_operator.api.model import Json
 
 
 class _Metadata(BaseModel):

@@ -8,26 +8,20 @@ from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.coordinator import Coordinator, Replica
+from steadystep_operator.coordination.membership import Members
 from steadystep_operator.kube.capacity.forecast import Forecaster
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.controller.output_locks import OutputLocks, VolumeClaim
-from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate, resolve_template
-from steadystep_operator.kube.objects.jobs import InternalStatus, StoredJob
+from steadystep_operator.kube.manifests.pod_template import resolve_template
+from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate, StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass, priority_class
 from steadystep_operator.kube.options import OperatorOptions
-from steadystep_operator.kube.policy.failure_policy import with_endings
-from steadystep_operator.kube.policy.observation import (
-    Observation,
-    as_replica,
-    is_turned_down,
-    with_blueprint,
-    with_setbacks,
-)
-from steadystep_operator.kube.policy.strategies.recreate import gang_members
+from steadystep_operator.kube.policy.failure_policy import is_misplaced, with_failures
+from steadystep_operator.kube.policy.observation import Group, Observation, with_template
+from steadystep_operator.kube.policy.strategies import strategy_of
 
-_MAX_REFUSAL_WAIT_SECONDS = 60
-_CLAIM_RECHECK_SECONDS = 2
+_MAX_REFUSAL_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -49,14 +43,14 @@ class Observer:
         self._locks = locks
         self._options = options
         self._refusal: _Refusal | None = None
-        self._drawn: tuple[int, ResolvedTemplate | Problem] | None = None
+        self._resolved: tuple[int, ResolvedTemplate | Problem] | None = None
 
     def claim_to_read(self, job: TrainingJob, now: float) -> str | None:
-        known = self.claim and (self.claim.bound or now - self.claim.time < _CLAIM_RECHECK_SECONDS)
+        known = self.claim and (self.claim.bound or now - self.claim.time < self._options.timeouts.recheck)
         return None if known or not job.spec.wanted_replicas else job.spec.checkpoint.claim_name
 
     def launch_refused(self, job: TrainingJob, problem: Problem, now: float) -> None:
-        wait = min(2 * self._refusal.wait, _MAX_REFUSAL_WAIT_SECONDS) if self._refusal else 4
+        wait = min(2 * (self._refusal.wait if self._refusal else self._options.timeouts.recheck), _MAX_REFUSAL_SECONDS)
         self._refusal = _Refusal(problem, job.metadata.generation, wait, now + wait)
 
     def pods_accepted(self) -> None:
@@ -64,37 +58,39 @@ class Observer:
 
     def observe(self, stored: StoredJob, job: TrainingJob, status: JobStatus, now: float) -> Observation:
         pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
-        drawn = self._draw(job)
-        internal = with_blueprint(stored.internal, drawn if isinstance(drawn, ResolvedTemplate) else None, pods)
-        if job.spec.recreates:
-            members = gang_members(pods, internal.roster, lambda pod: self._is_unfit_for_gang(pod, internal, now))
-        else:
-            members = self.coordinator.observe([self._replica(pod, internal, now) for pod in pods], internal.roster)
-        priority, unplaceable = self._priority(internal.template, pods)
-        unplaceable = unplaceable or self._unknown_key(internal.template)
-        seen = Observation(
-            job=job,
-            created=stored.created,
-            status=status,
-            internal=internal,
-            pods={pod.name: pod for pod in pods},
-            members=members,
-            priority=priority,
-            obstacle=drawn if isinstance(drawn, Problem) and internal.template is None else unplaceable,
-            now=now,
-        )
-        seen = replace(seen, obstacle=seen.obstacle or self._obstacle(seen))
-        return with_setbacks(with_endings(seen))
+        present = self._template(job)
+        internal = with_template(stored.internal, present if isinstance(present, ResolvedTemplate) else None, pods)
+        members = self._members(job, pods, internal, now)
+        group = Group(job.spec, internal.roster, {pod.name: pod for pod in pods}, members)
+        priority, obstacle = self._priority(internal.template, pods)
+        if isinstance(present, Problem) and internal.template is None:
+            obstacle = present
+        obstacle = obstacle or self._unknown_key(internal.template) or self._obstacle(job, group, now)
+        internal = with_failures(internal, group, status.step or 0, now)
+        return Observation(job, stored.created, status, internal, group, priority, obstacle, now)
 
     def forecast(self, seen: Observation) -> Forecast | None:
-        nodes = filter(None, (self._cache.node(pod.node) for pod in seen.pods.values()))
+        nodes = filter(None, (self._cache.node(pod.node) for pod in seen.group.pods.values()))
         gpus = max((node.empty.capacity.get(self._options.gpu_resource, 0) for node in nodes), default=0) // 1000
         return self._forecaster.forecast(seen, most_on_a_node=max(1, gpus // seen.job.spec.workers_per_replica))
 
-    def _draw(self, job: TrainingJob) -> ResolvedTemplate | Problem:
-        if self._drawn is None or self._drawn[0] != job.metadata.generation:
-            self._drawn = job.metadata.generation, resolve_template(job, self._options)
-        return self._drawn[1]
+    def _template(self, job: TrainingJob) -> ResolvedTemplate | Problem:
+        if self._resolved is None or self._resolved[0] != job.metadata.generation:
+            self._resolved = (
+                job.metadata.generation,
+                resolve_template(job, self._options, strategy_of(job.spec).prepare),
+            )
+        return self._resolved[1]
+
+    def _members(self, job: TrainingJob, pods: list[WorkerPod], internal: InternalStatus, now: float) -> Members:
+        node, setback = self._cache.node, internal.setbacks.get
+        misplaced = {pod.name for pod in pods if is_misplaced(pod, node(pod.node), setback(pod.node), now)}
+
+        def ask_agents() -> Members:
+            replicas = (self._replica(pod, internal.revision, misplaced=pod.name in misplaced) for pod in pods)
+            return self.coordinator.observe(replicas, internal.roster)
+
+        return strategy_of(job.spec).members(pods, internal, misplaced, ask_agents)
 
     def _priority(
         self, template: ResolvedTemplate | None, pods: list[WorkerPod]
@@ -114,14 +110,14 @@ class Observer:
         message = f"spec.placement.within: {template.within} is none of the operator's topology keys: {', '.join(keys)}"
         return Problem(Reason.UNKNOWN_TOPOLOGY_KEY, message)
 
-    def _obstacle(self, seen: Observation) -> Problem | None:
-        job, refusal = seen.job, self._refusal
-        if not seen.wanted:
+    def _obstacle(self, job: TrainingJob, group: Group, now: float) -> Problem | None:
+        refusal = self._refusal
+        if not group.wanted:
             self._locks.release(job.metadata.uid)  # if it has begun, its status keeps the folder for it
             return None
-        if problem := (self.claim and self.claim.obstacle) or self._locks.acquire(job, seen.now):
+        if problem := (self.claim and self.claim.obstacle) or self._locks.acquire(job, now):
             return problem
-        if refusal and refusal.generation == job.metadata.generation and seen.now < refusal.until:
+        if refusal and refusal.generation == job.metadata.generation and now < refusal.until:
             return refusal.problem
         return None
 
@@ -137,19 +133,13 @@ class Observer:
             pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
         )
 
-    def _replica(self, pod: WorkerPod, internal: InternalStatus, now: float) -> Replica:
-        node = self._cache.node(pod.node)
-        waiting = pod.endpoint is None and pod.termination is None
-        domain = node.domain(self._options.topology_keys) if node else ()
-        return as_replica(
-            pod, internal, domain, misplaced=waiting and (self._is_down(pod, internal) or is_turned_down(pod, now))
+    def _replica(self, pod: WorkerPod, revision: int, *, misplaced: bool) -> Replica:
+        node, is_stranded = self._cache.node(pod.node), misplaced and pod.endpoint is None and pod.termination is None
+        return Replica(
+            name=pod.name,
+            endpoint=pod.endpoint,
+            wanted=not pod.terminating and not is_stranded and pod.revision == revision,
+            ended=pod.termination is not None,
+            last_report=pod.termination.report if pod.termination else None,
+            domain=node.domain(self._options.topology_keys) if node else (),
         )
-
-    def _is_unfit_for_gang(self, pod: WorkerPod, internal: InternalStatus, now: float) -> bool:
-        is_outdated = pod.live and pod.revision != internal.revision
-        return is_outdated or self._is_down(pod, internal) or is_turned_down(pod, now)
-
-    def _is_down(self, pod: WorkerPod, internal: InternalStatus) -> bool:
-        """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
-        node, setback = self._cache.node(pod.node), internal.setbacks.get(pod.node)
-        return not (node and node.empty.ready) or (setback is not None and setback.reason == Reason.AGENT_SILENT)

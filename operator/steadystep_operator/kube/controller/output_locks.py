@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.manifests.pod_template import output_key, output_path
-from steadystep_operator.kube.objects.resources import Json
 
 
 @dataclass(frozen=True)

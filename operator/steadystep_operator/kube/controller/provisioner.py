@@ -1,25 +1,23 @@
-"""Makes and removes what a job owns, and tells the cache at once, so that the next pass does not do it again."""
+"""Makes and removes what a job owns, and tells the cache at once, so that the next reconcile does not do it again."""
 
 import logging
-import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import PRODUCT_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
-from steadystep_operator.kube.controller.autoscaling import keep_placeholders
-from steadystep_operator.kube.manifests.placeholders import placeholder_manifests
-from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
-from steadystep_operator.kube.manifests.pods import Launch, headless_service, network_policy, pod_manifest
-from steadystep_operator.kube.objects.jobs import JobRef
+from steadystep_operator.kube.manifests.placeholders import placeholder_manifests, unschedulable
+from steadystep_operator.kube.manifests.pods import Launch, network_policy
+from steadystep_operator.kube.objects.jobs import JobRef, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.observation import Observation
+from steadystep_operator.kube.policy.strategies import strategy_of
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +57,7 @@ class Provisioner:
         for launch in launches:
             node = self._cache.node(launch.node)
             placed = replace(launch, product=node.empty.labels.get(PRODUCT_LABEL) if node else None)
-            manifest = pod_manifest(job, template, revision, placed, token=secrets.token_hex(32))
+            manifest = strategy_of(job.spec).pod(job, template, revision, placed)
             if refusal := await self._create_pod(job, manifest):
                 return refusal
             owner, name = job.metadata, manifest["metadata"]["name"]
@@ -70,15 +68,30 @@ class Provisioner:
         """Keep this many placeholders. Returns the API server's words if it refuses one."""
         wanted = {}
         if count and seen.internal.template:
-            home = self._cache.node(seen.held[0].node) if seen.held else None
+            home = self._cache.node(seen.group.held[0].node) if seen.group.held else None
             wanted = placeholder_manifests(seen.job, seen.internal.template, count, home.empty.labels if home else None)
         try:
-            await keep_placeholders(self._cache, self._gateway, ref, wanted, seen.now)
+            await self.keep_placeholders(ref, wanted, seen.now)
         except ApiError as error:
             if error.status not in _REFUSALS:
                 raise
             return str(error)
         return None
+
+    async def keep_placeholders(self, ref: JobRef, wanted: Mapping[str, Json], now: float) -> None:
+        """`wanted` has their manifests by name."""
+        present = {one.name: one for one in self._cache.placeholders(ref.uid)}
+        for name in present.keys() - wanted.keys():
+            await self._gateway.delete_pod(ref.namespace, name, present[name].uid, grace_seconds=0)
+            self._cache.pods.remove(present[name].uid)
+        for name, manifest in wanted.items():
+            if name in present and present[name].is_marked:
+                continue
+            body = None if name in present else await self._gateway.create_if_absent("pods", manifest)
+            # An earlier attempt got as far as making it. A stranger's pod of that name is left alone.
+            body = body or await self._gateway.get("pods", ref.namespace, name)
+            if body and any(owner["uid"] == ref.uid for owner in body["metadata"].get("ownerReferences", ())):
+                self._cache.pods.put(await self._gateway.write_pod_condition(body, unschedulable(now)))
 
     async def _create_pod(self, job: TrainingJob, manifest: Json) -> Problem | None:
         try:
@@ -98,13 +111,12 @@ class Provisioner:
         """Before every launch, so that no pod starts without these even if someone has deleted them."""
         peer = self._options.network_policy_peer
         wanted = [("networkpolicies", network_policy(job, peer), Reason.NETWORK_POLICY_REFUSED)] if peer else []
-        wanted += [("services", headless_service(job), Reason.SERVICE_REFUSED)] if job.spec.recreates else []
+        wanted += [("services", service, Reason.SERVICE_REFUSED) for service in strategy_of(job.spec).services(job)]
         for plural, manifest, reason in wanted:
             try:
-                await self._gateway.create(plural, manifest)
+                await self._gateway.create_if_absent(plural, manifest)
             except ApiError as error:
-                if error.status in _REFUSALS:
-                    return Problem(reason, str(error))
-                if error.status != HTTPStatus.CONFLICT:
+                if error.status not in _REFUSALS:
                     raise
+                return Problem(reason, str(error))
         return None

@@ -1,10 +1,10 @@
-"""One pass over one job: observe, decide, save, act."""
+"""One reconcile of one job: observe, decide, save, act."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
-from http import HTTPStatus
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from steadystep_operator.allocation.snapshot import AllocatorConfig
 from steadystep_operator.api.names import PLURAL
@@ -15,27 +15,25 @@ from steadystep_operator.kube.capacity.allocation_loop import Allocation, Alloca
 from steadystep_operator.kube.capacity.demand import demand_of
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
-from steadystep_operator.kube.controller.autoscaling import keep_placeholders
 from steadystep_operator.kube.controller.observer import Observer
 from steadystep_operator.kube.controller.output_locks import OutputLocks, VolumeClaim
 from steadystep_operator.kube.controller.provisioner import Provisioner
 from steadystep_operator.kube.controller.tracked_job import TrackedJob
 from steadystep_operator.kube.controller.workqueue import WorkQueue
 from steadystep_operator.kube.manifests.pods import Launch, pod_name
-from steadystep_operator.kube.objects.jobs import JobRef, StoredJob
+from steadystep_operator.kube.objects.jobs import Event, JobRef, StoredJob
 from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import Pod
 from steadystep_operator.kube.objects.priorities import PriorityClass
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.decision import Decision, decide, leftovers
-from steadystep_operator.kube.policy.events import events_between, post_events
+from steadystep_operator.kube.policy.events import events_between
 from steadystep_operator.kube.policy.observation import Observation
-from steadystep_operator.kube.policy.progress import with_figures_of, without_progress
+from steadystep_operator.kube.policy.progress import with_figures, without_progress
 from steadystep_operator.kube.policy.status import unreadable_status
 
 log = logging.getLogger(__name__)
 
-PROGRESS_SECONDS = 2.0  # between status writes that only tell of progress
 _SURVEY_BATCH = 20
 
 
@@ -65,7 +63,7 @@ class Reconciler:
         cache.priority_classes.listeners.append(self._on_priority_class)
 
     async def survey(self) -> None:
-        """Hear every job's request before any is served, so that the order of the first passes decides nothing."""
+        """Hear every job's request before any is served, so that the order of the first reconciles decides nothing."""
         for number, first_seen in enumerate(sorted(self._cache.jobs.values(), key=lambda stored: stored.created)):
             if number % _SURVEY_BATCH == 0:
                 await asyncio.sleep(0)  # the Lease is renewed, and agents are dialled, along the way
@@ -101,17 +99,17 @@ class Reconciler:
             self._forget(uid)
             status = unreadable_status(stored, stored.job, self._clock())
             if status != stored.status and await self._save(stored, status):
-                await post_events(self._gateway, stored.ref, events_between(stored.status, status))
+                await self._post(stored.ref, events_between(stored.status, status))
         else:
             await self._advance(stored, stored.job)
 
     async def _clear_away(self, stored: StoredJob) -> None:
         uid = stored.ref.uid
         await self._provisioner.remove(stored.ref, leftovers(self._cache.workers(uid), stored.internal))
-        await keep_placeholders(self._cache, self._gateway, stored.ref, {}, self._clock())
+        await self._provisioner.keep_placeholders(stored.ref, {}, self._clock())
         if stored.status.observed_generation != stored.generation:
             # `kubectl wait` does not believe the conditions of an earlier generation.
-            await self._save(stored, stored.status.model_copy(update={"observed_generation": stored.generation}))
+            await self._save(stored, replace(stored.status, observed_generation=stored.generation))
         elif stored.expiry is not None and stored.expiry > self._clock():
             self._queue.add_after(uid, stored.expiry - self._clock())
         elif stored.expiry is not None:
@@ -139,7 +137,8 @@ class Reconciler:
             if not await self._save(stored, decision.status):
                 return
             tracked.saved_at = seen.now
-        if waits := [seconds for seconds in (wait, decision.recheck_seconds) if seconds]:
+        poll = self._options.timeouts.recheck if seen.awaits_unwatched else None
+        if waits := [seconds for seconds in (wait, poll, decision.recheck_seconds) if seconds]:
             self._queue.add_after(uid, min(waits))
         if decision.roster:
             tracked.observer.coordinator.announce(decision.roster)
@@ -149,11 +148,12 @@ class Reconciler:
             await self._call_for_nodes(stored.ref, seen, allocation.placeholders)
         finally:
             if wait == 0:
-                await post_events(self._gateway, stored.ref, tracked.events_to_post(stored.status, decision, seen.now))
+                await self._post(stored.ref, tracked.events_to_post(stored.status, decision, seen.now))
 
     def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allocation | None]:
         tracked = self._track(stored)
-        seen = tracked.observer.observe(stored, job, with_figures_of(tracked.status, stored.status), self._clock())
+        status = with_figures(stored.status, tracked.status, tracked.status.last_checkpoint)  # some may be unsaved
+        seen = tracked.observer.observe(stored, job, status, self._clock())
         return seen, self.allocation_loop.submit(demand_of(seen, tracked.observer.forecast(seen)))
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
@@ -162,7 +162,8 @@ class Reconciler:
             return None
         if without_progress(decision.status) != without_progress(stored.status):
             return 0
-        return min(PROGRESS_SECONDS, max(0, self._tracked[stored.ref.uid].saved_at + PROGRESS_SECONDS - now))
+        interval = self._options.timeouts.progress
+        return min(interval, max(0, self._tracked[stored.ref.uid].saved_at + interval - now))
 
     async def _read_claim(self, uid: str) -> None:
         stored = self._cache.jobs.get(uid)
@@ -174,20 +175,25 @@ class Reconciler:
             observer.claim = VolumeClaim.read(name, body, self._clock())
 
     async def _save(self, stored: StoredJob, status: JobStatus) -> bool:
-        """False if the job has changed meanwhile; it is then due for another pass."""
-        try:
-            self._cache.jobs.put(await self._gateway.write_status(stored, status))
-        except ApiError as error:
-            if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-                raise
-            body = await self._gateway.get(PLURAL, stored.ref.namespace, stored.ref.name)
-            if body is None or body["metadata"]["uid"] != stored.ref.uid:
-                self._cache.jobs.remove(stored.ref.uid)
-            if body:
-                self._cache.jobs.put(body)
-            self._queue.add_after(stored.ref.uid, PROGRESS_SECONDS)
-            return False
-        return True
+        """False if the job has changed meanwhile; it is then due for another reconcile."""
+        if body := await self._gateway.write_status(stored, status):
+            self._cache.jobs.put(body)
+            return True
+        body = await self._gateway.get(PLURAL, stored.ref.namespace, stored.ref.name)
+        if body is None or body["metadata"]["uid"] != stored.ref.uid:
+            self._cache.jobs.remove(stored.ref.uid)
+        if body:
+            self._cache.jobs.put(body)
+        self._queue.add_after(stored.ref.uid, self._options.timeouts.progress)
+        return False
+
+    async def _post(self, ref: JobRef, events: Iterable[Event]) -> None:
+        for event in events:
+            log.info("%s: %s: %.300r", ref, event.reason, event.message)
+            try:
+                await self._gateway.post_event(ref, event)
+            except ApiError as error:
+                log.warning("%s: an event was not recorded: %s", ref, error)
 
     async def _launch(self, seen: Observation, launches: tuple[Launch, ...]) -> None:
         job, internal = seen.job, seen.internal
@@ -203,11 +209,11 @@ class Reconciler:
     async def _call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> None:
         tracked = self._tracked[ref.uid]
         if count and seen.now < tracked.placeholders_due:
-            self._queue.add_after(ref.uid, min(tracked.placeholders_due - seen.now, PROGRESS_SECONDS))
+            self._queue.add_after(ref.uid, min(tracked.placeholders_due - seen.now, self._options.timeouts.progress))
             count = min(count, sum(one.is_marked for one in self._cache.placeholders(ref.uid)))
         if refusal := await self._provisioner.call_for_nodes(ref, seen, count):
             # No obstacle: the job can use the room that there is without them.
-            await post_events(self._gateway, ref, tracked.placeholder_refused(refusal, seen.now))
+            await self._post(ref, tracked.placeholder_refused(refusal, seen.now))
             self._queue.add(ref.uid)
 
     def _track(self, stored: StoredJob) -> TrackedJob:

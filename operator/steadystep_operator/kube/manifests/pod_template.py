@@ -1,39 +1,22 @@
 """What all pods of a job have in common: the user's template, with what Steadystep adds to it."""
 
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from pydantic import Field
-
-from steadystep.contract import env
-from steadystep.contract.expansion import escape
-from steadystep.contract.model import JsonModel
-from steadystep.contract.settings import CheckpointPolicy
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import PRODUCT_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.template import PodTemplate
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.kube.objects.pods import AGENT_PROGRAM
+from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.quotas import pod_footprint
-from steadystep_operator.kube.objects.resources import Json, narrow_affinity, pod_constraints
+from steadystep_operator.kube.objects.resources import narrow_affinity, pod_constraints
 from steadystep_operator.kube.options import OperatorOptions
 
 OUTPUT_MOUNT = "/steadystep/output"
 GRACE_SECONDS = 120  # to finish a step and write a checkpoint
 _IMAGE_USER = 65532
-
-
-class ResolvedTemplate(JsonModel):
-    """Kept in status, so that a joiner is made like its peers whatever has been edited since."""
-
-    metadata: Json
-    spec: Json
-    trainer: int  # the container's index
-    checkpoint: CheckpointPolicy
-    balance: bool = True
-    product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
-    within: str | None = None
-    derived_env: tuple[tuple[str, str], ...] = ()
 
 
 def output_path(job: TrainingJob) -> str:
@@ -46,23 +29,26 @@ def output_key(job: TrainingJob) -> str | None:
     return f"{claim}/{output_path(job)}" if claim else None
 
 
-def resolve_template(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate | Problem:
+def resolve_template(
+    job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json], None]
+) -> ResolvedTemplate | Problem:
+    """`prepare` makes the strategy's changes to the trainer container."""
     container = job.spec.trainer_container()
     if problem := job.spec.command_problem():
         return Problem(Reason.INVALID_COMMAND, problem)
     if not container.image and not options.trainer_image:
         return Problem(Reason.NO_IMAGE, "the trainer container has no image, and the operator has no --trainer-image")
     try:
-        template = _draw(job, options)
+        template = _resolve(job, options, prepare)
         pod_footprint(template.spec)
-        hash(pod_constraints(template.spec))  # as the allocator will, in the one pass that serves every job
+        hash(pod_constraints(template.spec))  # as the allocator will, in the one allocation that serves every job
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # The CRD keeps most of a template unchecked, so any value can have any shape.
         return Problem(Reason.INVALID_TEMPLATE, f"spec.template.spec is not a valid pod spec: {error}")
     return template
 
 
-def _draw(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate:
+def _resolve(job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json], None]) -> ResolvedTemplate:
     template = job.spec.template or PodTemplate()
     container = job.spec.trainer_container()
     spec = _without_nulls(template.spec.model_dump())
@@ -72,8 +58,7 @@ def _draw(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate:
 
     if not container.image:
         _use_bundled_image(spec, trainer, options)
-    if not job.spec.recreates:
-        _put_agent_first(trainer)
+    prepare(trainer)
     trainer.setdefault("terminationMessagePath", "/dev/termination-log")
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     spec["restartPolicy"] = "Never"
@@ -84,7 +69,7 @@ def _draw(job: TrainingJob, options: OperatorOptions) -> ResolvedTemplate:
     batch = job.spec.batch
     limits = batch.max_micro_size_by_product or {}
     if job.spec.reproducibility == "Bitwise":
-        # Every device must take the same passes.
+        # Every device must take the same micro-batches.
         if small := sorted(product for product, limit in limits.items() if limit < (batch.max_micro_size or 0)):
             narrow_affinity(spec, "matchExpressions", {"key": PRODUCT_LABEL, "operator": "NotIn", "values": small})
         limits = {}
@@ -105,14 +90,6 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _put_agent_first(trainer: Json) -> None:
-    # The agent fills in $(VAR) itself, so the kubelet must leave it alone.
-    trainer["command"] = [AGENT_PROGRAM, "--", *map(escape, [*trainer["command"], *trainer.pop("args")])]
-    ports = trainer.setdefault("ports", [])
-    if all(port.get("containerPort") != env.AGENT_PORT for port in ports):
-        ports.append({"name": "steadystep", "containerPort": env.AGENT_PORT})
 
 
 def _use_bundled_image(spec: Json, trainer: Json, options: OperatorOptions) -> None:

@@ -1,17 +1,21 @@
-"""Makes what a job owns: its pods, from its template, its NetworkPolicy and its Service."""
+"""Makes what a job owns: its pods, from its template, and its NetworkPolicy."""
 
 import copy
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from steadystep.contract import env
 from steadystep.contract.expansion import escape
+from steadystep.contract.settings import Experiment, JobSettings
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, ResolvedTemplate, output_key, output_path
+from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, output_key, output_path
+from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.pods import OUTPUT, REVISION, SERIAL
-from steadystep_operator.kube.objects.resources import Json, narrow_affinity
+from steadystep_operator.kube.objects.resources import narrow_affinity
 from steadystep_operator.kube.options import OperatorPods
 
 _NAME_PREFIX_LENGTH = 44  # with the rest, a name stays within a host name's 63 characters
@@ -33,18 +37,14 @@ def pod_name(job: TrainingJob, serial: int) -> str:
     return f"{unique_name(job)}-{serial}"
 
 
-def pod_manifest(job: TrainingJob, template: ResolvedTemplate, revision: int, launch: Launch, token: str) -> Json:
-    name = pod_name(job, launch.serial)
+def pod_manifest(job: TrainingJob, template: ResolvedTemplate, revision: int, launch: Launch, ours: list[Json]) -> Json:
+    """`ours` are the variables that come before the user's, and that none of those can replace."""
     spec = copy.deepcopy(template.spec)
-    trainer = spec["containers"][template.trainer]
-    ours = _variables(job, template, launch, token)
-    names = {variable["name"] for variable in ours}
+    trainer, names = spec["containers"][template.trainer], {variable["name"] for variable in ours}
     trainer["env"] = ours + [variable for variable in trainer["env"] if variable["name"] not in names]
     # By affinity, not nodeName, so that kube-scheduler still has its say.
     narrow_affinity(spec, "matchFields", {"key": "metadata.name", "operator": "In", "values": [launch.node]})
     spec.pop("nodeName", None)
-    if job.spec.recreates:
-        spec |= {"hostname": name, "subdomain": _service_name(job)}
 
     annotations = {
         "kubectl.kubernetes.io/default-container": trainer["name"],
@@ -56,13 +56,39 @@ def pod_manifest(job: TrainingJob, template: ResolvedTemplate, revision: int, la
         annotations[OUTPUT] = key
     metadata = {
         **template.metadata,
-        "name": name,
+        "name": pod_name(job, launch.serial),
         "namespace": job.metadata.namespace,
         "labels": {**template.metadata["labels"], JOB_LABEL: job.metadata.name},
         "annotations": annotations,
         "ownerReferences": [{**owner_reference(job), "blockOwnerDeletion": True}],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def pod_settings(
+    job: TrainingJob, template: ResolvedTemplate, experiment: Experiment, limit: int | None
+) -> JobSettings:
+    """`limit` is the largest micro-batch of the pod's device, if it has one of its own."""
+    return JobSettings(
+        job_id=job.metadata.uid,
+        experiment=experiment,
+        checkpoint=template.checkpoint,
+        shared_output=job.spec.checkpoint.claim_name is not None,
+        balance=template.balance,
+        device_micro_batch_size=limit,
+        resize_strategy=job.spec.resize_strategy,
+        derived_env=template.derived_env,
+    )
+
+
+def pod_env(job: TrainingJob, launch: Launch, settings: JobSettings, plumbing: Mapping[str, str]) -> list[Json]:
+    values = {
+        **job.spec.plan_env(launch.replicas, launch.node_rank, settings.device_micro_batch_size),
+        env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
+        env.SETTINGS: settings.model_dump_json(),
+        **plumbing,
+    }
+    return [{"name": name, "value": escape(value)} for name, value in values.items()]
 
 
 def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
@@ -75,7 +101,7 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": _owned(job, unique_name(job)),
+        "metadata": owned_metadata(job, unique_name(job)),
         "spec": {
             "podSelector": {"matchLabels": labels},
             "policyTypes": ["Ingress"],
@@ -87,13 +113,7 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
     }
 
 
-def headless_service(job: TrainingJob) -> Json:
-    """Under Recreate, gives the first pod a name that the others can be told before it has an address."""
-    spec = {"clusterIP": "None", "selector": {JOB_LABEL: job.metadata.name}, "publishNotReadyAddresses": True}
-    return {"apiVersion": "v1", "kind": "Service", "metadata": _owned(job, _service_name(job)), "spec": spec}
-
-
-def _owned(job: TrainingJob, name: str) -> Json:
+def owned_metadata(job: TrainingJob, name: str) -> Json:
     labels, owners = {JOB_LABEL: job.metadata.name}, [owner_reference(job)]
     return {"name": name, "namespace": job.metadata.namespace, "labels": labels, "ownerReferences": owners}
 
@@ -106,44 +126,3 @@ def unique_name(job: TrainingJob) -> str:
 def owner_reference(job: TrainingJob) -> Json:
     metadata = job.metadata
     return {"apiVersion": API_VERSION, "kind": KIND, "name": metadata.name, "uid": metadata.uid, "controller": True}
-
-
-def _variables(job: TrainingJob, template: ResolvedTemplate, launch: Launch, token: str) -> list[Json]:
-    spec, experiment = job.spec, job.spec.experiment()
-    limit = template.product_limits.get(launch.product or "")
-    if spec.recreates and template.product_limits:  # all its workers make the same passes, on whatever device
-        limit = min(filter(None, [*template.product_limits.values(), experiment.max_micro_batch_size]))
-    on_device = experiment.model_copy(update={"max_micro_batch_size": limit}) if limit else experiment
-    in_force = {"checkpoint": template.checkpoint, "balance": template.balance, "derived_env": template.derived_env}
-    of_pod = {
-        "experiment": on_device if spec.recreates else experiment,
-        "shared_output": spec.checkpoint.claim_name is not None,
-        "device_micro_batch_size": limit,
-    }
-    settings = spec.job_settings(job.metadata.uid).model_copy(update={**in_force, **of_pod})
-    values = {
-        **env.plan_env(on_device, launch.replicas, spec.workers_per_replica, launch.node_rank, exact=spec.recreates),
-        env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
-        env.SETTINGS: settings.model_dump_json(),
-    }
-    if spec.recreates:
-        first = f"{pod_name(job, launch.serial - launch.node_rank)}.{_service_name(job)}"
-        values |= env.torchrun_env(
-            launch.replicas, spec.workers_per_replica, launch.node_rank, first, env.TORCHRUN_PORT
-        )
-        return _literal(values)
-    values |= {
-        env.TOKEN: token,
-        env.MEMBER: pod_name(job, launch.serial),
-        env.NODE_RANK: str(launch.node_rank),
-        env.REPORT_FILE: str(template.spec["containers"][template.trainer]["terminationMessagePath"]),
-    }
-    return [*_literal(values), {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]
-
-
-def _literal(values: dict[str, str]) -> list[Json]:
-    return [{"name": name, "value": escape(value)} for name, value in values.items()]
-
-
-def _service_name(job: TrainingJob) -> str:
-    return f"tj-{unique_name(job)}"  # it must begin with a letter

@@ -2,22 +2,36 @@
 
 from dataclasses import dataclass
 
+import pydantic
 from pydantic import Field, ValidationError
 
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
+from steadystep.contract.settings import CheckpointPolicy
+from steadystep_operator.api.model import Json, StatusRecord
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.api.validation_errors import describe
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster
-from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
-from steadystep_operator.kube.objects.resources import Json
 from steadystep_operator.kube.objects.times import unix_time
 
 INTERNAL_VERSION = 1
 _EXPLAINING_FIELDS = ("reason", "message", "observedGeneration")
+
+
+class ResolvedTemplate(JsonModel):
+    """What a job's pods have in common. It is stored, so that a joiner is like its peers whatever has been edited."""
+
+    metadata: Json
+    spec: Json
+    trainer: int  # the container's index
+    checkpoint: CheckpointPolicy
+    balance: bool = True
+    product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
+    within: str | None = None
+    derived_env: tuple[tuple[str, str], ...] = ()
 
 
 class Setback(JsonModel):
@@ -44,16 +58,19 @@ class Recreation(JsonModel):
     since: float
 
 
-class InternalStatus(JsonModel):
+@pydantic.dataclasses.dataclass(frozen=True)
+class InternalStatus(StatusRecord):
     """status.internal. With the pods, it is all that a restarted operator needs.
 
     A field with a default can be added freely. Any other change needs a new version, and a way to read the old ones.
     """
 
     version: int = Field(default=INTERNAL_VERSION, le=INTERNAL_VERSION)
-    roster: Roster = Roster()
-    failures: Failures = Failures()
-    template: ResolvedTemplate | None = Field(None, validation_alias="blueprint", serialization_alias="blueprint")
+    roster: Roster = Field(default_factory=Roster)
+    failures: Failures = Field(default_factory=Failures)
+    template: ResolvedTemplate | None = Field(
+        default=None, validation_alias="blueprint", serialization_alias="blueprint"
+    )
     revision: int = 0  # of the template
     next_serial: int = 0
     ended: tuple[str, ...] = ()  # pods whose ending has been accounted for
@@ -69,9 +86,6 @@ class InternalStatus(JsonModel):
     recreation: Recreation | None = None
     last_resize: int = 0  # the generation of the newest one in status
     notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
-
-    def saved(self) -> Json:
-        return self.model_dump(mode="json", exclude_none=True)
 
 
 @dataclass(frozen=True)
@@ -126,8 +140,8 @@ def read_job(body: Json) -> StoredJob:
         job = Problem(Reason.INVALID_SPEC, "; ".join(describe(error)))
     written, unread = body.get("status", {}), None
     try:
-        status = JobStatus.model_validate(written)
-        internal = InternalStatus.model_validate(status.internal or {})
+        status = JobStatus.read(written)
+        internal = InternalStatus.read(status.internal or {})
     except ValidationError as error:
         job = _unreadable(error)
         status, internal = _readable_part(written), InternalStatus()
@@ -155,7 +169,7 @@ def _unreadable(error: ValidationError) -> Problem:
 
 def _readable_part(written: Json) -> JobStatus:
     try:
-        return JobStatus.model_validate(written)
+        return JobStatus.read(written)
     except ValidationError as error:
         faulty = {one["loc"][0] for one in error.errors()}
-        return JobStatus.model_validate({name: value for name, value in written.items() if name not in faulty})
+        return JobStatus.read({name: value for name, value in written.items() if name not in faulty})

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep_operator.allocation.snapshot import Resources
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import GROUP, JOB_LABEL, KIND
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
-from steadystep_operator.kube.objects.resources import Json, affinity_terms, pod_needs
+from steadystep_operator.kube.objects.resources import affinity_terms, pod_needs
 from steadystep_operator.kube.objects.times import unix_time
 
 AGENT_PROGRAM = "steadystep-agent"
@@ -70,6 +71,10 @@ class WorkerPod:
     @property
     def live(self) -> bool:
         return self.termination is None and not self.terminating
+
+    @property
+    def exit(self) -> Exit | None:
+        return self.termination.exit if self.termination else None
 
     def will_free(self, now: float) -> bool:
         """Whether its going will free room. A pod that has outstayed its deadline may never go."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from steadystep_operator.kube.objects.resources import Json
+from steadystep_operator.api.model import Json
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from steadystep_operator.allocation.snapshot import QuotaLimit, Resources
-from steadystep_operator.kube.objects.resources import Json, amounts, pod_limits, pod_needs
+from steadystep_operator.api.model import Json
+from steadystep_operator.kube.objects.resources import amounts, pod_limits, pod_needs
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,16 @@
 """Reads pod specs into the allocator's terms."""
 
+import contextlib
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+
+from kubernetes.utils import parse_quantity
 
 from steadystep_operator.allocation.snapshot import Constraints, Requirement, Resources, Toleration
-
-Json = dict[str, Any]
-
-_QUANTITY = re.compile(r"(\+?(?:[0-9]{1,30}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)([KMGTPE]i|[numkMGTPE])?")
-_SUFFIXES = {
-    **{suffix: Decimal(1000) ** power for power, suffix in enumerate(["n", "u", "m", "", *"kMGTPE"], start=-3)},
-    **{f"{letter}i": Decimal(1024) ** power for power, letter in enumerate("KMGTPE", start=1)},
-}
+from steadystep_operator.api.model import Json
 
 
 def thousandths(quantity: object) -> int:
@@ -25,10 +19,11 @@ def thousandths(quantity: object) -> int:
 
 @lru_cache(maxsize=1024)
 def _parse(quantity: str) -> int:
-    parts = _QUANTITY.fullmatch(quantity.strip())
-    if parts is None:
-        raise ValueError(f"{quantity!r} is not a quantity, such as 2, 500m or 16Gi")
-    return math.ceil(Decimal(parts[1]) * _SUFFIXES[parts[2] or ""] * 1000)
+    with contextlib.suppress(ValueError, ArithmeticError):
+        # The library also takes what no pod can ask for: less than nothing, NaN, and numbers of a million digits.
+        if 0 <= (value := parse_quantity(quantity.strip())) < 1e150:  # type: ignore[no-untyped-call]
+            return math.ceil(Decimal(value) * 1000)
+    raise ValueError(f"{quantity!r} is not a quantity, such as 2, 500m or 16Gi")
 
 
 def amounts(quantities: Mapping[str, object] | None) -> Counter[str]:

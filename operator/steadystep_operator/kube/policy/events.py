@@ -1,15 +1,11 @@
-"""A job's events: which ones a change of status calls for, and their posting."""
+"""The events that a change of status calls for. Pure."""
 
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.kube.client.gateway import ApiError, Gateway
-from steadystep_operator.kube.objects.jobs import Event, JobRef
+from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.status import NO_CLAIM
-
-log = logging.getLogger(__name__)
 
 
 def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
@@ -37,12 +33,3 @@ def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
         yield Event("Started", f"training on {new.world_size} workers")
     if new.phase != old.phase and new.phase == "Suspended":
         yield Event("Suspended", f"paused after step {new.step or 0}")
-
-
-async def post_events(gateway: Gateway, ref: JobRef, events: Iterable[Event]) -> None:
-    for event in events:
-        log.info("%s: %s: %.300r", ref, event.reason, event.message)
-        try:
-            await gateway.post_event(ref, event)
-        except ApiError as error:
-            log.warning("%s: an event was not recorded: %s", ref, error)

@@ -1,66 +1,90 @@
-"""Which of a job's ended pods spend its retries. Pure."""
+"""Which of a job's ended pods spend its retries, and which nodes it keeps off. Pure."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from steadystep.contract.messages import Exit
-from steadystep_operator.kube.objects.jobs import InternalStatus
+from steadystep_operator.api.reasons import Problem, Reason
+from steadystep_operator.coordination.roster import Member
+from steadystep_operator.kube.objects.jobs import InternalStatus, Setback
+from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.policy.observation import Observation, reported_exit
+from steadystep_operator.kube.policy.observation import Group
+from steadystep_operator.kube.policy.strategies import strategy_of
+
+UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
+SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
 
 
-def with_endings(seen: Observation) -> Observation:
-    """Account for each pod that has ended since the last pass, once, the earliest first."""
-    internal = seen.internal
-    ended = [name for name in internal.ended if name in seen.pods]
-    blamed = [name for name in internal.blamed if name in seen.pods]
-    for pod in sorted(seen.pods.values(), key=lambda pod: (_end_time(pod, seen.now), pod.name)):
-        fault = None
-        if pod.name not in ended and (pod.termination or reported_exit(seen.members[pod.name])):
+def with_failures(internal: InternalStatus, group: Group, step: int, now: float) -> InternalStatus:
+    """Account for each pod that has ended since the last reconcile, once, the earliest first."""
+    ended = [name for name in internal.ended if name in group.pods]
+    blamed = [name for name in internal.blamed if name in group.pods]
+    failures, out_of_memory = internal.failures, internal.out_of_memory
+    for pod in sorted(group.pods.values(), key=lambda pod: (_end_time(pod, now), pod.name)):
+        member, fault = group.members[pod.name], None
+        if pod.name not in ended and (pod.termination or member.exit):
             ended.append(pod.name)
-            if fault := _fault(seen, pod):
+            if fault := _fault(group, pod):
                 blamed.append(pod.name)
         # An agent can report a kill, and its pod be removed, before the kubelet says that memory was the cause.
-        if pod.name in blamed and pod.termination and pod.termination.out_of_memory:
+        if lacked_memory := bool(pod.name in blamed and pod.termination and pod.termination.out_of_memory):
             blamed.remove(pod.name)
-            internal = _after_running_out_of_memory(seen, internal, pod)
-        elif fault:
-            internal = _after(seen, internal, pod, fault, out_of_memory=False)
-    return replace(seen, internal=internal.model_copy(update={"ended": tuple(ended), "blamed": tuple(blamed)}))
+            message = f"pod {pod.name} ran out of memory (OOMKilled); raise the trainer container's memory limit"
+            fault = Exit(code=1, message=message)
+            # Unlike other kills this one is the job's own doing, so it counts even in an incident that was let off.
+            failures = replace(failures, time=0) if failures.retry_at <= failures.time else failures
+        if fault:
+            started, before = (pod.termination and pod.termination.started) or pod.created, failures
+            reached = member.report.progress.step if member.report and member.report.progress else step
+            failures = before.after(fault, started=started, ended=_end_time(pod, now), step=reached)
+            out_of_memory = lacked_memory if failures.count > before.count else out_of_memory
+    return replace(
+        internal,
+        failures=failures,
+        out_of_memory=out_of_memory,
+        ended=tuple(ended),
+        blamed=tuple(blamed),
+        setbacks=_setbacks(internal.setbacks, group, now),
+    )
 
 
-def _fault(seen: Observation, pod: WorkerPod) -> Exit | None:
-    """The ending, if it is to be held against the job."""
-    member = seen.members[pod.name]
-    if pod.disrupted or member.stopping or not member.wanted or pod.name in seen.internal.roster.leavers:
+def is_misplaced(pod: WorkerPod, node: StoredNode | None, setback: Setback | None, now: float) -> bool:
+    """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
+    is_down = not (node and node.empty.ready) or (setback is not None and setback.reason == Reason.AGENT_SILENT)
+    return is_down or (pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS)
+
+
+def _fault(group: Group, pod: WorkerPod) -> Exit | None:
+    """The exit, if it is to be held against the job."""
+    member = group.members[pod.name]
+    if pod.disrupted or member.stopping or not member.wanted or pod.name in group.roster.leavers:
         return None
-    ending = (pod.termination and pod.termination.exit) or reported_exit(member)
-    if ending and ending.code == 0 and not member.in_phase("finished", "left") and not seen.job.spec.recreates:
+    ending = pod.exit or member.exit
+    if ending and ending.code == 0 and strategy_of(group.spec).left_early(member):
         return Exit(code=1, message="the command ended before training had finished; does it call Run.train?")
     return ending
 
 
-def _after_running_out_of_memory(seen: Observation, internal: InternalStatus, pod: WorkerPod) -> InternalStatus:
-    """Unlike other kills this one is the job's own doing, so it counts even in an incident that was let off."""
-    failures = internal.failures
-    if failures.retry_at <= failures.time:
-        internal = internal.model_copy(update={"failures": failures.model_copy(update={"time": 0})})
-    message = f"pod {pod.name} ran out of memory (OOMKilled); raise the trainer container's memory limit"
-    return _after(seen, internal, pod, Exit(code=1, message=message), out_of_memory=True)
-
-
-def _after(
-    seen: Observation, internal: InternalStatus, pod: WorkerPod, fault: Exit, *, out_of_memory: bool
-) -> InternalStatus:
-    report = seen.members[pod.name].report
-    failures = internal.failures.after(
-        fault,
-        started=(pod.termination and pod.termination.started) or pod.created,
-        ended=_end_time(pod, seen.now),
-        step=report.progress.step if report and report.progress else seen.status.step or 0,
-    )
-    cause = out_of_memory if failures.count > internal.failures.count else internal.out_of_memory
-    return internal.model_copy(update={"failures": failures, "out_of_memory": cause})
-
-
 def _end_time(pod: WorkerPod, now: float) -> float:
     return (pod.termination and pod.termination.time) or now
+
+
+def _setbacks(before: Mapping[str, Setback], group: Group, now: float) -> dict[str, Setback]:
+    """Keep the job off nodes on which a pod could not run, so that its replacement goes elsewhere."""
+    setbacks = {node: setback for node, setback in before.items() if setback.until > now}
+    for name, pod in group.pods.items():
+        if pod.node not in setbacks and (problem := _node_problem(pod, group.members[name])):
+            message = f"pod {name} on node {pod.node}: {problem.message}"
+            setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=now + SETBACK_SECONDS)
+    return setbacks
+
+
+def _node_problem(pod: WorkerPod, member: Member) -> Problem | None:
+    if pod.termination:
+        never_ran = not pod.exit and not pod.terminating
+        return (pod.problem or Problem(Reason.POD_FAILED, "it ended without running")) if never_ran else None
+    # Also while it is terminating: on a dead node it stays so.
+    if member.lost and not member.exit:
+        return Problem(Reason.AGENT_SILENT, "its agent does not answer; the node may be down, or the network closed")
+    return pod.problem if pod.unschedulable_since is not None and pod.live and not member.wanted else None

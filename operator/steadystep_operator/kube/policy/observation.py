@@ -1,21 +1,76 @@
-"""One job at one instant, and what follows from it before any room is asked for. Pure."""
+"""One job at one instant: all that a decision is made from. Pure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from steadystep.contract.messages import Exit
 from steadystep_operator.api.reasons import Problem, Reason
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.coordination.coordinator import Replica
-from steadystep_operator.coordination.roster import Member
-from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
-from steadystep_operator.kube.objects.jobs import InternalStatus, Setback
+from steadystep_operator.coordination.membership import is_settled, training_finished
+from steadystep_operator.coordination.roster import Member, Roster
+from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass
 
-UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
-SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
+
+@dataclass(frozen=True)
+class Group:
+    """A job's pods, how each fares, and the roster that says which of them train together."""
+
+    spec: TrainingJobSpec
+    roster: Roster
+    pods: Mapping[str, WorkerPod]  # oldest first, as are the members
+    members: Mapping[str, Member]
+
+    @property
+    def on_roster(self) -> dict[str, Member]:
+        """Only these speak for the job: a pod that has left knows an older step."""
+        return {name: member for name, member in self.members.items() if name in self.roster.members}
+
+    @property
+    def seated(self) -> list[Member]:
+        """The roster's members that are still running, in its order."""
+        names = self.roster.members
+        return [self.members[name] for name in names if name in self.members and self.members[name].running]
+
+    @property
+    def held(self) -> list[WorkerPod]:
+        """The pods that are on the roster to stay, or on their way onto it."""
+        return [
+            self.pods[name]
+            for name, member in self.members.items()
+            if member.willing
+            and (name in self.roster.members or not (member.generation or name in self.roster.leavers))
+        ]
+
+    @property
+    def kept(self) -> list[WorkerPod]:
+        """A job that wants fewer pods than it holds gives up those that have not joined yet before any that trains."""
+        held = self.held
+        joining = [pod.name for pod in held if pod.name not in self.roster.members]
+        joining.sort(key=lambda name: not self.members[name].in_phase("ready"))
+        surplus = set(joining[max(0, self.wanted - (len(held) - len(joining))) :])
+        return [pod for pod in held if pod.name not in surplus]
+
+    @property
+    def pausable(self) -> bool:
+        has_started = not all(member.in_phase("starting") for member in self.seated)
+        return self.spec.checkpoint.claim_name is not None or not has_started
+
+    @property
+    def wanted(self) -> int:
+        if self.spec.wanted_replicas or self.pausable:
+            return self.spec.wanted_replicas
+        return max(self.spec.min_replicas, sum(member.willing for member in self.seated))
+
+    @property
+    def settled(self) -> bool:
+        return is_settled(self.roster, self.members)
+
+    @property
+    def finished(self) -> bool:
+        return training_finished(self.members)
 
 
 @dataclass(frozen=True)
@@ -24,87 +79,29 @@ class Observation:
     created: float
     status: JobStatus  # as last worked out
     internal: InternalStatus
-    pods: Mapping[str, WorkerPod]  # oldest first, as are the members
-    members: Mapping[str, Member]
+    group: Group
     priority: PriorityClass
     obstacle: Problem | None  # why no pod may be made
     now: float
 
     @property
-    def seated(self) -> list[Member]:
-        """The group's members that are still running."""
-        names = self.internal.roster.members
-        return [self.members[name] for name in names if name in self.members and self.members[name].running]
+    def may_grow(self) -> bool:
+        return self.obstacle is None and not self.group.finished
 
     @property
-    def held(self) -> list[WorkerPod]:
-        """The pods that are in the group to stay, or on their way into it."""
-        roster = self.internal.roster
-        return [
-            self.pods[name]
-            for name, member in self.members.items()
-            if member.willing and (name in roster.members or not (member.generation or name in roster.leavers))
-        ]
-
-    @property
-    def pausable(self) -> bool:
-        has_started = not all(member.in_phase("starting") for member in self.seated)
-        return self.job.spec.checkpoint.claim_name is not None or not has_started
-
-    @property
-    def wanted(self) -> int:
-        spec = self.job.spec
-        if spec.wanted_replicas or self.pausable:
-            return spec.wanted_replicas
-        return max(spec.min_replicas, sum(member.willing for member in self.seated))
+    def awaits_unwatched(self) -> bool:
+        """Whether it waits for something that no watch would tell of, such as a claim."""
+        reasons = (pod.problem.reason for pod in self.group.pods.values() if pod.problem)
+        return self.obstacle is not None or Reason.CLAIM_NOT_BOUND in reasons
 
 
-def with_blueprint(
-    internal: InternalStatus, drawn: ResolvedTemplate | None, pods: Sequence[WorkerPod]
+def with_template(
+    internal: InternalStatus, present: ResolvedTemplate | None, pods: Sequence[WorkerPod]
 ) -> InternalStatus:
     """Take up the job's present template, unless a group is training with an earlier one."""
-    running = (pod.name for pod in pods if pod.live and pod.endpoint)  # a gang is on the roster before it runs
-    if drawn == internal.template or any(name in internal.roster.members for name in running):
+    running = (pod.name for pod in pods if pod.live and pod.endpoint)  # a pod may be on the roster before it runs
+    if present == internal.template or any(name in internal.roster.members for name in running):
         return internal
     if internal.template and internal.recreation and internal.recreation.cause != "failure":
-        return internal  # a resize under Recreate is no pause
-    return internal.model_copy(update={"template": drawn, "revision": internal.revision + 1})
-
-
-def is_turned_down(pod: WorkerPod, now: float) -> bool:
-    return pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS
-
-
-def as_replica(pod: WorkerPod, internal: InternalStatus, domain: tuple[str, ...], *, misplaced: bool) -> Replica:
-    return Replica(
-        name=pod.name,
-        endpoint=pod.endpoint,
-        wanted=not pod.terminating and not misplaced and pod.revision == internal.revision,
-        ended=pod.termination is not None,
-        last_report=pod.termination.report if pod.termination else None,
-        domain=domain,
-    )
-
-
-def with_setbacks(seen: Observation) -> Observation:
-    """Keep the job off nodes on which a pod could not run, so that its replacement goes elsewhere."""
-    setbacks = {node: setback for node, setback in seen.internal.setbacks.items() if setback.until > seen.now}
-    for name, pod in seen.pods.items():
-        if pod.node not in setbacks and (problem := _node_problem(pod, seen.members[name])):
-            message = f"pod {name} on node {pod.node}: {problem.message}"
-            setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=seen.now + SETBACK_SECONDS)
-    return replace(seen, internal=seen.internal.model_copy(update={"setbacks": setbacks}))
-
-
-def reported_exit(member: Member) -> Exit | None:
-    return member.report.exit if member.report else None
-
-
-def _node_problem(pod: WorkerPod, member: Member) -> Problem | None:
-    if pod.termination:
-        never_ran = not pod.termination.exit and not pod.terminating
-        return (pod.problem or Problem(Reason.POD_FAILED, "it ended without running")) if never_ran else None
-    # Also while it is terminating: on a dead node it stays so.
-    if member.lost and not reported_exit(member):
-        return Problem(Reason.AGENT_SILENT, "its agent does not answer; the node may be down, or the network closed")
-    return pod.problem if pod.unschedulable_since is not None and pod.live and not member.wanted else None
+        return internal  # pods that are being replaced for a resize have not paused
+    return replace(internal, template=present, revision=internal.revision + 1)

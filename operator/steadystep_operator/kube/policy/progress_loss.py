@@ -1,53 +1,46 @@
 """Says so when a job has lost every worker and must do steps again. Pure.
 
-The step that was reached is saved in the job's memory, with the roster. status.step cannot hold it: the workers'
-figures are kept from pass to pass, whether or not a write succeeds.
+The step that was reached is saved as `lost_after`, with the roster. status.step cannot hold it: the workers' figures
+are kept from one reconcile to the next, whether or not a write succeeds.
 """
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from steadystep_operator.api.reasons import Problem, Reason
-from steadystep_operator.coordination.roster import Roster
-from steadystep_operator.kube.objects.jobs import Event
-from steadystep_operator.kube.policy.conditions import with_condition
-from steadystep_operator.kube.policy.observation import Observation
+from steadystep_operator.kube.policy.observation import Group, Observation
 
 
-def with_roster(seen: Observation, roster: Roster) -> Observation:
-    """Take up a roster, and note the step reached if it has to start without any worker's state."""
-    if roster == seen.internal.roster:
-        return seen
-    seen = replace(seen, internal=seen.internal.model_copy(update={"roster": roster, "regrouped_at": seen.now}))
-    reached = seen.internal.lost_after or seen.status.step
-    if not reached or roster.halt or any(member.holds_state for member in seen.seated):
-        return seen
-    return replace(seen, internal=seen.internal.model_copy(update={"lost_after": reached}))
+class ProgressLoss(NamedTuple):
+    resumed: int  # the step that the job went back to
+    problem: Problem
 
 
-def with_resumption(seen: Observation) -> tuple[Observation, tuple[Event, ...]]:
-    """Only the new group knows which checkpoint was whole."""
+def lost_after(seen: Observation, after: Group, step: int | None) -> int | None:
+    """The step reached, from when a group has to start without any worker's state until it has loaded one."""
+    waiting = seen.internal.lost_after if seen.internal.lost_after and _resumed_from(seen) is None else None
+    if after.roster == seen.group.roster or after.roster.halt or any(member.holds_state for member in after.seated):
+        return waiting
+    return waiting or step or None
+
+
+def progress_loss(seen: Observation) -> ProgressLoss | None:
     reached = seen.internal.lost_after
-    if reached is None or (resumed := _resumed_from(seen)) is None:
-        return seen, ()
-    seen = replace(seen, internal=seen.internal.model_copy(update={"lost_after": None}))
-    if resumed >= reached:
-        return seen, ()
-
+    if reached is None or (resumed := _resumed_from(seen)) is None or resumed >= reached:
+        return None
     lost = f"every worker was lost after step {reached}"
     if resumed:
-        why = Problem(Reason.RESUMED_FROM_CHECKPOINT, f"{lost}: resuming from the checkpoint of step {resumed}")
-    else:
-        lacking = "whole checkpoint" if seen.job.spec.checkpoint.claim_name else "claim"
-        why = Problem(Reason.RESTARTED_FROM_ZERO, f"{lost} and there is no {lacking}: starting from step 1")
-    status = seen.status.model_copy(update={"last_checkpoint": resumed or None})
-    status = with_condition(status, "ProgressLost", True, why, seen.now)
-    return replace(seen, status=status), (Event(why.reason, why.message, warning=True),)
+        message = f"{lost}: resuming from the checkpoint of step {resumed}"
+        return ProgressLoss(resumed, Problem(Reason.RESUMED_FROM_CHECKPOINT, message))
+    lacking = "whole checkpoint" if seen.job.spec.checkpoint.claim_name else "claim"
+    return ProgressLoss(
+        0, Problem(Reason.RESTARTED_FROM_ZERO, f"{lost} and there is no {lacking}: starting from step 1")
+    )
 
 
 def _resumed_from(seen: Observation) -> int | None:
-    """None until the new group has its state."""
-    group = (seen.members[name] for name in seen.internal.roster.members if name in seen.members)
-    reports = [member.report for member in group if member.report]
+    """Only the new group knows which checkpoint was whole. None until it has its state."""
+    members = seen.group.members
+    reports = [report for name in seen.group.roster.members if name in members and (report := members[name].report)]
     if told := [report.resumed_from for report in reports if report.resumed_from is not None]:
         return min(told)
     # The worker that resumed was lost before it was heard, and its successor does not know.

@@ -1,19 +1,20 @@
 """A job's phase, reason and conditions. Pure."""
 
-from steadystep.contract.batch import exact_sizes
+from dataclasses import replace
+
 from steadystep.contract.messages import PROTOCOL_VERSION
 from steadystep.contract.timeline import known_total_steps
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.names import JOB_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobPhase, JobStatus
-from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.kube.manifests.pod_template import output_path
 from steadystep_operator.kube.objects.jobs import StoredJob
-from steadystep_operator.kube.policy.conditions import clipped, with_condition
-from steadystep_operator.kube.policy.observation import Observation
+from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, updated_conditions
+from steadystep_operator.kube.policy.observation import Group, Observation
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.stall import stall
+from steadystep_operator.kube.policy.strategies import strategy_of
 
 NO_CLAIM = Problem(
     Reason.NO_CLAIM, "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
@@ -24,68 +25,64 @@ _CANNOT_PAUSE = Problem(
 
 
 def live_status(seen: Observation, grant: Grant) -> JobStatus:
-    phase, problem = _phase(seen, grant), _problem(seen, grant)
-    replicas = len(seen.seated)
-    if not is_settled(seen.internal.roster, seen.members):
+    group, minimum = seen.group, seen.job.spec.min_replicas
+    phase, problem, replicas = _phase(seen, grant), _problem(seen, grant), len(group.seated)
+    if not group.settled:
         replicas = min(replicas, seen.status.replicas or 0)  # joiners count once they train
-    if training_finished(seen.members):
+    if group.finished:
         replicas = seen.status.replicas or 0
-    status = _described(seen, phase, problem).model_copy(
-        update={"replicas": replicas, "world_size": replicas * seen.job.spec.workers_per_replica}
+
+    shortfall, state = seen.obstacle or _shortfall(seen, grant), Problem(phase)
+    granted = Problem(
+        Reason.GRANTED if group.wanted else Reason.NONE_WANTED, f"{grant.size} of {group.wanted} replicas"
     )
-
-    shortfall = seen.obstacle or _shortfall(seen, grant)
-    granted = Problem(Reason.GRANTED if seen.wanted else Reason.NONE_WANTED, f"{grant.size} of {seen.wanted} replicas")
-    state = Problem(phase, "")
-    for kind, holds, why in (
-        ("Allocated", grant.size >= seen.job.spec.min_replicas, (seen.wanted and shortfall) or granted),
-        ("Running", replicas >= seen.job.spec.min_replicas, problem if phase == "Pending" and problem else state),
-        ("Suspended", phase == "Suspended", state),
-        ("Succeeded", False, state),
-        ("Failed", False, state),
-    ):
-        status = with_condition(status, kind, holds, why, seen.now)
-    return status
+    findings = {
+        "Allocated": (grant.size >= minimum, (group.wanted and shortfall) or granted),
+        "Running": (replicas >= minimum, problem if phase == "Pending" and problem else state),
+        "Suspended": (phase == "Suspended", state),
+        "Succeeded": (False, state),
+        "Failed": (False, state),
+    }
+    status = _described(seen, phase, problem, findings)
+    return replace(status, replicas=replicas, world_size=replicas * group.spec.workers_per_replica)
 
 
-def final_status(seen: Observation, *, succeeded: bool) -> JobStatus:
-    if succeeded:
-        evidence = (
-            "every pod exited with 0"
-            if seen.job.spec.recreates
-            else f"training finished at step {seen.status.step or 0}"
-        )
-        why = Problem(Reason.COMPLETED, evidence)
-    else:
-        failures = seen.internal.failures
-        exhausted = Reason.OOM_KILLED if seen.internal.out_of_memory else Reason.BACKOFF_LIMIT_EXCEEDED
-        why = Problem(Reason.CANNOT_RUN if failures.permanent else exhausted, failures.message)
-    return _ended(_described(seen, "Succeeded" if succeeded else "Failed", why), why, seen.now)
+def conclusion(seen: Observation, step: int) -> Problem | None:
+    """Why the job is over, if it is."""
+    failures = seen.internal.failures
+    if evidence := strategy_of(seen.job.spec).success(seen.group, step):
+        return Problem(Reason.COMPLETED, evidence)
+    if not failures.exhausted(seen.job.spec.backoff_limit) or seen.group.finished:
+        return None
+    exhausted = Reason.OOM_KILLED if seen.internal.out_of_memory else Reason.BACKOFF_LIMIT_EXCEEDED
+    return Problem(Reason.CANNOT_RUN if failures.permanent else exhausted, failures.message)
+
+
+def final_status(seen: Observation, why: Problem) -> JobStatus:
+    phase: JobPhase = "Succeeded" if why.reason == Reason.COMPLETED else "Failed"
+    return replace(_described(seen, phase, why, _final_findings(phase, why)), replicas=0)
 
 
 def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobStatus:
     """For a spec or a status that the operator cannot read. A job that has begun is left as it is."""
-    status = stored.status.model_copy(
-        update={
-            "reason": problem.reason,
-            "message": clipped(problem.message),
-            "observed_generation": stored.generation,
-        }
-    )
-    has_begun = stored.internal.next_serial or stored.unread_status is not None
-    return status if has_begun else _ended(status.model_copy(update={"phase": "Failed"}), problem, now)
+    message = problem.message[:MAX_MESSAGE]
+    status = replace(stored.status, reason=problem.reason, message=message, observed_generation=stored.generation)
+    if stored.internal.next_serial or stored.unread_status is not None:
+        return status
+    conditions = updated_conditions(status, _final_findings("Failed", problem), now)
+    return replace(status, phase="Failed", conditions=conditions, replicas=0)
 
 
 def _phase(seen: Observation, grant: Grant) -> JobPhase:
-    roster, before = seen.internal.roster, seen.status.phase
-    if training_finished(seen.members):
+    group, roster, before = seen.group, seen.group.roster, seen.status.phase
+    if group.finished:
         return "Running"
-    if not seen.seated:
-        is_between_gangs = seen.internal.recreation is not None and grant.size > 0
-        return "Resizing" if is_between_gangs else "Pending" if seen.wanted else "Suspended"
-    if before and any(member.report is None for member in seen.seated):
+    if not group.seated:
+        is_being_recreated = seen.internal.recreation is not None and grant.size > 0
+        return "Resizing" if is_being_recreated else "Pending" if group.wanted else "Suspended"
+    if before and any(member.report is None for member in group.seated):
         return before  # the operator has just started, and has not heard from everyone yet
-    if not is_settled(roster, seen.members):
+    if not group.settled:
         return "Pending" if roster.cause == "start" else "Resizing"
     if roster.halt or len(roster.members) != grant.size:
         return "Resizing"
@@ -94,36 +91,36 @@ def _phase(seen: Observation, grant: Grant) -> JobPhase:
 
 def _problem(seen: Observation, grant: Grant) -> Problem | None:
     """The one thing that most holds the job back."""
-    spec, internal = seen.job.spec, seen.internal
+    spec, internal, group = seen.job.spec, seen.internal, seen.group
     if not spec.wanted_replicas:
-        return None if seen.pausable else _CANNOT_PAUSE
-    if training_finished(seen.members):
+        return None if group.pausable else _CANNOT_PAUSE
+    if group.finished:
         return None
     if seen.obstacle:
         return seen.obstacle
-    for name, pod in seen.pods.items():
+    for name, pod in group.pods.items():
         if pod.live and pod.problem:
             return Problem(pod.problem.reason, f"pod {name}: {pod.problem.message}")
     # Up to the moment at which the replacements train, so that a script that fails at once shows all along.
     reason = Reason.OOM_KILLED if internal.out_of_memory else Reason.BACK_OFF
     is_news = internal.failures.count > (seen.status.failures or 0)
-    unreplaced = seen.status.reason == reason and len(seen.seated) < grant.size
+    unreplaced = seen.status.reason == reason and len(group.seated) < grant.size
     if is_news or unreplaced or seen.now < internal.failures.retry_at:
         count = f"failure {internal.failures.count} of {spec.backoff_limit} allowed"
         return Problem(reason, f"{count}: {internal.failures.message}")
-    if problem := (storage_problem(seen.status) if seen.seated else None) or _newer_agent(seen) or stall(seen):
+    if problem := (storage_problem(seen.status) if group.seated else None) or _newer_agent(group) or stall(seen):
         return problem
     if grant.shortfall and internal.setbacks:
         setback = max(internal.setbacks.values(), key=lambda setback: setback.until)
         return Problem(setback.reason, setback.message)
-    awaited = grant.size - len(seen.held) - len(grant.additions)
-    if awaited > 0 and not grant.shortfall and len(seen.held) == len(seen.pods):
+    awaited = grant.size - len(group.held) - len(grant.additions)
+    if awaited > 0 and not grant.shortfall and len(group.held) == len(group.pods):
         return Problem(Reason.AWAITING_ROOM, f"{awaited} of its {grant.size} replicas start when other pods have gone")
     return _shortfall(seen, grant)
 
 
-def _newer_agent(seen: Observation) -> Problem | None:
-    for name, member in seen.members.items():
+def _newer_agent(group: Group) -> Problem | None:
+    for name, member in group.members.items():
         if member.protocol > PROTOCOL_VERSION:
             versions = f"protocol {member.protocol}, and the operator knows only up to {PROTOCOL_VERSION}"
             return Problem(Reason.AGENT_TOO_NEW, f"pod {name}: the steadystep in its image speaks {versions}")
@@ -137,34 +134,31 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
         return Problem(Reason.PREEMPTED, f"{change}; it {grant.shortfall}")
     if not grant.shortfall:
         return None
-    spec, batch = seen.job.spec, seen.job.spec.batch.global_size
-    is_inexact = spec.recreates and seen.wanted not in exact_sizes(batch, spec.workers_per_replica, seen.wanted)
-    rule = f"; under Recreate the number of workers must divide spec.batch.globalSize, {batch}" if is_inexact else ""
-    return Problem(Reason.INSUFFICIENT_CAPACITY, grant.shortfall + rule)
+    spec, wanted = seen.job.spec, seen.group.wanted
+    sizes = strategy_of(spec).sizes(spec, wanted)
+    rule = f"; under Recreate the number of workers must divide spec.batch.globalSize, {spec.batch.global_size}"
+    return Problem(Reason.INSUFFICIENT_CAPACITY, grant.shortfall + ("" if sizes is None or wanted in sizes else rule))
 
 
-def _described(seen: Observation, phase: JobPhase, problem: Problem | None) -> JobStatus:
+def _described(seen: Observation, phase: JobPhase, problem: Problem | None, findings: Findings) -> JobStatus:
     job, claim = seen.job, seen.job.spec.checkpoint.claim_name
-    status = seen.status.model_copy(
-        update={
-            "phase": phase,
-            "reason": problem.reason if problem else None,
-            "message": clipped(problem.message) if problem else None,
-            "observed_generation": job.metadata.generation,
-            "selector": f"{JOB_LABEL}={job.metadata.name}",
-            "step": seen.status.step or 0,
-            "total_steps": seen.status.total_steps or known_total_steps(job.spec.experiment()),
-            "failures": seen.internal.failures.count,
-            "output_path": output_path(job),
-            "internal": seen.internal.saved(),
-        }
-    )
     why = Problem(Reason.ON_CLAIM, f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM
-    return with_condition(status, "DurableOutput", claim is not None, why, seen.now)
+    return replace(
+        seen.status,
+        phase=phase,
+        reason=problem.reason if problem else None,
+        message=problem.message[:MAX_MESSAGE] if problem else None,
+        conditions=updated_conditions(seen.status, {"DurableOutput": (claim is not None, why), **findings}, seen.now),
+        observed_generation=job.metadata.generation,
+        selector=f"{JOB_LABEL}={job.metadata.name}",
+        step=seen.status.step or 0,
+        total_steps=seen.status.total_steps or known_total_steps(job.spec.experiment()),
+        failures=seen.internal.failures.count,
+        output_path=output_path(job),
+        internal=seen.internal.saved(),
+    )
 
 
-def _ended(status: JobStatus, why: Problem, now: float) -> JobStatus:
-    for kind in ("Allocated", "Running", "Suspended", "Succeeded", "Failed"):
-        holds = kind == status.phase
-        status = with_condition(status, kind, holds, why if holds else Problem(str(status.phase), ""), now)
-    return status.model_copy(update={"replicas": 0})
+def _final_findings(phase: JobPhase, why: Problem) -> Findings:
+    kinds = ("Allocated", "Running", "Suspended", "Succeeded", "Failed")
+    return {kind: (True, why) if kind == phase else (False, Problem(phase)) for kind in kinds}

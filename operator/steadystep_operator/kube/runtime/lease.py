@@ -5,30 +5,30 @@ import logging
 import math
 import secrets
 import socket
+import threading
 import time
+from collections.abc import Coroutine
 from datetime import UTC, datetime
 from http import HTTPStatus
+from typing import Any
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
-from steadystep_operator.kube.objects.resources import Json
-from steadystep_operator.kube.options import LeaseName
-from steadystep_operator.kube.runtime.side_loop import SideLoop
+from steadystep_operator.kube.options import LeaseName, OperatorTimeouts
 
 log = logging.getLogger(__name__)
 
-LEASE_SECONDS = 15  # a standby waits this long for a renewal
-ACTING_SECONDS = 10  # the leader acts this long on one, so it has stopped before a standby starts
-_RENEW_SECONDS = 2.0
-_POLL_SECONDS = 1.0
+_ACTING_SHARE = 2 / 3  # of the Lease's time, so that the leader has stopped before a standby starts
 _REQUEST_SECONDS = 4.0
 
 
 class Lease:
-    def __init__(self, gateway: Gateway, name: LeaseName) -> None:
+    def __init__(self, gateway: Gateway, name: LeaseName, timeouts: OperatorTimeouts) -> None:
         """Takes the gateway over. The caller's loop sets off each renewal, so a replica that hangs loses the Lease."""
-        self._gateway = gateway
-        self._side = SideLoop("lease")
-        self._name = name
+        self._gateway, self._name, self._timeouts = gateway, name, timeouts
+        # A loop and a thread of their own, so that its requests do not queue behind thousands of agents' reports.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="lease", daemon=True).start()
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._acting_until = -math.inf
         self._rival_record: Json | None = None
@@ -39,29 +39,33 @@ class Lease:
         return time.monotonic() < self._acting_until
 
     async def check_access(self) -> None:
-        await self._side.run(self._read())
+        await self._aside(self._read())
 
     async def close(self) -> None:
-        await self._side.run(self._gateway.close())
+        await self._aside(self._gateway.close())
 
     async def acquire(self) -> None:
-        await self._side.run(self._bid(_REQUEST_SECONDS))
+        await self._aside(self._bid(_REQUEST_SECONDS))
         while not self.held:
-            await asyncio.sleep(_POLL_SECONDS)
-            await self._side.run(self._bid(_REQUEST_SECONDS))
+            await asyncio.sleep(self._timeouts.renewal / 2)
+            await self._aside(self._bid(_REQUEST_SECONDS))
         log.info("Leading as %s", self._identity)
 
     async def keep(self) -> None:
         """Returns at the moment at which this replica must stop acting."""
         while self.held:
-            await asyncio.sleep(self._within_term(_RENEW_SECONDS))
+            await asyncio.sleep(self._while_held(self._timeouts.renewal))
             if self.held:
-                await self._side.run(self._bid(self._within_term(_REQUEST_SECONDS)))
+                await self._aside(self._bid(self._while_held(_REQUEST_SECONDS)))
         log.warning("Lost the lease; standing by")
 
     async def release(self) -> None:
         """Call this only after all acting has stopped."""
-        await self._side.run(self._release())
+        await self._aside(self._release())
+
+    async def _aside(self, work: Coroutine[Any, Any, object]) -> None:
+        """Cancelling this cancels the work."""
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     async def _read(self) -> Json | None:
         return await self._gateway.get("leases", self._name.namespace, self._name.name)
@@ -76,7 +80,7 @@ class Lease:
         except (ApiError, TimeoutError) as error:
             log.warning("The lease was not released, and is left to expire: %r", error)
 
-    def _within_term(self, seconds: float) -> float:
+    def _while_held(self, seconds: float) -> float:
         return min(seconds, self._acting_until - time.monotonic())
 
     async def _bid(self, seconds: float) -> None:
@@ -88,7 +92,7 @@ class Lease:
                     self._acting_until = -math.inf
                     return
                 await self._write(body)
-            self._acting_until = began + ACTING_SECONDS
+            self._acting_until = began + self._timeouts.lease * _ACTING_SHARE
         except (ApiError, TimeoutError) as error:
             if not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT):
                 log.warning("The lease could not be taken or renewed: %r", error)
@@ -100,7 +104,7 @@ class Lease:
                 self._rival_record, self._rival_until = None, -math.inf
             elif record != self._rival_record:
                 self._rival_record = record
-                self._rival_until = time.monotonic() + record.get("leaseDurationSeconds", LEASE_SECONDS)
+                self._rival_until = time.monotonic() + record.get("leaseDurationSeconds", self._timeouts.lease)
         return time.monotonic() < self._rival_until
 
     async def _write(self, body: Json | None) -> None:
@@ -108,7 +112,7 @@ class Lease:
         record = body.get("spec", {}) if body else {}
         if record.get("holderIdentity") != self._identity:
             record = {"acquireTime": now, "leaseTransitions": record.get("leaseTransitions", -1) + 1}
-        record = {**record, "holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
+        record |= {"holderIdentity": self._identity, "leaseDurationSeconds": self._timeouts.lease, "renewTime": now}
         if body:
             await self._gateway.replace("leases", {**body, "spec": record})
         else:

@@ -10,13 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from steadystep.contract.settings import CheckpointPolicy
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import GpuTotals
-from steadystep_operator.kube.manifests.pod_template import ResolvedTemplate
-from steadystep_operator.kube.objects.jobs import StoredJob
-from steadystep_operator.kube.policy.progress import SCHEDULE_DRIFT
+from steadystep_operator.kube.objects.jobs import ResolvedTemplate, StoredJob
+from steadystep_operator.kube.policy.strategies import strategy_of
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,10 @@ class _Job:
     template: ResolvedTemplate | None
 
     @property
-    def checkpoint(self) -> CheckpointPolicy:
-        """The one in force: an edit waits for a pause."""
-        return self.template.checkpoint if self.template else self.spec.checkpoint_policy()
+    def checkpoint(self) -> CheckpointPolicy | None:
+        """The one in force: an edit waits for a pause. None if saving is left to the script."""
+        in_force = self.template.checkpoint if self.template else self.spec.checkpoint_policy()
+        return in_force if strategy_of(self.spec).reports_progress else None
 
 
 Statuses = Callable[[], Iterable[tuple[StoredJob, JobStatus]]]
@@ -49,11 +50,19 @@ _GAUGES: tuple[_Figure, ...] = (
         "Samples in one step.",
         lambda job: job.status.global_batch_size or job.spec.batch.global_size,
     ),
-    ("micro_batch_size", "The largest pass of any worker.", lambda job: job.status.micro_batch_size),
-    ("accumulation_steps", "The most passes of any worker in a step.", lambda job: job.status.accumulation_steps),
+    ("micro_batch_size", "The largest micro-batch of any worker.", lambda job: job.status.micro_batch_size),
+    (
+        "accumulation_steps",
+        "The most micro-batches of any worker in a step.",
+        lambda job: job.status.accumulation_steps,
+    ),
     ("noise_scale", "The gradient noise scale, in samples.", lambda job: job.status.noise_scale),
     ("remaining_seconds", "The time left at the present size.", lambda job: job.status.seconds_left),
-    ("schedule_drift", "1 once training has left the plan.", lambda job: bool(job.status.condition(SCHEDULE_DRIFT))),
+    (
+        "schedule_drift",
+        "1 once training has left the plan.",
+        lambda job: bool(job.status.condition(Reason.SCHEDULE_DRIFT)),
+    ),
     ("last_checkpoint_step", "The step of the newest checkpoint.", lambda job: job.status.last_checkpoint),
     (
         "resize_pause_seconds",
@@ -63,12 +72,12 @@ _GAUGES: tuple[_Figure, ...] = (
     (
         "checkpoint_interval_steps",
         "Steps between checkpoints, if they go by steps.",
-        lambda job: None if job.spec.recreates else job.checkpoint.every_steps,
+        lambda job: job.checkpoint.every_steps if job.checkpoint else None,
     ),
     (
         "checkpoint_interval_seconds",
         "Time between checkpoints, if they go by time.",
-        lambda job: None if job.spec.recreates else job.checkpoint.every_seconds,
+        lambda job: job.checkpoint.every_seconds if job.checkpoint else None,
     ),
 )
 _COUNTERS: tuple[_Figure, ...] = (
@@ -158,13 +167,15 @@ class Metrics:
         registry.register(JobCollector(statuses))
         registry.register(SharingCollector(statuses, gpus))
         ProcessCollector(registry=registry)
-        Gauge("steadystep_operator_queue_depth", "Jobs that await a pass.", registry=registry).set_function(queue_depth)
+        Gauge("steadystep_operator_queue_depth", "Jobs that await a reconcile.", registry=registry).set_function(
+            queue_depth
+        )
         Gauge("steadystep_operator_leader", "1 if this replica acts on jobs.", registry=registry).set_function(
             is_leading
         )
         self.reconcile_seconds = Histogram(
             "steadystep_operator_reconcile_duration_seconds",
-            "The time of one pass over one job.",
+            "The time of one reconcile of one job.",
             buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30),
             registry=registry,
         )

@@ -26,7 +26,6 @@ from steadystep_operator.kube.runtime.watches import list_everything, start_watc
 log = logging.getLogger(__name__)
 
 _REVISIT_SECONDS = 60
-_LIST_RETRY_SECONDS = 3
 
 
 def serve(options: OperatorOptions) -> None:
@@ -53,7 +52,7 @@ async def _serve(options: OperatorOptions) -> None:
 class _Service:
     def __init__(self, configuration: Configuration, options: OperatorOptions) -> None:
         self._options = options
-        self._lease = Lease(Gateway(configuration), options.lease) if options.lease else None
+        self._lease = Lease(Gateway(configuration), options.lease, options.timeouts) if options.lease else None
         self._gateway = Gateway(configuration, may_write=lambda: self._lease is None or self._lease.held)
         self._cache = Cache()
         self._leader: Leader | None = None
@@ -70,7 +69,7 @@ class _Service:
         try:
             async with self._endpoints():
                 await self._connect()
-                start_watches(self._cache, self._options.namespaces, on_gap=self._list_due.set)
+                start_watches(self._cache, self._options, on_gap=self._list_due.set)
                 self._ready = True
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._relist())
@@ -96,7 +95,7 @@ class _Service:
                     missing = error.status == HTTPStatus.NOT_FOUND
                     raise StartupError("the TrainingJob CRD is not installed" if missing else str(error)) from None
                 log.warning("Waiting for the API server: %s", error)
-            await asyncio.sleep(_LIST_RETRY_SECONDS)
+            await asyncio.sleep(self._options.timeouts.reconnect)
 
     async def _take_turns(self, lease: Lease) -> None:
         while True:
@@ -121,7 +120,7 @@ class _Service:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._list_due.wait(), self._options.relist_seconds)
-                await asyncio.sleep(_LIST_RETRY_SECONDS)  # watches tend to start together, and one list does for all
+                await asyncio.sleep(self._options.timeouts.reconnect)  # watches start together: one list does for all
             self._list_due.clear()
             await self._list()
 
@@ -138,7 +137,7 @@ class _Service:
             except Exception as error:
                 log.error("Listing failed: %r", error, exc_info=not isinstance(error, ApiError))
                 self._metrics.list_errors.inc()
-            await asyncio.sleep(_LIST_RETRY_SECONDS)
+            await asyncio.sleep(self._options.timeouts.reconnect)
 
     @contextlib.asynccontextmanager
     async def _endpoints(self) -> AsyncIterator[None]:
@@ -158,15 +157,15 @@ class _Service:
         finally:
             await runner.cleanup()
 
-    async def _scrape(self, request: web.ReplicaRequest) -> web.Response:
+    async def _scrape(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         body = await asyncio.to_thread(encode, Reading(self._metrics.registry))  # long, with many jobs
         return web.Response(body=body, headers={"Content-Type": content_type})
 
-    async def _health(self, _: web.ReplicaRequest) -> web.Response:
+    async def _health(self, _: web.Request) -> web.Response:
         return _verdict(True)  # the event loop answers, and any loop that fails ends the process
 
-    async def _readiness(self, _: web.ReplicaRequest) -> web.Response:
+    async def _readiness(self, _: web.Request) -> web.Response:
         return _verdict(self._ready)
 
 

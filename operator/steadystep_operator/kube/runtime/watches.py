@@ -15,10 +15,9 @@ import kopf
 from steadystep_operator.api.names import GROUP, PLURAL, VERSION
 from steadystep_operator.kube.client.cache import Cache, Store
 from steadystep_operator.kube.client.gateway import PAGE_SIZE, ApiError, Gateway, load_configuration
+from steadystep_operator.kube.options import OperatorOptions
 
 log = logging.getLogger(__name__)
-
-_RETRY_SECONDS = 3
 
 
 async def list_everything(cache: Cache, gateway: Gateway, namespaces: tuple[str, ...]) -> None:
@@ -46,7 +45,7 @@ async def _list(store: Store[Any], gateway: Gateway, plural: str, namespaces: tu
     store.prune(listed, min(versions))
 
 
-def start_watches(cache: Cache, namespaces: tuple[str, ...], on_gap: Callable[[], None]) -> None:
+def start_watches(cache: Cache, options: OperatorOptions, on_gap: Callable[[], None]) -> None:
     """For the rest of the process's life. `on_gap` is called when a watch starts afresh, blind to earlier deletions.
 
     They get a thread and a loop of their own, since kopf takes over the signals and, when it stops, cancels every task.
@@ -76,16 +75,16 @@ def start_watches(cache: Cache, namespaces: tuple[str, ...], on_gap: Callable[[]
         ("scheduling.k8s.io", "v1", "priorityclasses", cache.priority_classes),
     ):
         kopf.on.event(group, version, plural, id=plural, param=store, registry=registry)(hand_over)
-    threading.Thread(target=_keep_watching, args=(registry, namespaces), name="watches", daemon=True).start()
+    threading.Thread(target=_keep_watching, args=(registry, options), name="watches", daemon=True).start()
 
 
-def _keep_watching(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...]) -> None:
+def _keep_watching(registry: kopf.OperatorRegistry, options: OperatorOptions) -> None:
     while True:
         try:
-            asyncio.run(_watch(registry, namespaces))
+            asyncio.run(_watch(registry, options))
         except Exception as error:
             log.warning("The watches failed, and will start again: %r", error)
-        time.sleep(_RETRY_SECONDS)
+        time.sleep(options.timeouts.reconnect)
 
 
 class _NoDiffs(kopf.DiffBaseStorage):
@@ -101,8 +100,8 @@ class _NoDiffs(kopf.DiffBaseStorage):
         pass
 
 
-async def _watch(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...]) -> None:
-    settings = kopf.OperatorSettings()
+async def _watch(registry: kopf.OperatorRegistry, options: OperatorOptions) -> None:
+    settings, namespaces = kopf.OperatorSettings(), options.namespaces
     settings.scanning.disabled = True  # it would need to list CRDs and namespaces
     settings.posting.enabled = False
     settings.persistence.diffbase_storage = _NoDiffs()
@@ -110,7 +109,7 @@ async def _watch(registry: kopf.OperatorRegistry, namespaces: tuple[str, ...]) -
     settings.watching.chunk_size = PAGE_SIZE
     settings.queueing.idle_timeout = 0.1
     settings.process.ultimate_exiting_timeout = None
-    settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)  # by default it gives up within a minute
+    settings.networking.error_backoffs = itertools.repeat(options.timeouts.reconnect)  # or it gives up in a minute
     settings.watching.server_timeout = 600
     settings.watching.client_timeout = 660
     settings.watching.connect_timeout = 30

@@ -1,21 +1,36 @@
-"""A Recreate job's pods: they have no agents, start together, and are replaced together. Pure."""
+"""Recreate: a job's pods have no agents, start together, and are replaced together."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from steadystep.contract.messages import Cause, Phase, Report
+from steadystep.contract import env
+from steadystep.contract.batch import exact_sizes
+from steadystep.contract.messages import Cause, Report
 from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.model import Json
+from steadystep_operator.api.names import JOB_LABEL
 from steadystep_operator.api.reasons import Reason
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import ResizeRecord
+from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.failures import was_killed
-from steadystep_operator.coordination.membership import is_settled
+from steadystep_operator.coordination.membership import Members
 from steadystep_operator.coordination.roster import Member, Roster
-from steadystep_operator.kube.manifests.pods import Launch, pod_name
-from steadystep_operator.kube.objects.jobs import Event, Recreation
+from steadystep_operator.kube.manifests.pods import (
+    Launch,
+    owned_metadata,
+    pod_env,
+    pod_manifest,
+    pod_name,
+    pod_settings,
+    unique_name,
+)
+from steadystep_operator.kube.objects.jobs import Event, InternalStatus, Recreation, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.times import timestamp
-from steadystep_operator.kube.policy.observation import Observation
-from steadystep_operator.kube.policy.resizes import with_resize
+from steadystep_operator.kube.policy.observation import Group, Observation
+from steadystep_operator.kube.policy.strategies.base import Regrouping
+from steadystep_operator.kube.policy.waiting import with_waiting
 
 _OUTPUT_LOST = Event(
     Reason.RESTARTED_FROM_ZERO,
@@ -25,66 +40,139 @@ _OUTPUT_LOST = Event(
 )
 
 
-def gang_members(pods: Sequence[WorkerPod], roster: Roster, is_unfit: Callable[[WorkerPod], bool]) -> dict[str, Member]:
-    """What agents would have reported, as far as the kubelets tell it."""
-    seated = [pod for pod in pods if pod.name in roster.members]
-    # When one is taken away the others fail too, and that is no fault of theirs.
-    is_whole = len(seated) == len(roster.members) and not any(
-        pod.terminating or pod.disrupted or is_unfit(pod) for pod in seated
-    )
+class Recreate:
+    reports_progress = False
 
-    killed = {
-        pod.name for pod in seated if pod.termination and pod.termination.exit and was_killed(pod.termination.exit)
-    }
-    answerable = (killed or set(roster.members)) if is_whole else set()
+    def prepare(self, trainer: Json) -> None:
+        """The user's command runs as it is."""
 
-    def member(pod: WorkerPod) -> Member:
-        phase: Phase = "training" if pod.endpoint or pod.termination else "starting"
-        report = Report(phase=phase, generation=roster.number)
-        # One that is done keeps its seat until all are.
-        is_lost = pod.termination is not None and not (pod.name in roster.members and _is_done(pod))
-        return Member(pod.name, report, wanted=pod.name in answerable, lost=is_lost)
+    def pod(self, job: TrainingJob, template: ResolvedTemplate, revision: int, launch: Launch) -> Json:
+        spec, limits = job.spec, template.product_limits.values()
+        # All workers take the same micro-batches, on whatever device.
+        limit = min(filter(None, [*limits, spec.batch.max_micro_size])) if limits else None
+        first = f"{pod_name(job, launch.serial - launch.node_rank)}.{_service_name(job)}"
+        plumbing = env.torchrun_env(
+            launch.replicas, spec.workers_per_replica, launch.node_rank, first, env.TORCHRUN_PORT
+        )
+        variables = pod_env(job, launch, pod_settings(job, template, spec.experiment(limit), limit), plumbing)
+        pod = pod_manifest(job, template, revision, launch, variables)
+        pod["spec"] |= {"hostname": pod_name(job, launch.serial), "subdomain": _service_name(job)}
+        return pod
 
-    return {pod.name: member(pod) for pod in pods}
+    def services(self, job: TrainingJob) -> list[Json]:
+        """One that gives the first pod a name that the others can be told before it has an address."""
+        spec = {"clusterIP": "None", "selector": {JOB_LABEL: job.metadata.name}, "publishNotReadyAddresses": True}
+        metadata = owned_metadata(job, _service_name(job))
+        return [{"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}]
+
+    def members(
+        self,
+        pods: Sequence[WorkerPod],
+        internal: InternalStatus,
+        misplaced: set[str],
+        ask_agents: Callable[[], Members],
+    ) -> Members:
+        """What agents would have reported, as far as the kubelets tell it."""
+        roster = internal.roster
+        seated = [pod for pod in pods if pod.name in roster.members]
+        # When one is taken away the others fail too, and that is no fault of theirs.
+        is_whole = len(seated) == len(roster.members) and not any(
+            pod.terminating
+            or pod.disrupted
+            or pod.name in misplaced
+            or (pod.live and pod.revision != internal.revision)
+            for pod in seated
+        )
+        killed = {pod.name for pod in seated if pod.exit and was_killed(pod.exit)}
+        answerable = (killed or set(roster.members)) if is_whole else set()
+
+        def member(pod: WorkerPod) -> Member:
+            report = Report(
+                phase="training" if pod.endpoint or pod.termination else "starting", generation=roster.number
+            )
+            # One that is done keeps its seat until all are.
+            is_lost = pod.termination is not None and not (pod.name in roster.members and _is_done(pod))
+            return Member(pod.name, report, wanted=pod.name in answerable, lost=is_lost)
+
+        return {pod.name: member(pod) for pod in pods}
+
+    def sizes(self, spec: TrainingJobSpec, most: int) -> frozenset[int]:
+        return frozenset(exact_sizes(spec.batch.global_size, spec.workers_per_replica, most))
+
+    def left_early(self, member: Member) -> bool:
+        return False
+
+    def success(self, group: Group, step: int) -> str | None:
+        done = [name in group.pods and _is_done(group.pods[name]) for name in group.roster.members]
+        return "every pod exited with 0" if done and all(done) else None
+
+    def regroup(self, seen: Observation, grant: Grant) -> Regrouping:
+        internal = with_waiting(seen, seen.group, grant)
+        if not seen.group.roster.members:
+            return _start(seen, internal, grant)
+        cause = _cause_to_stop(seen.group, grant)
+        return _stop(seen, internal, cause) if cause else _carry_on(seen, internal)
 
 
-def gang_has_succeeded(seen: Observation) -> bool:
-    names = seen.internal.roster.members
-    return bool(names) and all(name in seen.pods and _is_done(seen.pods[name]) for name in names)
-
-
-def with_gang(seen: Observation, grant: Grant) -> tuple[Observation, tuple[Launch, ...]]:
-    """Disband the gang or begin one, if either is due. Pods that are not on the roster are to be removed."""
-    roster = seen.internal.roster
-    if roster.members:
-        cause = _cause_to_disband(seen, grant)
-        return _disbanded(seen, cause) if cause else _with_recreation_recorded(seen), ()
-    if not seen.wanted:
-        return replace(seen, internal=seen.internal.model_copy(update={"recreation": None})), ()
-    # Never two at once: both would write to the output folder.
-    may_still_run = any(not pod.termination and pod.will_free(seen.now) for pod in seen.pods.values())
-    if may_still_run or not 0 < grant.size == len(grant.additions) or seen.now < seen.internal.failures.retry_at:
-        return seen, ()
-
-    first, before = seen.internal.next_serial, seen.internal.recreation
+def _start(seen: Observation, internal: InternalStatus, grant: Grant) -> Regrouping:
+    group, strays = seen.group, _strays(seen.group)
+    if not group.wanted:
+        return Regrouping(group, replace(internal, recreation=None), strays)
+    # Never two groups at once: both would write to the output folder.
+    may_still_run = any(not pod.termination and pod.will_free(seen.now) for pod in group.pods.values())
+    if may_still_run or not 0 < grant.size == len(grant.additions) or seen.now < internal.failures.retry_at:
+        return Regrouping(group, internal, strays)
+    first, cause = internal.next_serial, internal.recreation.cause if internal.recreation else "start"
     launches = tuple(Launch(first + rank, node, grant.size, rank) for rank, node in enumerate(grant.additions))
     names = tuple(pod_name(seen.job, launch.serial) for launch in launches)
-    roster = Roster(
-        number=roster.number + 1, members=names, size=seen.wanted, cause=before.cause if before else "start"
+    group = replace(group, roster=Roster(group.roster.number + 1, names, size=group.wanted, cause=cause))
+    return Regrouping(group, replace(internal, next_serial=first + grant.size), _strays(group), launches)
+
+
+def _stop(seen: Observation, internal: InternalStatus, cause: Cause) -> Regrouping:
+    members = {name: replace(member, wanted=False) for name, member in seen.group.members.items()}
+    group = replace(seen.group, roster=replace(seen.group.roster, members=()), members=members)
+    if internal.recreation or not seen.status.replicas:
+        return Regrouping(group, internal, _strays(group))
+    ran = Recreation(cause=cause, replicas=seen.status.replicas, since=seen.now)
+    events = () if group.spec.checkpoint.claim_name else (_OUTPUT_LOST,)
+    return Regrouping(group, replace(internal, recreation=ran), _strays(group), events=events)
+
+
+def _carry_on(seen: Observation, internal: InternalStatus) -> Regrouping:
+    group, before = seen.group, internal.recreation
+    if before is None or not group.settled:
+        return Regrouping(group, internal, _strays(group))
+    resize = ResizeRecord(
+        generation=group.roster.number,
+        cause=before.cause,
+        from_world_size=before.replicas * group.spec.workers_per_replica,
+        to_world_size=len(group.roster.members) * group.spec.workers_per_replica,
+        pause_seconds=round(seen.now - before.since, 1),
+        time=timestamp(seen.now),
     )
-    changes = {"roster": roster, "next_serial": first + grant.size, "regrouped_at": seen.now}
-    return replace(seen, internal=seen.internal.model_copy(update=changes)), launches
+    return Regrouping(group, replace(internal, recreation=None), _strays(group), resizes=(resize,))
 
 
-def warnings_between(before: Observation, after: Observation) -> tuple[Event, ...]:
-    is_replaced = before.internal.recreation is None and after.internal.recreation is not None
-    return (_OUTPUT_LOST,) if is_replaced and after.job.spec.checkpoint.claim_name is None else ()
+def _cause_to_stop(group: Group, grant: Grant) -> Cause | None:
+    names, seated = group.roster.members, group.seated
+    if len(seated) < len(names) or not all(member.wanted for member in seated):
+        return "drain" if any(_was_taken_away(group.pods.get(name)) for name in names) else "failure"
+    if group.wanted and any(_is_done(group.pods[name]) for name in names):
+        return None  # it is about to finish
+    if grant.releases:
+        return grant.cause or "scale"
+    # It grows only into room that is free now, so that it does not stand still waiting for it.
+    return "scale" if len(names) < grant.size == len(names) + len(grant.additions) else None
+
+
+def _strays(group: Group) -> tuple[WorkerPod, ...]:
+    return tuple(pod for name, pod in group.pods.items() if name not in group.roster.members and not pod.terminating)
 
 
 def _is_done(pod: WorkerPod) -> bool:
     """A script that is told to stop may well exit with 0."""
-    ending = pod.termination.exit if pod.termination else None
-    return ending is not None and ending.code == 0 and not pod.terminating and not pod.disrupted
+    return pod.exit is not None and pod.exit.code == 0 and not pod.terminating and not pod.disrupted
 
 
 def _was_taken_away(pod: WorkerPod | None) -> bool:
@@ -92,39 +180,5 @@ def _was_taken_away(pod: WorkerPod | None) -> bool:
     return pod is None or (not pod.lost_with_node and (pod.terminating or pod.disrupted))
 
 
-def _cause_to_disband(seen: Observation, grant: Grant) -> Cause | None:
-    roster, seated = seen.internal.roster, seen.seated
-    if len(seated) < len(roster.members) or not all(member.wanted for member in seated):
-        return "drain" if any(_was_taken_away(seen.pods.get(name)) for name in roster.members) else "failure"
-    if seen.wanted and any(_is_done(seen.pods[name]) for name in roster.members):
-        return None  # it is about to finish
-    if grant.releases:
-        return grant.cause or "scale"
-    # It grows only into room that is free now, so that it does not stand still waiting for it.
-    return "scale" if len(roster.members) < grant.size == len(roster.members) + len(grant.additions) else None
-
-
-def _disbanded(seen: Observation, cause: Cause) -> Observation:
-    internal = seen.internal
-    ran = Recreation(cause=cause, replicas=seen.status.replicas, since=seen.now) if seen.status.replicas else None
-    changes = {"roster": internal.roster.model_copy(update={"members": ()}), "recreation": internal.recreation or ran}
-    members = {name: replace(member, wanted=False) for name, member in seen.members.items()}
-    return replace(seen, members=members, internal=internal.model_copy(update=changes))
-
-
-def _with_recreation_recorded(seen: Observation) -> Observation:
-    roster, before = seen.internal.roster, seen.internal.recreation
-    if before is None or not is_settled(roster, seen.members):
-        return seen
-    workers = seen.job.spec.workers_per_replica
-    resize = ResizeRecord(
-        generation=roster.number,
-        cause=before.cause,
-        from_world_size=before.replicas * workers,
-        to_world_size=len(roster.members) * workers,
-        pause_seconds=round(seen.now - before.since, 1),
-        time=timestamp(seen.now),
-    )
-    return replace(
-        seen, status=with_resize(seen.status, resize), internal=seen.internal.model_copy(update={"recreation": None})
-    )
+def _service_name(job: TrainingJob) -> str:
+    return f"tj-{unique_name(job)}"  # it must begin with a letter
