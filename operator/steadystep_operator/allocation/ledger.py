@@ -102,7 +102,7 @@ class Ledger:
         for job in self.jobs:
             job.settled = job.placed = [self.number_of[name] for name in job.request.held]
             self._count(job, job.size)
-            self._charge(job, [self.number_of[name] for name in job.request.releasing], -1)
+            charge(job, [self.number_of[name] for name in job.request.releasing], -1, self.free, self.quotas)
 
     @cached_property
     def without_jobs(self) -> tuple[Counts, dict[QuotaLimit, int]]:
@@ -198,7 +198,7 @@ class Ledger:
         while len(self.journal) > mark:
             job, placed, taken_by, nodes, sign = self.journal.pop()
             job.placed, job.taken_by = placed, taken_by
-            self._charge(job, nodes, -sign)
+            charge(job, nodes, -sign, self.free, self.quotas)
             self._count(job, -sign * len(nodes))
 
     def redo(self, changes: Sequence[Change]) -> None:
@@ -212,11 +212,8 @@ class Ledger:
     def _change(self, job: Job, placed: list[int], taken_by: Job | None, nodes: Sequence[int], sign: int) -> None:
         self.journal.append((job, job.placed, job.taken_by, nodes, sign))
         job.placed, job.taken_by = placed, taken_by
-        self._charge(job, nodes, sign)
-        self._count(job, sign * len(nodes))
-
-    def _charge(self, job: Job, nodes: Sequence[int], sign: int) -> None:
         charge(job, nodes, sign, self.free, self.quotas)
+        self._count(job, sign * len(nodes))
 
     def _count(self, job: Job, replicas: int) -> None:
         self.sizes[job.number] += replicas

@@ -43,27 +43,24 @@ class Preemptor:
 
     def admit(self, job: Job, allowed: Mask) -> bool:
         """Bring the job to its minimum, or change nothing."""
-        ledger, mark = self._ledger, len(self._ledger.journal)
-        if self._reach_minimum(job, allowed, Entitlement.MINIMUM):
+        ledger, mark, minimum = self._ledger, len(self._ledger.journal), job.request.minimum
+        if self._reach(job, minimum, allowed, Entitlement.MINIMUM):
             return True
         running = {
             other for other in self._donors(job, Entitlement.URGENT) if other.request.priority < job.request.priority
         }
-        if not running or not self._reach_minimum(job, allowed, Entitlement.URGENT):
+        if not running or not self._reach(job, minimum, allowed, Entitlement.URGENT):
             return False
         paused = sorted((other for other in running if not other.placed), key=lambda o: (-o.request.priority, o.number))
         # A later pause may have made an earlier pause, or a shrink, needless: find the ones that are needed.
         for spared in paused[:_MOST_PAUSES_RECONSIDERED]:
             ledger.undo(mark)
-            if self._reach_minimum(job, allowed, Entitlement.MINIMUM, pausing=[o for o in paused if o is not spared]):
+            if self._reach(job, minimum, allowed, Entitlement.MINIMUM, pausing=[o for o in paused if o is not spared]):
                 paused.remove(spared)
         ledger.undo(mark)
-        return self._reach_minimum(job, allowed, Entitlement.MINIMUM, paused) or self._reach_minimum(
-            job, allowed, Entitlement.URGENT
+        return self._reach(job, minimum, allowed, Entitlement.MINIMUM, paused) or self._reach(
+            job, minimum, allowed, Entitlement.URGENT
         )
-
-    def _reach_minimum(self, job: Job, allowed: Mask, entitlement: Entitlement, pausing: Sequence[Job] = ()) -> bool:
-        return self._reach(job, job.request.minimum, allowed, entitlement, pausing)
 
     def _reach(self, job: Job, size: int, allowed: Mask, entitlement: Entitlement, pausing: Sequence[Job] = ()) -> bool:
         ledger, mark = self._ledger, len(self._ledger.journal)

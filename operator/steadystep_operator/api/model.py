@@ -1,5 +1,6 @@
-"""The bases of the API's models."""
+"""The bases of the API's models, and the API server's timestamps."""
 
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
@@ -38,3 +39,11 @@ class StatusRecord:
 
     def saved(self) -> Json:
         return dict(TypeAdapter(type(self)).dump_python(self, mode="json", by_alias=True, exclude_none=True))
+
+
+def timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def unix_time(stamp: str | None) -> float | None:
+    return datetime.fromisoformat(stamp).timestamp() if stamp else None

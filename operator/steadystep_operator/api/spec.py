@@ -7,16 +7,18 @@ from pydantic import Field
 from steadystep.contract import env, settings
 from steadystep.contract.batch import BatchPlan, full_step_plan
 from steadystep.contract.goodput import BatchLimits, batch_limits
-from steadystep.contract.settings import CheckpointPolicy, Experiment, Reproducibility, ScheduleName
+from steadystep.contract.settings import BatchSize, CheckpointPolicy, Experiment, Reproducibility, ScheduleName
 from steadystep_operator.api.model import ClosedModel
 from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY, PRODUCT_LABEL
 from steadystep_operator.api.template import Container, PodTemplate, command_problem
 
 _MAX_PRODUCTS = 32
 
+_Steps = Annotated[int, Field(ge=1, le=settings.MAX_STEPS)]
+
 
 class AdaptiveSpec(ClosedModel):
-    max_global_size: int = Field(ge=1, le=settings.MAX_GLOBAL_BATCH_SIZE, description="The largest batch to choose.")
+    max_global_size: BatchSize = Field(description="The largest batch to choose.")
     scaling: settings.ScalingRule | None = Field(
         default=None,
         description="How the learning rate follows the batch. By default AdamScale for Adam and its kin, "
@@ -28,19 +30,15 @@ class AdaptiveSpec(ClosedModel):
 
 
 class BatchSpec(ClosedModel):
-    global_size: int = Field(
-        ge=1,
-        le=settings.MAX_GLOBAL_BATCH_SIZE,
-        description="The samples in one step, over all nodes. It need not divide by anything. Immutable.",
+    global_size: BatchSize = Field(
+        description="The samples in one step, over all nodes. It need not divide by anything. Immutable."
     )
-    max_micro_size: int | None = Field(
+    max_micro_size: BatchSize | None = Field(
         default=None,
-        ge=1,
-        le=settings.MAX_GLOBAL_BATCH_SIZE,
         description="The most samples that one device takes in one pass; by default its whole share of a step. "
         "Required and immutable under Bitwise.",
     )
-    max_micro_size_by_product: dict[str, Annotated[int, Field(ge=1, le=settings.MAX_GLOBAL_BATCH_SIZE)]] | None = Field(
+    max_micro_size_by_product: dict[str, BatchSize] | None = Field(
         default=None,
         max_length=_MAX_PRODUCTS,
         description=f"A limit in place of maxMicroSize, by the value of a node's {PRODUCT_LABEL} label. "
@@ -71,9 +69,7 @@ class DataSpec(ClosedModel):
 
 class DurationSpec(ClosedModel):
     epochs: int | None = Field(default=None, ge=1, le=settings.MAX_EPOCHS, description="Passes over the dataset.")
-    steps: int | None = Field(
-        default=None, ge=1, le=settings.MAX_STEPS, description="Optimizer updates of the whole job."
-    )
+    steps: _Steps | None = Field(default=None, description="Optimizer updates of the whole job.")
 
 
 class LearningRateSpec(ClosedModel):
@@ -86,9 +82,7 @@ class LearningRateSpec(ClosedModel):
     warmup_fraction: float | None = Field(
         default=None, ge=0, le=1, description="The warm-up as a fraction of all steps, rounded up."
     )
-    decay_steps: int | None = Field(
-        default=None, ge=1, le=settings.MAX_STEPS, description="The length of the decay of WarmupStableDecay."
-    )
+    decay_steps: _Steps | None = Field(default=None, description="The length of the decay of WarmupStableDecay.")
 
 
 class CheckpointSpec(ClosedModel):
@@ -106,9 +100,7 @@ class CheckpointSpec(ClosedModel):
         description="The output folder within the claim; by default <name>-<uid>. "
         "A path that holds a run resumes it. Immutable.",
     )
-    every_steps: int | None = Field(
-        default=None, ge=1, le=settings.MAX_STEPS, description="Save a checkpoint every so many steps."
-    )
+    every_steps: _Steps | None = Field(default=None, description="Save a checkpoint every so many steps.")
     every_minutes: float | None = Field(
         default=None,
         gt=0,

@@ -7,18 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from steadystep.contract import env
-from steadystep.contract.messages import (
-    MAX_MESSAGE_BYTES,
-    PROTOCOL_VERSION,
-    Count,
-    Generation,
-    Hello,
-    Message,
-    Report,
-    decode,
-    encode,
-)
+from steadystep.contract import env, messages
+from steadystep.contract.messages import PROTOCOL_VERSION, Count, Generation, Hello, Report, encode
 from steadystep.contract.model import JsonModel
 from steadystep.contract.timeouts import Timeouts
 
@@ -97,7 +87,7 @@ class AgentConnection:
     async def _converse(self) -> None:
         async with asyncio.timeout(_DIAL_TIMEOUT_SECONDS):
             reader, writer = await asyncio.open_connection(
-                self.endpoint.host, self.endpoint.port, limit=MAX_MESSAGE_BYTES
+                self.endpoint.host, self.endpoint.port, limit=messages.MAX_MESSAGE_BYTES
             )
         with contextlib.closing(writer):
             writer.write(encode(Hello(token=self.endpoint.token)))
@@ -126,9 +116,9 @@ class AgentConnection:
             self._on_change()
         return report
 
-    def _decode(self, line: bytes) -> Message:
+    def _decode(self, line: bytes) -> messages.Message:
         try:
-            return decode(line)
+            return messages.decode(line)
         except ValueError:
             if (protocol := _Envelope.model_validate_json(line).protocol) > self.protocol:
                 self.protocol = protocol

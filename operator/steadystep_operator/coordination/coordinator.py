@@ -1,6 +1,6 @@
 """One job's agents, as its owner sees them.
 
-On every change the owner makes one pass:
+On every change the owner reconciles:
 
     members = coordinator.observe(replicas, roster)
     roster = next_roster(roster, members, target) or roster    # then save it

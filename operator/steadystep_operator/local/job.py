@@ -12,16 +12,10 @@ from typing import Literal, Protocol
 from steadystep.contract.messages import Exit, Progress, Resize
 from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.api.spec import TrainingJobSpec
+from steadystep_operator.coordination import membership
 from steadystep_operator.coordination.coordinator import Coordinator, newest_progress
 from steadystep_operator.coordination.failures import Failures
-from steadystep_operator.coordination.membership import (
-    Members,
-    has_succeeded,
-    is_settled,
-    next_roster,
-    removable,
-    training_finished,
-)
+from steadystep_operator.coordination.membership import Members, has_succeeded, is_settled, training_finished
 from steadystep_operator.coordination.roster import Member, Roster, Target
 from steadystep_operator.local.launching import Launcher, LocalReplica
 from steadystep_operator.local.resizes import PlannedResize
@@ -102,7 +96,7 @@ class LocalJob:
         self._resize_if_due(members)
         hold_after = self._resizes[0].after_step if self._resizes else None
         target = Target(self._size, self._spec.min_replicas, self._spec.batch.max_micro_size, hold_after)
-        self._roster = next_roster(self._roster, members, target) or self._roster
+        self._roster = membership.next_roster(self._roster, members, target) or self._roster
         self._coordinator.announce(self._roster)
 
         # The next resize's joiners warm up while the job trains, but do not compete with its start.
@@ -125,7 +119,7 @@ class LocalJob:
             self._size = self._resizes.popleft().replicas
 
     def _remove(self, members: Members, wanted: int) -> None:
-        for name in removable(self._roster, members, wanted):
+        for name in membership.removable(self._roster, members, wanted):
             self._replicas[name].remove()
             if self._replicas[name].ended:
                 del self._replicas[name]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from steadystep_operator.simulation.result import Outcome
+from steadystep_operator.simulation.replay import Outcome
 
 
 def draw(outcome: Outcome, path: Path) -> None:

@@ -4,14 +4,65 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
+
+from steadystep.contract.model import JsonModel
 from steadystep_operator.simulation.allocator_scheduler import AllocatorScheduler
 from steadystep_operator.simulation.job import SimulatedJob
-from steadystep_operator.simulation.result import Outcome, outcome_of
 from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.tiresias import Tiresias
 from steadystep_operator.simulation.workload import Submission
 
 _LONGEST_QUIET = 60  # seconds between allocations that are driven by events, since forecasts drift
+
+
+class JobOutcome(JsonModel):
+    name: str
+    application: str
+    submitted_at: float
+    started_at: float
+    finished_at: float
+    completion_seconds: float  # from submission
+    gpu_seconds: float
+    resizes: int
+    gpus: list[tuple[float, int]]  # how many it held, from each time on
+
+
+class Outcome(JsonModel):
+    policy: PolicyName
+    gpus: int
+    mean_completion_seconds: float
+    p99_completion_seconds: float
+    makespan_seconds: float
+    gpu_seconds: float
+    jobs: list[JobOutcome]
+
+
+def outcome_of(finished: Sequence[SimulatedJob], scenario: Scenario) -> Outcome:
+    jobs = [
+        JobOutcome(
+            name=job.submission.name,
+            application=job.submission.application.name,
+            submitted_at=job.submission.time,
+            started_at=job.sizes[0][0],
+            finished_at=job.sizes[-1][0],
+            completion_seconds=job.sizes[-1][0] - job.submission.time,
+            gpu_seconds=job.gpu_seconds,
+            resizes=len(job.sizes) - 2,
+            gpus=job.sizes,
+        )
+        for job in finished
+    ]
+    completions = [job.completion_seconds for job in jobs]
+    return Outcome(
+        policy=scenario.policy,
+        gpus=scenario.gpus,
+        mean_completion_seconds=float(np.mean(completions)),
+        p99_completion_seconds=float(np.percentile(completions, 99)),
+        makespan_seconds=max(job.finished_at for job in jobs) - min(job.submitted_at for job in jobs),
+        gpu_seconds=sum(job.gpu_seconds for job in jobs),
+        jobs=jobs,
+    )
 
 
 def replay(workload: Sequence[Submission], scenario: Scenario) -> Outcome:

@@ -6,6 +6,7 @@ import pytest
 
 from steadystep.contract import env
 from steadystep_operator.allocation.snapshot import AllocatorConfig, Request
+from steadystep_operator.api.model import timestamp
 from steadystep_operator.kube.capacity.allocation_loop import MOVE_SECONDS, AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.capacity.node_usage import STEADY_SECONDS
@@ -13,7 +14,6 @@ from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.objects.quotas import pod_footprint, read_quota
 from steadystep_operator.kube.objects.resources import pod_needs
-from steadystep_operator.kube.objects.times import timestamp
 
 GPUS = "requests.nvidia.com/gpu"
 SETTINGS = {"name": env.SETTINGS, "value": "{}"}

@@ -2,7 +2,7 @@ import asyncio
 import json
 
 from steadystep_operator.kube.client.cache import Store
-from steadystep_operator.kube.client.page import Page
+from steadystep_operator.kube.client.gateway import Page
 from steadystep_operator.kube.controller.workqueue import WorkQueue
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from steadystep.contract.messages import Exit, Report
-from steadystep_operator.kube.objects.times import timestamp
+from steadystep_operator.api.model import timestamp
 from support.apiserver import eventually, program, running
 from support.documents import template
 from support.operator_rig import ON_CLAIM, condition, name_of, uids, variables_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from steadystep_operator.kube.objects.times import timestamp
+from steadystep_operator.api.model import timestamp
 from support.apiserver import eventually
 from support.documents import template
 from support.operator_rig import name_of, variables_of

@@ -59,20 +59,12 @@ class Cluster:
         self._client = ApiClient(configuration)
 
     def jobs(self) -> list[StoredJob]:
-        try:
-            return [self._job(body) for body in self._read(PLURAL)["items"]]
-        except ClusterError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                raise ClusterError("this cluster has no TrainingJobs: Steadystep is not installed", 404) from None
-            raise
+        missing = "this cluster has no TrainingJobs: Steadystep is not installed"
+        return [self._job(body) for body in self._read(PLURAL, missing=missing)["items"]]
 
     def job(self, name: str) -> StoredJob:
-        try:
-            return self._job(self._read(f"{PLURAL}/{name}"))
-        except ClusterError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                raise ClusterError(f"there is no TrainingJob {name} in the namespace {self.namespace}", 404) from None
-            raise
+        missing = f"there is no TrainingJob {name} in the namespace {self.namespace}"
+        return self._job(self._read(f"{PLURAL}/{name}", missing=missing))
 
     def workers(self, job: StoredJob) -> list[WorkerPod]:
         """Oldest first. Those of an earlier job of the same name are left out."""
@@ -95,14 +87,16 @@ class Cluster:
             raise UsageError(f"cannot read the status of {job.ref.name}; is the operator of a newer release?")
         return job
 
-    def _read(self, resource: str, query: Mapping[str, str] | None = None) -> Json:
-        with self._answer(resource, query or {}, _ANSWER_SECONDS) as response, contextlib.suppress(ValueError):
+    def _read(self, resource: str, query: Mapping[str, str] | None = None, missing: str = "") -> Json:
+        with self._answer(resource, query or {}, _ANSWER_SECONDS, missing) as response, contextlib.suppress(ValueError):
             if isinstance(body := json.loads(response.data), dict) and "metadata" in body:
                 return body
         raise ClusterError(f"{self._client.configuration.host} does not answer as a Kubernetes API server does")
 
     @contextlib.contextmanager
-    def _answer(self, resource: str, query: Mapping[str, str], patience: float | None) -> Iterator[Any]:
+    def _answer(
+        self, resource: str, query: Mapping[str, str], patience: float | None, missing: str = ""
+    ) -> Iterator[Any]:
         plural, slash, rest = resource.partition("/")
         path = collection_path(plural, self.namespace) + slash + rest
         request = self._client.param_serialize(
@@ -114,7 +108,8 @@ class Cluster:
                 if response.status == HTTPStatus.UNAUTHORIZED:
                     raise ClusterError("the cluster does not accept your credentials; log in again", response.status)
                 if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                    raise ClusterError(refusal(response.data), response.status)
+                    complaint = missing if response.status == HTTPStatus.NOT_FOUND else ""
+                    raise ClusterError(complaint or refusal(response.data), response.status)
                 yield response
         except (urllib3.exceptions.HTTPError, ApiException, OSError) as error:
             cause = error.__cause__ or error

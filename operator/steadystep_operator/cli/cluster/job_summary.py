@@ -3,14 +3,14 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from steadystep_operator.api.model import unix_time
 from steadystep_operator.api.reasons import Problem, Reason, advice_for
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.cli.base.wording import columns, duration
+from steadystep_operator.cli.base.terminal import columns, duration
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.times import unix_time
 from steadystep_operator.kube.policy.strategies import strategy_of
 from steadystep_operator.plurals import count
 

@@ -8,12 +8,12 @@ from operator import attrgetter
 from queue import SimpleQueue
 from threading import Thread
 
+from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.cluster.log_lines import Line, Moment, read_lines
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.times import timestamp
 
 _SORTING_SECONDS = 0.25  # live lines that arrive within this are put in order
 _LOOK_SECONDS = 1

@@ -1,5 +1,6 @@
 """`steadystep operator`: run TrainingJobs on a cluster."""
 
+import logging
 import re
 from enum import StrEnum
 from typing import Annotated
@@ -10,10 +11,26 @@ from steadystep_operator.allocation.snapshot import HOST, MAX_TOPOLOGY_KEYS
 from steadystep_operator.api.names import DNS_LABEL, DNS_SUBDOMAIN, LABEL_KEY, LABEL_VALUE
 from steadystep_operator.cli.base.arguments import check_namespace, read_timeouts
 from steadystep_operator.cli.base.errors import UsageError, require_extra
-from steadystep_operator.cli.commands.operator_log import LogFormat, start_logging
 from steadystep_operator.kube.options import LeaseName, OperatorOptions, OperatorPods, OperatorTimeouts, StartupError
 
 _DEFAULTS = OperatorOptions()
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def start_logging(style: LogFormat) -> None:
+    from pythonjsonlogger.json import JsonFormatter
+
+    handler = logging.StreamHandler()
+    if style is LogFormat.JSON:
+        names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
+        handler.setFormatter(JsonFormatter("%(levelname)s %(name)s %(message)s", rename_fields=names, timestamp="time"))
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("kopf").setLevel(logging.ERROR)  # it warns that signals do not reach its thread
 
 
 class PullPolicy(StrEnum):

@@ -14,12 +14,11 @@ from steadystep_operator.cli.base.arguments import read_timeouts
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display
-from steadystep_operator.local.devices import visible_gpus
 from steadystep_operator.local.folder import reserved
 from steadystep_operator.local.job import LocalJob, RunResult
 from steadystep_operator.local.launching import Launcher
 from steadystep_operator.local.recreate import run_together
-from steadystep_operator.local.replica_env import ReplicaEnv
+from steadystep_operator.local.replica_env import ReplicaEnv, visible_gpus
 from steadystep_operator.local.resizes import parse_resizes
 
 _MAX_WORKERS = 64

@@ -17,7 +17,7 @@ from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.tables import TableError
 
 if TYPE_CHECKING:
-    from steadystep_operator.simulation.result import Outcome
+    from steadystep_operator.simulation.replay import Outcome
 
 _DEFAULTS = Scenario()
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadystep_operator.cli.base.errors import UsageError
-from steadystep_operator.cli.runs.quantities import Quantities, quantities
-from steadystep_operator.cli.runs.step_log import read_steps
+from steadystep_operator.cli.runs.step_log import Quantities, quantities, read_steps
 
 Values = NDArray[np.float64]
 

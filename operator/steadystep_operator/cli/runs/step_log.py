@@ -1,10 +1,10 @@
-"""Reads the step log in an output folder."""
+"""Reads the step log in an output folder, and what is charted of each step."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from pydantic import ValidationError
 
@@ -12,6 +12,22 @@ from steadystep.contract.steplog import STEP_LOG, StepRecord
 from steadystep_operator.cli.base.errors import UsageError, first_problem
 
 _MAX_LINE_BYTES = 64 * 1024
+
+
+class Quantities(NamedTuple):
+    loss: float | None
+    learning_rate: float
+    workers: int
+    samples_per_second: float | None
+    global_batch_size: int | None  # these two only under an adaptive batch
+    noise_scale: float | None
+
+
+def quantities(step: StepRecord, before: StepRecord | None) -> Quantities:
+    # Two main workers may have two clocks, so time can seem to run backwards.
+    seconds = step.time - before.time if before and before.step == step.step - 1 else 0
+    speed = step.samples / seconds if seconds > 0 else None
+    return Quantities(step.loss, step.lr, step.world_size, speed, step.global_batch_size, step.noise_scale)
 
 
 class StepReader:

@@ -13,8 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from steadystep.contract.output import COMPLETED
 from steadystep.contract.steplog import StepRecord
 from steadystep_operator.cli.base.errors import UsageError
-from steadystep_operator.cli.runs.quantities import quantities
-from steadystep_operator.cli.runs.step_log import StepReader
+from steadystep_operator.cli.runs.step_log import StepReader, quantities
 
 _SUFFIX = ".steadystep"
 _FOLLOW_SECONDS = 1

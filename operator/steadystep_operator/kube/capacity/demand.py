@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from steadystep_operator.allocation.snapshot import Forecast, Request
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.objects.resources import pod_constraints, pod_needs
-from steadystep_operator.kube.policy.observation import Observation
+from steadystep_operator.kube.policy.observation import STARVING_SECONDS, Observation
 from steadystep_operator.kube.policy.strategies import strategy_of
-from steadystep_operator.kube.policy.waiting import STARVING_SECONDS
 
 UNMOVED_SECONDS = 600  # for which a group is left alone before it may be moved
 

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from steadystep_operator.api.model import Json
 from steadystep_operator.kube.objects.jobs import StoredJob, read_job
@@ -19,30 +19,14 @@ _TOMBSTONE_SECONDS = 600
 View = TypeVar("View")
 
 
-class Store(Mapping[str, View], Generic[View]):
-    """Views of objects by UID. It never goes back to an older version, so a slow watch cannot undo a write."""
+class Store(dict[str, View]):
+    """Views of objects by UID. `put` never goes back to an older version, so a slow watch cannot undo a write."""
 
     def __init__(self, read: Callable[[Json], View]) -> None:
         self.listeners: list[Callable[[View | None, View | None], None]] = []  # called with the old and the new
         self._read = read
-        self._views: dict[str, View] = {}
         self._versions: dict[str, int] = {}
         self._tombstones: dict[str, float] = {}
-
-    def __getitem__(self, uid: str) -> View:
-        return self._views[uid]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._views)
-
-    def __len__(self) -> int:
-        return len(self._views)
-
-    def values(self) -> ValuesView[View]:
-        return self._views.values()
-
-    def items(self) -> ItemsView[str, View]:
-        return self._views.items()
 
     def is_news(self, uid: str, version: int) -> bool:
         return uid not in self._tombstones and version > self._versions.get(uid, -1)
@@ -58,13 +42,13 @@ class Store(Mapping[str, View], Generic[View]):
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             log.error("Cannot read %s/%s: %.500r", metadata.get("namespace", ""), metadata["name"], str(error))
             return
-        old, self._views[uid] = self._views.get(uid), view
+        old, self[uid] = self.get(uid), view
         self._tell(old, view)
 
     def remove(self, uid: str) -> None:
         self._tombstones[uid] = time.monotonic()
         self._versions.pop(uid, None)
-        self._tell(self._views.pop(uid, None), None)
+        self._tell(self.pop(uid, None), None)
 
     def prune(self, listed: set[str], version: int) -> None:
         """Drop what a full list, as of this version, did not have. A watch that was cut misses deletions."""

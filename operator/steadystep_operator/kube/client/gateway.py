@@ -13,13 +13,12 @@ import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
+from pydantic import BaseModel, Field, ValidationError
 
-from steadystep_operator.api.model import Json
+from steadystep_operator.api.model import Json, timestamp
 from steadystep_operator.api.names import API_VERSION, KIND, PLURAL
 from steadystep_operator.api.status import JobStatus
-from steadystep_operator.kube.client.page import Page
 from steadystep_operator.kube.objects.jobs import Event, JobRef, StoredJob
-from steadystep_operator.kube.objects.times import timestamp
 
 COMPONENT = "steadystep-operator"
 _TIMEOUT_SECONDS = 30
@@ -33,6 +32,38 @@ _ROOTS = {
     "networkpolicies": "/apis/networking.k8s.io/v1",
     "priorityclasses": "/apis/scheduling.k8s.io/v1",
 }
+
+
+class _Metadata(BaseModel):
+    uid: str = ""
+    version: int = Field(alias="resourceVersion")
+    next_page: str = Field(default="", alias="continue")
+
+
+class _Item(BaseModel):
+    metadata: _Metadata
+
+
+class _Outline(_Item):
+    items: list[_Item]
+
+
+class Page:
+    """One page of a list. Most pages of a repeated list hold no news, and are not worth decoding in full."""
+
+    def __init__(self, data: bytes) -> None:
+        try:
+            outline = _Outline.model_validate_json(data)
+        except ValidationError:  # this parser has a lower limit on nesting, which one job's template could pass
+            outline = _Outline.model_validate(json.loads(data))
+        self.version = outline.metadata.version
+        self.next_page = outline.metadata.next_page
+        self.versions = {item.metadata.uid: item.metadata.version for item in outline.items}
+        self._data = data
+
+    def objects(self) -> list[Json]:
+        items: list[Json] = json.loads(self._data)["items"]
+        return items
 
 
 class ApiError(Exception):

@@ -10,12 +10,11 @@ import json
 from collections.abc import Mapping
 
 from steadystep_operator.allocation.snapshot import HOST
-from steadystep_operator.api.model import Json
+from steadystep_operator.api.model import Json, timestamp
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.manifests.pods import owner_reference, unique_name
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.pods import PLACEHOLDER
-from steadystep_operator.kube.objects.times import timestamp
 
 SCHEDULER = "steadystep-placeholder"
 

@@ -8,14 +8,13 @@ from pydantic import Field, ValidationError
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import CheckpointPolicy
-from steadystep_operator.api.model import Json, StatusRecord
+from steadystep_operator.api.model import Json, StatusRecord, unix_time
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.api.validation_errors import describe
 from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster
-from steadystep_operator.kube.objects.times import unix_time
 
 INTERNAL_VERSION = 1
 _EXPLAINING_FIELDS = ("reason", "message", "observedGeneration")

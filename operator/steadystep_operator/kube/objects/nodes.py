@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from steadystep_operator.allocation.snapshot import Node, Taint
-from steadystep_operator.api.model import Json
+from steadystep_operator.api.model import Json, unix_time
 from steadystep_operator.kube.objects.resources import amounts
-from steadystep_operator.kube.objects.times import unix_time
 
 _BOOT_SECONDS = 600  # a node that turns ready this soon after it registered has not been away
 

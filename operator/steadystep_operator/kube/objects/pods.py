@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep_operator.allocation.snapshot import Resources
-from steadystep_operator.api.model import Json
+from steadystep_operator.api.model import Json, unix_time
 from steadystep_operator.api.names import GROUP, JOB_LABEL, KIND
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.objects.resources import affinity_terms, pod_needs
-from steadystep_operator.kube.objects.times import unix_time
 
 AGENT_PROGRAM = "steadystep-agent"
 SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0

@@ -1,8 +1,8 @@
 """Sets the conditions of a status. Pure."""
 
+from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.reasons import Problem
 from steadystep_operator.api.status import Condition, JobStatus
-from steadystep_operator.kube.objects.times import timestamp
 
 MAX_MESSAGE = 4000
 

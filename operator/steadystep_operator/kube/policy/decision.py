@@ -10,14 +10,13 @@ from steadystep_operator.kube.manifests.pods import Launch
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.policy.failure_policy import UNSCHEDULABLE_SECONDS
-from steadystep_operator.kube.policy.observation import Observation
+from steadystep_operator.kube.policy.observation import STARVING_SECONDS, Observation
 from steadystep_operator.kube.policy.progress import new_notices, new_resizes, reported_status, with_resizes
 from steadystep_operator.kube.policy.progress_loss import lost_after, progress_loss
 from steadystep_operator.kube.policy.stall import next_pace, stall_deadline
 from steadystep_operator.kube.policy.status import conclusion, final_status, live_status
 from steadystep_operator.kube.policy.strategies import strategy_of
 from steadystep_operator.kube.policy.strategies.base import Regrouping
-from steadystep_operator.kube.policy.waiting import STARVING_SECONDS
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
@@ -12,6 +13,8 @@ from steadystep_operator.coordination.roster import Member, Roster
 from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass
+
+STARVING_SECONDS = 300  # of waiting for its minimum, before nodes are set aside for a job
 
 
 @dataclass(frozen=True)
@@ -105,3 +108,19 @@ def with_template(
     if internal.template and internal.recreation and internal.recreation.cause != "failure":
         return internal  # pods that are being replaced for a resize have not paused
     return replace(internal, template=present, revision=internal.revision + 1)
+
+
+def with_waiting(seen: Observation, group: Group, grant: Grant) -> InternalStatus:
+    """Keep the time that the job spends below its minimum, and the size that the grant has taken from `group`."""
+    held, since, waited = len(group.held), seen.internal.waiting_since, seen.internal.waited_seconds
+    if group.wanted and seen.may_grow and held + len(grant.additions) < group.spec.min_replicas:
+        since = since or seen.now
+    elif since:
+        since, waited = None, waited + max(0, seen.now - since)
+
+    before = seen.internal.preempted_from
+    if grant.cause == "preemption":
+        before = max(before or 0, held + len(grant.releases))
+    elif before and grant.size >= min(before, group.wanted):
+        before = None
+    return replace(seen.internal, waiting_since=since, waited_seconds=waited, preempted_from=before)

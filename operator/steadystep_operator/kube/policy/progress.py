@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steadystep.contract.messages import Progress
+from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import MAX_RESIZES, JobStatus, ResizeRecord
 from steadystep_operator.coordination.coordinator import newest_progress
 from steadystep_operator.kube.objects.jobs import Event
-from steadystep_operator.kube.objects.times import timestamp
 from steadystep_operator.kube.policy.conditions import Findings, updated_conditions
 from steadystep_operator.kube.policy.observation import Observation
 from steadystep_operator.kube.policy.progress_loss import ProgressLoss

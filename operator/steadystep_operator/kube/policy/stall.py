@@ -1,8 +1,8 @@
 """Notices a job whose pods are up and which finishes no step. It is only reported: a step may just be long. Pure."""
 
+from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.kube.objects.jobs import Pace
-from steadystep_operator.kube.objects.times import timestamp
 from steadystep_operator.kube.policy.observation import Observation
 
 _LEAST_PATIENCE_SECONDS = 600

@@ -86,13 +86,14 @@ _COUNTERS: tuple[_Figure, ...] = (
 )
 
 
-class JobCollector(Collector):
-    def __init__(self, statuses: Statuses) -> None:
-        self._statuses = statuses
+@dataclass(eq=False)
+class _JobCollector(Collector):
+    statuses: Statuses
+    gpus: Callable[[], GpuTotals | None]
 
     def collect(self) -> Iterator[Metric]:
         # Of a job that was deleted and made again, the cache can hold both for a moment.
-        newest = {(stored.ref.namespace, stored.ref.name): (stored, status) for stored, status in self._statuses()}
+        newest = {(stored.ref.namespace, stored.ref.name): (stored, status) for stored, status in self.statuses()}
         jobs = {
             labels: _Job(stored.job.spec, status, stored.internal.template)
             for labels, (stored, status) in newest.items()
@@ -115,22 +116,16 @@ class JobCollector(Collector):
             for phase in get_args(JobPhase):
                 phases.add_metric([*labels, phase], phase == (job.status.phase or "Pending"))
         yield from (resizes, phases)
+        if gpus := self.gpus():
+            yield from self._sharing([stored for stored, _ in newest.values()], gpus, time.time())
 
-
-class SharingCollector(Collector):
-    def __init__(self, statuses: Statuses, gpus: Callable[[], GpuTotals | None]) -> None:
-        self._statuses = statuses
-        self._gpus = gpus
-
-    def collect(self) -> Iterator[Metric]:
-        gpus, now = self._gpus(), time.time()
-        if gpus is None:
-            return
+    def _sharing(self, jobs: list[StoredJob], gpus: GpuTotals, now: float) -> Iterator[Metric]:
         waited = CounterMetricFamily(
             "steadystep_job_waiting_seconds", "Time spent without room for minReplicas.", labels=_LABELS
         )
         waits = []
-        for labels, stored in {(one.ref.namespace, one.ref.name): one for one, _ in self._statuses()}.items():
+        for stored in jobs:
+            labels = stored.ref.namespace, stored.ref.name
             since = None if stored.finished else stored.internal.waiting_since
             waits += [max(0, now - since)] if since else []
             waited.add_metric(labels, stored.internal.waited_seconds + (waits[-1] if since else 0))
@@ -164,15 +159,13 @@ class Metrics:
         is_leading: Callable[[], bool],
     ) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(JobCollector(statuses))
-        registry.register(SharingCollector(statuses, gpus))
+        registry.register(_JobCollector(statuses, gpus))
         ProcessCollector(registry=registry)
-        Gauge("steadystep_operator_queue_depth", "Jobs that await a reconcile.", registry=registry).set_function(
-            queue_depth
-        )
-        Gauge("steadystep_operator_leader", "1 if this replica acts on jobs.", registry=registry).set_function(
-            is_leading
-        )
+        for name, meaning, read in (
+            ("queue_depth", "Jobs that await a reconcile.", queue_depth),
+            ("leader", "1 if this replica acts on jobs.", is_leading),
+        ):
+            Gauge(f"steadystep_operator_{name}", meaning, registry=registry).set_function(read)
         self.reconcile_seconds = Histogram(
             "steadystep_operator_reconcile_duration_seconds",
             "The time of one reconcile of one job.",

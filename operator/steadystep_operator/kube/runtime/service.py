@@ -142,9 +142,7 @@ class _Service:
     @contextlib.asynccontextmanager
     async def _endpoints(self) -> AsyncIterator[None]:
         app = web.Application()
-        app.add_routes(
-            [web.get("/metrics", self._scrape), web.get("/healthz", self._health), web.get("/readyz", self._readiness)]
-        )
+        app.add_routes([web.get("/metrics", self._scrape), web.get("/{probe:healthz|readyz}", self._probe)])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         host, port = self._options.metrics_host, self._options.metrics_port
@@ -162,12 +160,8 @@ class _Service:
         body = await asyncio.to_thread(encode, Reading(self._metrics.registry))  # long, with many jobs
         return web.Response(body=body, headers={"Content-Type": content_type})
 
-    async def _health(self, _: web.Request) -> web.Response:
-        return _verdict(True)  # the event loop answers, and any loop that fails ends the process
-
-    async def _readiness(self, _: web.Request) -> web.Response:
-        return _verdict(self._ready)
-
-
-def _verdict(good: bool) -> web.Response:
-    return web.Response(text="ok\n") if good else web.Response(text="not ok\n", status=HTTPStatus.SERVICE_UNAVAILABLE)
+    async def _probe(self, request: web.Request) -> web.Response:
+        """It is healthy if the event loop answers, since any loop that fails ends the process."""
+        if self._ready or request.path == "/healthz":
+            return web.Response(text="ok\n")
+        return web.Response(text="not ok\n", status=HTTPStatus.SERVICE_UNAVAILABLE)

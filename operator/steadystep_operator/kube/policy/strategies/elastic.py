@@ -17,9 +17,8 @@ from steadystep_operator.coordination.roster import Member, Target
 from steadystep_operator.kube.manifests.pods import Launch, pod_env, pod_manifest, pod_name, pod_settings
 from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import AGENT_PROGRAM, WorkerPod
-from steadystep_operator.kube.policy.observation import Group, Observation
+from steadystep_operator.kube.policy.observation import Group, Observation, with_waiting
 from steadystep_operator.kube.policy.strategies.base import Regrouping
-from steadystep_operator.kube.policy.waiting import with_waiting
 
 
 class Elastic:

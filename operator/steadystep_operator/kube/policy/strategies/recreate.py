@@ -7,7 +7,7 @@ from steadystep.contract import env
 from steadystep.contract.batch import exact_sizes
 from steadystep.contract.messages import Cause, Report
 from steadystep_operator.allocation.snapshot import Grant
-from steadystep_operator.api.model import Json
+from steadystep_operator.api.model import Json, timestamp
 from steadystep_operator.api.names import JOB_LABEL
 from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.spec import TrainingJobSpec
@@ -16,21 +16,12 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.failures import was_killed
 from steadystep_operator.coordination.membership import Members
 from steadystep_operator.coordination.roster import Member, Roster
-from steadystep_operator.kube.manifests.pods import (
-    Launch,
-    owned_metadata,
-    pod_env,
-    pod_manifest,
-    pod_name,
-    pod_settings,
-    unique_name,
-)
+from steadystep_operator.kube.manifests import pods as manifests
+from steadystep_operator.kube.manifests.pods import Launch, pod_env, pod_manifest, pod_name, pod_settings
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus, Recreation, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.objects.times import timestamp
-from steadystep_operator.kube.policy.observation import Group, Observation
+from steadystep_operator.kube.policy.observation import Group, Observation, with_waiting
 from steadystep_operator.kube.policy.strategies.base import Regrouping
-from steadystep_operator.kube.policy.waiting import with_waiting
 
 _OUTPUT_LOST = Event(
     Reason.RESTARTED_FROM_ZERO,
@@ -62,7 +53,7 @@ class Recreate:
     def services(self, job: TrainingJob) -> list[Json]:
         """One that gives the first pod a name that the others can be told before it has an address."""
         spec = {"clusterIP": "None", "selector": {JOB_LABEL: job.metadata.name}, "publishNotReadyAddresses": True}
-        metadata = owned_metadata(job, _service_name(job))
+        metadata = manifests.owned_metadata(job, _service_name(job))
         return [{"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}]
 
     def members(
@@ -181,4 +172,4 @@ def _was_taken_away(pod: WorkerPod | None) -> bool:
 
 
 def _service_name(job: TrainingJob) -> str:
-    return f"tj-{unique_name(job)}"  # it must begin with a letter
+    return f"tj-{manifests.unique_name(job)}"  # it must begin with a letter
