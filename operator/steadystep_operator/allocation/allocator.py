@@ -42,7 +42,7 @@ def allocate(
             _Level(ledger, preemptor, reservations, [job for job in group if job.request.wanted]).share_out()
         if len(ledger.journal) == mark:
             break
-        # The next round sees what the next pass would, so that when rounds stop changing things, passes do too.
+        # The next round sees what the next allocation would, so that when rounds stop changing things, those do too.
         for job in ledger.jobs:
             job.settled = job.placed
     _pull_one_together(ledger)

@@ -13,6 +13,8 @@ _MOST_PAUSES_RECONSIDERED = 8
 
 
 class Entitlement(Enum):
+    """What a job may take from others."""
+
     GROWTH = auto()  # takes what less urgent jobs, and richer equals, have above their minimum
     MINIMUM = auto()  # takes that from any equal too
     URGENT = auto()  # pauses less urgent jobs too

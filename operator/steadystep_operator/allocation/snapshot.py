@@ -116,12 +116,16 @@ HOST = "kubernetes.io/hostname"
 
 @dataclass(frozen=True)
 class AllocatorConfig:
+    """What one installation decides for all its jobs."""
+
     gpu_resource: str = "nvidia.com/gpu"  # what fairness is measured in
     topology_keys: tuple[str, ...] = ("topology.kubernetes.io/zone",)  # widest first; the host always follows
 
 
 @dataclass(frozen=True)
 class Grant:
+    """The answer to a request."""
+
     size: int
     additions: tuple[str, ...] = ()  # the node for each replica to start now; the rest of `size` awaits leavers' room
     shortfall: str | None = None  # why the size is less than wanted

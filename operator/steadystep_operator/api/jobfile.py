@@ -25,7 +25,7 @@ class JobFileError(Exception):
 
 
 def load_job(path: Path) -> TrainingJob:
-    """`-` is standard input. Objects of other kinds are passed over."""
+    """`-` is standard input. Objects of other kinds are skipped."""
     try:
         objects = list(_objects(parse_manifests(_read(path))))
     except ManifestError as error:

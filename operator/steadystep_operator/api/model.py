@@ -13,12 +13,7 @@ class ClosedModel(BaseModel):
     """Has exactly the fields that it declares, and is as strict about their types as the API server is."""
 
     model_config = ConfigDict(
-        frozen=True,
-        strict=True,
-        extra="forbid",
-        alias_generator=to_camel,
-        serialize_by_alias=True,
-        allow_inf_nan=False,
+        frozen=True, strict=True, extra="forbid", alias_generator=to_camel, serialize_by_alias=True, allow_inf_nan=False
     )
 
 

@@ -13,6 +13,8 @@ from steadystep_operator.api.spec import TrainingJobSpec
 
 @dataclass(frozen=True)
 class Rule:
+    """What must hold of a spec, said once for the API server and once for Python."""
+
     field: str  # below spec
     message: str
     cel: str  # `self` is the spec

@@ -22,6 +22,8 @@ class Roster:
 
 @dataclass(frozen=True)
 class Target:
+    """What the job's owner wants the next roster to be."""
+
     size: int  # members granted; 0 checkpoints and pauses
     minimum: int
     max_micro_batch_size: int | None = None
@@ -31,6 +33,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Member:
+    """A replica, with what its agent has said."""
+
     name: str
     report: Report | None = None  # None until its agent has answered
     wanted: bool = True

@@ -23,6 +23,8 @@ _PIPE_BYTES = 2**20  # the most that a pipe holds
 
 
 class OutputRelay:
+    """Hands a replica's output on, a line at a time."""
+
     def __init__(self, descriptor: int, show_line: Callable[[bytes], None]) -> None:
         self._descriptor, self._show_line = descriptor, show_line
         self._rest = b""
@@ -61,7 +63,7 @@ class LocalReplica:
     lifeline: int | None  # closing it ends the agent and its workers, as the death of this process would
     started: float = field(default_factory=time.time)
     removed: bool = False
-    accounted: bool = False  # its ending has been counted
+    accounted: bool = False  # its exit has been counted
 
     @property
     def ended(self) -> bool:

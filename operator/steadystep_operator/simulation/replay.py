@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from steadystep.contract.model import JsonModel
-from steadystep_operator.simulation.allocator_scheduler import AllocatorScheduler
 from steadystep_operator.simulation.job import SimulatedJob
 from steadystep_operator.simulation.scenario import PolicyName, Scenario
-from steadystep_operator.simulation.tiresias import Tiresias
+from steadystep_operator.simulation.schedulers import AllocatorScheduler, Tiresias
 from steadystep_operator.simulation.workload import Submission
 
 _LONGEST_QUIET = 60  # seconds between allocations that are driven by events, since forecasts drift

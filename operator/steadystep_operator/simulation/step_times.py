@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from steadystep_operator.simulation.tables import Row, read_table
 
-Seconds = NDArray[np.float64]  # of a pass, and of the wait that ends a step
+Seconds = NDArray[np.float64]  # of a micro-batch, and of the wait that ends a step
 _Curve = dict[int, list[Seconds]]  # by micro-batch
 
 _LONGEST_STEP = 999
@@ -35,7 +35,7 @@ class StepTimes:
         self.most_gpus = max(max(curves) for curves in self._by_shape.values())
 
     def at(self, gpus_by_node: Sequence[int], micro: int) -> tuple[float, float]:
-        """The seconds of one pass, and those that a step takes beyond its passes."""
+        """The seconds of one micro-batch, and those that a step takes beyond its micro-batches."""
         if curve := self._listed.get(_smallest_rotation(gpus_by_node)):
             seconds = _on_curve(curve, micro)
         else:
@@ -57,7 +57,7 @@ def _add(row: Row, *curves: _Curve) -> None:
 
 
 def _on_curve(curve: _Curve, micro: int) -> Seconds:
-    """Past the largest micro-batch that was measured, a pass grows in proportion."""
+    """Past the largest micro-batch that was measured, the time grows in proportion."""
     seconds = _between(curve, micro, lambda known: sum(curve[known], np.zeros(2)) / len(curve[known]))
     return np.array([seconds[0] * max(1, micro / max(curve)), seconds[1]])
 

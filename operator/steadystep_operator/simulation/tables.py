@@ -55,7 +55,7 @@ class Row:
 
 
 def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
-    """The rows below the header, which is the first line that names these columns. Others are passed over."""
+    """The rows below the header, which is the first line that names these columns. Others are skipped."""
     text = _text(path)
     tables = {delimiter: list(_lines(path, text, delimiter)) for delimiter in _DELIMITERS}
     starts = [(delimiter, at) for delimiter, lines in tables.items() for at in range(min(len(lines), 20))]

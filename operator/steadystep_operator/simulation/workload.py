@@ -11,6 +11,8 @@ _LATEST = 1e10
 
 @dataclass(frozen=True)
 class Submission:
+    """One row of a workload."""
+
     name: str
     time: float
     application: Application

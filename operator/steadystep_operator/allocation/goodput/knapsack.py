@@ -1,4 +1,4 @@
-"""Picks one option for each job, for the most worth within a budget."""
+"""Picks one option for each job, for the most utility within a budget."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _PRICE_HALVINGS = 24
 
 
 class Choices(NamedTuple):
+    """What each of one job's options costs, and is worth."""
+
     costs: Counts  # rising
     utilities: Utilities
 

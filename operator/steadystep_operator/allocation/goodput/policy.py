@@ -60,7 +60,7 @@ def contended_shares(ledger: Ledger, jobs: Sequence[Job]) -> dict[int, int]:
 
 
 class GoodputPolicy:
-    """Of the admitted jobs of one tenant."""
+    """Divides the share of one tenant among its admitted jobs."""
 
     def __init__(
         self, ledger: Ledger, preemptor: Preemptor, reservations: Reservations, jobs: Sequence[Job], share: int

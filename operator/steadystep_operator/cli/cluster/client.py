@@ -81,9 +81,7 @@ class Cluster:
 
     def _job(self, body: Json) -> StoredJob:
         job = read_job(body)
-        if (
-            job.unread_status is not None and job.status.reason != Reason.UNREADABLE_STATUS
-        ):  # or the operator says so itself
+        if job.unread_status is not None and job.status.reason != Reason.UNREADABLE_STATUS:  # or the operator says so
             raise UsageError(f"cannot read the status of {job.ref.name}; is the operator of a newer release?")
         return job
 

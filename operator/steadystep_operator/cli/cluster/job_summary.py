@@ -173,6 +173,6 @@ def _trouble(label: str, problem: Problem, topic: str, job: StoredJob) -> Iterat
 
 
 def _field(label: str, text: str) -> Iterator[str]:
-    """Every later line is indented, so that no message can pass for a field."""
+    """Every later line is indented, so that no message can look like a field."""
     for number, line in enumerate(text.split("\n")):
         yield f"{'' if number else label:<{_LABEL_WIDTH}}{line}".rstrip(" ")

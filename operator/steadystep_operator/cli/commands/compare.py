@@ -22,6 +22,8 @@ DEFAULT_TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Verdict:
+    """How far two step logs agree."""
+
     equal_steps: int
     largest_loss_gap: float
     differences: list[str]  # in the step after the equal ones

@@ -146,8 +146,8 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
     for sizes, alike in groupby(figures.ranks, key=lambda rank: rank.micro_batches):
         first, *others = (rank.rank for rank in alike)
         ranks = f"{first}-{others[-1]}" if others else str(first)
-        passes = ", ".join(f"{len(list(equal))} of {size}" for size, equal in groupby(sizes))
-        yield f"{ranks:<15}{sum(sizes):<15}{passes or 'none: idle'}"
+        runs = ", ".join(f"{len(list(equal))} of {size}" for size, equal in groupby(sizes))
+        yield f"{ranks:<15}{sum(sizes):<15}{runs or 'none: idle'}"
     yield ""
     if figures.forecasts:
         yield f"{'Time left at':<15}{'On one node':<15}Across nodes"

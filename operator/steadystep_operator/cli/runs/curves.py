@@ -29,6 +29,8 @@ class Curves:
 
 @dataclass(frozen=True)
 class Thinned:
+    """A curve with one point for every so many steps."""
+
     steps: Values
     low: Values
     middle: Values

@@ -15,6 +15,8 @@ _MAX_LINE_BYTES = 64 * 1024
 
 
 class Quantities(NamedTuple):
+    """What is charted of a step, in a picture and in TensorBoard."""
+
     loss: float | None
     learning_rate: float
     workers: int

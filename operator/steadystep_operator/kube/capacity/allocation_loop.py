@@ -29,6 +29,8 @@ _PARTING_SECONDS = 15  # for the pods of a job that is over to end, or to be del
 
 @dataclass(frozen=True)
 class Allocation:
+    """The answer to a demand."""
+
     grant: Grant
     placeholders: int = 0  # Pending pods to show to a node autoscaler
 
@@ -59,11 +61,6 @@ class AllocationLoop:
         cache.nodes.listeners.append(self._on_node)
         cache.pods.listeners.append(self._on_pod)
         cache.quotas.listeners.append(self._on_quota)
-
-    def close(self) -> None:
-        self._cache.nodes.listeners.remove(self._on_node)
-        self._cache.pods.listeners.remove(self._on_pod)
-        self._cache.quotas.listeners.remove(self._on_quota)
 
     def submit(self, demand: Demand) -> Allocation | None:
         """None if the answer has to be worked out. The job is woken then, and whenever the answer changes."""

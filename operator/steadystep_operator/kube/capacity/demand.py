@@ -13,6 +13,8 @@ UNMOVED_SECONDS = 600  # for which a group is left alone before it may be moved
 
 @dataclass(frozen=True)
 class Demand:
+    """A request, with what quotas and the node autoscaler need to know besides."""
+
     request: Request  # without its charges, which depend on the quotas of the moment
     footprint: Footprint
     wakes_autoscaler: bool = False

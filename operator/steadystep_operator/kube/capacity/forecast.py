@@ -30,12 +30,8 @@ class Forecaster:
 
 def _forecast(seen: Observation, most_on_a_node: int) -> Forecast | None:
     spec, status = seen.job.spec, seen.status
-    if (
-        status.step_time is None
-        or status.work_left is None
-        or not seen.group.wanted
-        or not strategy_of(spec).reports_progress
-    ):
+    is_expected = seen.group.wanted and strategy_of(spec).reports_progress
+    if status.step_time is None or status.work_left is None or not is_expected:
         return None
     pauses = [resize.pause_seconds for resize in status.resizes[-_PAUSES_CONSIDERED:]]
     return Forecast(

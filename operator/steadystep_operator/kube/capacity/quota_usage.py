@@ -29,6 +29,8 @@ class QuotaUsage:
 
 @dataclass(frozen=True)
 class Departure:
+    """A pod that has just gone, and that a quota's status may still count."""
+
     namespace: str
     footprint: Footprint
     time: float
@@ -45,19 +47,19 @@ def count_quota_usage(
     usage = QuotaUsage()
     for quota in quotas:
         usage.quotas.setdefault(quota.namespace, []).append(quota)
-    staying, passing = defaultdict[str, Tally](Counter), defaultdict[str, Tally](Counter)
+    staying, going = defaultdict[str, Tally](Counter), defaultdict[str, Tally](Counter)
     for pod in pods if usage.quotas else ():
         # Quotas stop counting a pod that is stuck on a dead node. A placeholder goes as soon as its share is needed.
         if pod.footprint and pod.namespace in usage.quotas and (pod.deadline is None or pod.deadline > now):
-            (passing if pod.placeholder else staying)[pod.namespace][pod.footprint] += 1
+            (going if pod.placeholder else staying)[pod.namespace][pod.footprint] += 1
     for namespace, footprint in expected:
         staying[namespace][footprint] += 1
     for departure in departures:
-        passing[departure.namespace][departure.footprint] += 1
+        going[departure.namespace][departure.footprint] += 1
 
     for namespace, own in usage.quotas.items():
         for quota in own:
-            counted, excused = _total(quota, staying[namespace]), _total(quota, passing[namespace])
+            counted, excused = _total(quota, staying[namespace]), _total(quota, going[namespace])
             for resource, hard in quota.hard.items():
                 limit, used = quota.limit(resource), quota.used.get(resource, 0)
                 usage.left[limit] = hard - max(counted[limit], used - excused[limit])

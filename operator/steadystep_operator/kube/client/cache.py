@@ -17,14 +17,15 @@ log = logging.getLogger(__name__)
 _TOMBSTONE_SECONDS = 600
 
 View = TypeVar("View")
+Listener = Callable[[View | None, View | None], None]  # is given the old and the new
 
 
 class Store(dict[str, View]):
     """Views of objects by UID. `put` never goes back to an older version, so a slow watch cannot undo a write."""
 
-    def __init__(self, read: Callable[[Json], View]) -> None:
-        self.listeners: list[Callable[[View | None, View | None], None]] = []  # called with the old and the new
-        self._read = read
+    def __init__(self, read: Callable[[Json], View], *indexes: Listener[View]) -> None:
+        self.listeners: list[Listener[View]] = []
+        self._read, self._indexes = read, indexes
         self._versions: dict[str, int] = {}
         self._tombstones: dict[str, float] = {}
 
@@ -59,22 +60,25 @@ class Store(dict[str, View]):
 
     def _tell(self, old: View | None, new: View | None) -> None:
         if old != new:
-            for listener in self.listeners:
+            for listener in (*self._indexes, *self.listeners):
                 listener(old, new)
 
 
 class Cache:
     def __init__(self) -> None:
         self.jobs: Store[StoredJob] = Store(read_job)
-        self.pods: Store[Pod] = Store(read_pod)
-        self.nodes: Store[StoredNode] = Store(read_node)
+        self.pods: Store[Pod] = Store(read_pod, self._index_pod)
+        self.nodes: Store[StoredNode] = Store(read_node, self._index_node)
         self.quotas: Store[Quota] = Store(read_quota)
         self.priority_classes: Store[PriorityClass] = Store(read_priority_class)
         self.terminating: dict[str, Pod] = {}  # by UID
         self._owned: dict[str, dict[str, Pod]] = {}  # by the UIDs of the job and the pod
         self._named: dict[str, dict[str, StoredNode]] = {}  # by name and UID
-        self.pods.listeners.append(self._index_pod)
-        self.nodes.listeners.append(self._index_node)
+
+    def drop_listeners(self) -> None:
+        """They are the leader's, and the cache outlives a leadership."""
+        for store in (self.jobs, self.pods, self.nodes, self.quotas, self.priority_classes):
+            store.listeners.clear()
 
     def workers(self, job_uid: str) -> list[WorkerPod]:
         """Oldest first."""

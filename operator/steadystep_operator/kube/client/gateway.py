@@ -54,7 +54,7 @@ class Page:
     def __init__(self, data: bytes) -> None:
         try:
             outline = _Outline.model_validate_json(data)
-        except ValidationError:  # this parser has a lower limit on nesting, which one job's template could pass
+        except ValidationError:  # this parser has a lower limit on nesting, which one job's template could exceed
             outline = _Outline.model_validate(json.loads(data))
         self.version = outline.metadata.version
         self.next_page = outline.metadata.next_page

@@ -18,7 +18,7 @@ from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass, priority_class
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.failure_policy import is_misplaced, with_failures
-from steadystep_operator.kube.policy.observation import Group, Observation, with_template
+from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_template
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 _MAX_REFUSAL_SECONDS = 60
@@ -61,7 +61,7 @@ class Observer:
         present = self._template(job)
         internal = with_template(stored.internal, present if isinstance(present, ResolvedTemplate) else None, pods)
         members = self._members(job, pods, internal, now)
-        group = Group(job.spec, internal.roster, {pod.name: pod for pod in pods}, members)
+        group = PodGroup(job.spec, internal.roster, {pod.name: pod for pod in pods}, members)
         priority, obstacle = self._priority(internal.template, pods)
         if isinstance(present, Problem) and internal.template is None:
             obstacle = present
@@ -110,7 +110,7 @@ class Observer:
         message = f"spec.placement.within: {template.within} is none of the operator's topology keys: {', '.join(keys)}"
         return Problem(Reason.UNKNOWN_TOPOLOGY_KEY, message)
 
-    def _obstacle(self, job: TrainingJob, group: Group, now: float) -> Problem | None:
+    def _obstacle(self, job: TrainingJob, group: PodGroup, now: float) -> Problem | None:
         refusal = self._refusal
         if not group.wanted:
             self._locks.release(job.metadata.uid)  # if it has begun, its status keeps the folder for it

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -39,21 +38,11 @@ _SURVEY_BATCH = 20
 
 class Reconciler:
     def __init__(
-        self,
-        cache: Cache,
-        gateway: Gateway,
-        queue: WorkQueue,
-        options: OperatorOptions,
-        clock: Callable[[], float] = time.time,
+        self, cache: Cache, gateway: Gateway, queue: WorkQueue, options: OperatorOptions, clock: Callable[[], float]
     ) -> None:
-        self._cache = cache
-        self._gateway = gateway
-        self._queue = queue
-        self._options = options
-        self._clock = clock
-        self.allocation_loop = AllocationLoop(
-            cache, AllocatorConfig(options.gpu_resource, options.topology_keys), queue.add, clock
-        )
+        self._cache, self._gateway, self._queue, self._options, self._clock = cache, gateway, queue, options, clock
+        config = AllocatorConfig(options.gpu_resource, options.topology_keys)
+        self.allocation_loop = AllocationLoop(cache, config, queue.add, clock)
         self._provisioner = Provisioner(cache, gateway, options)
         self._locks = OutputLocks(cache)
         self._tracked: dict[str, TrackedJob] = {}
@@ -81,11 +70,7 @@ class Reconciler:
     def close(self) -> None:
         for uid in list(self._tracked):
             self._forget(uid)
-        self.allocation_loop.close()
-        self._cache.jobs.listeners.remove(self._on_job)
-        self._cache.pods.listeners.remove(self._on_pod)
-        self._cache.nodes.listeners.remove(self._on_node)
-        self._cache.priority_classes.listeners.remove(self._on_priority_class)
+        self._cache.drop_listeners()
 
     async def reconcile(self, uid: str) -> None:
         await self._read_claim(uid)

@@ -1,4 +1,4 @@
-"""Keys that await a pass. A key waits once however often it is added, and is never worked on twice at a time."""
+"""Keys that await a reconcile. A key waits once however often it is added, and is never worked on twice at once."""
 
 import asyncio
 

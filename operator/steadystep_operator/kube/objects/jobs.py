@@ -72,7 +72,7 @@ class InternalStatus(StatusRecord):
     )
     revision: int = 0  # of the template
     next_serial: int = 0
-    ended: tuple[str, ...] = ()  # pods whose ending has been accounted for
+    ended: tuple[str, ...] = ()  # pods whose exit has been accounted for
     blamed: tuple[str, ...] = ()  # of those, the ones that had not been told to go, and were not known to lack memory
     out_of_memory: bool = False  # the cause of the newest failure
     pace: Pace | None = None
@@ -106,6 +106,8 @@ class JobRef:
 
 @dataclass(frozen=True)
 class StoredJob:
+    """A TrainingJob as the API server has it, whether or not its spec and status can be read."""
+
     ref: JobRef
     resource_version: str
     generation: int

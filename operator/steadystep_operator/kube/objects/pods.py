@@ -44,6 +44,8 @@ class Termination:
 
 @dataclass(frozen=True)
 class WorkerPod:
+    """A pod that is one of a job's replicas."""
+
     name: str
     uid: str
     job_uid: str
@@ -82,6 +84,8 @@ class WorkerPod:
 
 @dataclass(frozen=True)
 class Placeholder:
+    """A Pending pod that shows a node autoscaler a missing replica."""
+
     name: str
     uid: str
     job_uid: str

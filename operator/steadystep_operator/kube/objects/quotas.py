@@ -19,6 +19,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Scope:
+    """One condition on the pods that a quota counts."""
+
     name: str
     operator: str = "Exists"
     values: tuple[str, ...] = ()

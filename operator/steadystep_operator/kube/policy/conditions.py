@@ -14,13 +14,12 @@ def updated_conditions(status: JobStatus, findings: Findings, now: float) -> lis
     conditions = {condition.type: condition for condition in status.conditions}
     for kind, (holds, why) in findings.items():
         before = conditions.get(kind)
+        since = before.last_transition_time if before and before.status == str(holds) else timestamp(now)
         conditions[kind] = Condition(
             type=kind,
             status="True" if holds else "False",
             reason=why.reason,
             message=why.message[:MAX_MESSAGE],
-            last_transition_time=before.last_transition_time
-            if before and before.status == str(holds)
-            else timestamp(now),
+            last_transition_time=since,
         )
     return list(conditions.values())

@@ -33,16 +33,16 @@ class Decision:
 
 
 def decide(seen: Observation, grant: Grant) -> Decision:
-    strategy, resizes, loss = strategy_of(seen.job.spec), new_resizes(seen), progress_loss(seen)
-    reported, (heard, notices) = reported_status(seen, loss), new_notices(seen)
-    step = reported.step or 0
+    loss, resizes = progress_loss(seen), new_resizes(seen)
+    heard, notices = new_notices(seen)
+    status = reported_status(seen, loss)
+    strategy, step = strategy_of(seen.job.spec), status.step or 0
 
-    ending = conclusion(seen, step)
-    if ending:
+    if ending := conclusion(seen, step):
         change = Regrouping(seen.group, seen.internal, leftovers(seen.group.pods.values(), seen.internal))
     else:
         change = strategy.regroup(seen, grant)
-    roster = change.group.roster
+    roster, status = change.group.roster, with_resizes(status, [*resizes, *change.resizes])
     internal = replace(
         change.internal,
         roster=roster,
@@ -53,9 +53,7 @@ def decide(seen: Observation, grant: Grant) -> Decision:
         notices=heard,
     )
 
-    after = replace(
-        seen, status=with_resizes(reported, [*resizes, *change.resizes]), internal=internal, group=change.group
-    )
+    after = replace(seen, status=status, internal=internal, group=change.group)
     events = (Event(loss.problem.reason, loss.problem.message, warning=True), *change.events) if loss else change.events
     if ending:
         return Decision(final_status(after, ending), None, change.removals, (), notices, events, None)

@@ -9,14 +9,14 @@ from steadystep_operator.coordination.roster import Member
 from steadystep_operator.kube.objects.jobs import InternalStatus, Setback
 from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.policy.observation import Group
+from steadystep_operator.kube.policy.observation import PodGroup
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
 SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
 
 
-def with_failures(internal: InternalStatus, group: Group, step: int, now: float) -> InternalStatus:
+def with_failures(internal: InternalStatus, group: PodGroup, step: int, now: float) -> InternalStatus:
     """Account for each pod that has ended since the last reconcile, once, the earliest first."""
     ended = [name for name in internal.ended if name in group.pods]
     blamed = [name for name in internal.blamed if name in group.pods]
@@ -55,7 +55,7 @@ def is_misplaced(pod: WorkerPod, node: StoredNode | None, setback: Setback | Non
     return is_down or (pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS)
 
 
-def _fault(group: Group, pod: WorkerPod) -> Exit | None:
+def _fault(group: PodGroup, pod: WorkerPod) -> Exit | None:
     """The exit, if it is to be held against the job."""
     member = group.members[pod.name]
     if pod.disrupted or member.stopping or not member.wanted or pod.name in group.roster.leavers:
@@ -70,7 +70,7 @@ def _end_time(pod: WorkerPod, now: float) -> float:
     return (pod.termination and pod.termination.time) or now
 
 
-def _setbacks(before: Mapping[str, Setback], group: Group, now: float) -> dict[str, Setback]:
+def _setbacks(before: Mapping[str, Setback], group: PodGroup, now: float) -> dict[str, Setback]:
     """Keep the job off nodes on which a pod could not run, so that its replacement goes elsewhere."""
     setbacks = {node: setback for node, setback in before.items() if setback.until > now}
     for name, pod in group.pods.items():

@@ -18,7 +18,7 @@ STARVING_SECONDS = 300  # of waiting for its minimum, before nodes are set aside
 
 
 @dataclass(frozen=True)
-class Group:
+class PodGroup:
     """A job's pods, how each fares, and the roster that says which of them train together."""
 
     spec: TrainingJobSpec
@@ -40,11 +40,11 @@ class Group:
     @property
     def held(self) -> list[WorkerPod]:
         """The pods that are on the roster to stay, or on their way onto it."""
+        roster = self.roster
         return [
             self.pods[name]
             for name, member in self.members.items()
-            if member.willing
-            and (name in self.roster.members or not (member.generation or name in self.roster.leavers))
+            if member.willing and (name in roster.members or not (member.generation or name in roster.leavers))
         ]
 
     @property
@@ -82,7 +82,7 @@ class Observation:
     created: float
     status: JobStatus  # as last worked out
     internal: InternalStatus
-    group: Group
+    group: PodGroup
     priority: PriorityClass
     obstacle: Problem | None  # why no pod may be made
     now: float
@@ -110,7 +110,7 @@ def with_template(
     return replace(internal, template=present, revision=internal.revision + 1)
 
 
-def with_waiting(seen: Observation, group: Group, grant: Grant) -> InternalStatus:
+def with_waiting(seen: Observation, group: PodGroup, grant: Grant) -> InternalStatus:
     """Keep the time that the job spends below its minimum, and the size that the grant has taken from `group`."""
     held, since, waited = len(group.held), seen.internal.waiting_since, seen.internal.waited_seconds
     if group.wanted and seen.may_grow and held + len(grant.additions) < group.spec.min_replicas:

@@ -7,7 +7,7 @@ are kept from one reconcile to the next, whether or not a write succeeds.
 from typing import NamedTuple
 
 from steadystep_operator.api.reasons import Problem, Reason
-from steadystep_operator.kube.policy.observation import Group, Observation
+from steadystep_operator.kube.policy.observation import Observation, PodGroup
 
 
 class ProgressLoss(NamedTuple):
@@ -15,7 +15,7 @@ class ProgressLoss(NamedTuple):
     problem: Problem
 
 
-def lost_after(seen: Observation, after: Group, step: int | None) -> int | None:
+def lost_after(seen: Observation, after: PodGroup, step: int | None) -> int | None:
     """The step reached, from when a group has to start without any worker's state until it has loaded one."""
     waiting = seen.internal.lost_after if seen.internal.lost_after and _resumed_from(seen) is None else None
     if after.roster == seen.group.roster or after.roster.halt or any(member.holds_state for member in after.seated):
@@ -32,9 +32,8 @@ def progress_loss(seen: Observation) -> ProgressLoss | None:
         message = f"{lost}: resuming from the checkpoint of step {resumed}"
         return ProgressLoss(resumed, Problem(Reason.RESUMED_FROM_CHECKPOINT, message))
     lacking = "whole checkpoint" if seen.job.spec.checkpoint.claim_name else "claim"
-    return ProgressLoss(
-        0, Problem(Reason.RESTARTED_FROM_ZERO, f"{lost} and there is no {lacking}: starting from step 1")
-    )
+    message = f"{lost} and there is no {lacking}: starting from step 1"
+    return ProgressLoss(0, Problem(Reason.RESTARTED_FROM_ZERO, message))
 
 
 def _resumed_from(seen: Observation) -> int | None:

@@ -30,6 +30,5 @@ def stall(seen: Observation) -> Problem | None:
     if seen.status.reason != Reason.NO_PROGRESS and any(member.report is None for member in seated):
         return None  # the operator has just started, and the job may have trained on while it was away
     where = f"it stands after step {pace.step}" if seated else "the script has not reached Run.train in enough pods"
-    return Problem(
-        Reason.NO_PROGRESS, f"no step has finished since {timestamp(pace.since)}, though pods are running: {where}"
-    )
+    message = f"no step has finished since {timestamp(pace.since)}, though pods are running: {where}"
+    return Problem(Reason.NO_PROGRESS, message)

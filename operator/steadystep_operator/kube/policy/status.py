@@ -11,7 +11,7 @@ from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.kube.manifests.pod_template import output_path
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, updated_conditions
-from steadystep_operator.kube.policy.observation import Group, Observation
+from steadystep_operator.kube.policy.observation import Observation, PodGroup
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.stall import stall
 from steadystep_operator.kube.policy.strategies import strategy_of
@@ -119,7 +119,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     return _shortfall(seen, grant)
 
 
-def _newer_agent(group: Group) -> Problem | None:
+def _newer_agent(group: PodGroup) -> Problem | None:
     for name, member in group.members.items():
         if member.protocol > PROTOCOL_VERSION:
             versions = f"protocol {member.protocol}, and the operator knows only up to {PROTOCOL_VERSION}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 
 from steadystep_operator.kube.client.cache import Cache
@@ -21,7 +22,7 @@ _REVISIT_GAP_SECONDS = 0.01
 class Leader:
     def __init__(self, cache: Cache, gateway: Gateway, metrics: Metrics, options: OperatorOptions) -> None:
         self.queue = WorkQueue()
-        self.reconciler = Reconciler(cache, gateway, self.queue, options)
+        self.reconciler = Reconciler(cache, gateway, self.queue, options, time.time)
         self._cache = cache
         self._metrics = metrics
         self._failures: Counter[str] = Counter()
@@ -66,4 +67,4 @@ class Leader:
             else:
                 del self._failures[uid]
                 self.queue.done(uid)
-            await asyncio.sleep(0)  # a pass with nothing to write never yields
+            await asyncio.sleep(0)  # a reconcile with nothing to write never yields

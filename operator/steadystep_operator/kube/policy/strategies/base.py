@@ -1,6 +1,6 @@
 """What the operator asks of a resize strategy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,14 +14,16 @@ from steadystep_operator.coordination.roster import Member
 from steadystep_operator.kube.manifests.pods import Launch
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.policy.observation import Group, Observation
+from steadystep_operator.kube.policy.observation import Observation, PodGroup
+
+Ask = Callable[[], Members]  # asks the pods' agents
 
 
 @dataclass(frozen=True)
 class Regrouping:
     """What a strategy makes of a grant."""
 
-    group: Group  # with the roster to save
+    group: PodGroup  # with the roster to save
     internal: InternalStatus
     removals: tuple[WorkerPod, ...]
     launches: tuple[Launch, ...] = ()
@@ -34,27 +36,25 @@ class Strategy(Protocol):
 
     def prepare(self, trainer: Json) -> None:
         """Changes the trainer container, as a template is resolved."""
+        return
 
     def pod(self, job: TrainingJob, template: ResolvedTemplate, revision: int, launch: Launch) -> Json: ...
 
-    def services(self, job: TrainingJob) -> list[Json]: ...
+    def services(self, job: TrainingJob) -> list[Json]:
+        return []
 
-    def members(
-        self,
-        pods: Sequence[WorkerPod],
-        internal: InternalStatus,
-        misplaced: set[str],
-        ask_agents: Callable[[], Members],
-    ) -> Members:
+    def members(self, pods: list[WorkerPod], internal: InternalStatus, misplaced: set[str], ask: Ask) -> Members:
         """`misplaced` names the pods whose node is down, or which the scheduler has turned down."""
 
     def sizes(self, spec: TrainingJobSpec, most: int) -> frozenset[int] | None:
         """The only numbers of replicas that the job can run with. None is any."""
+        return None
 
     def left_early(self, member: Member) -> bool:
         """Whether its exit with 0 came before its work was done."""
+        return False
 
-    def success(self, group: Group, step: int) -> str | None:
+    def success(self, group: PodGroup, step: int) -> str | None:
         """The evidence, if the job has succeeded."""
 
     def regroup(self, seen: Observation, grant: Grant) -> Regrouping: ...

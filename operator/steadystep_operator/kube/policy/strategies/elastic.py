@@ -2,7 +2,6 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from steadystep.contract import env
@@ -10,18 +9,17 @@ from steadystep.contract.expansion import escape
 from steadystep.contract.messages import Cause
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.model import Json
-from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.membership import Members, has_succeeded, next_roster, removable
 from steadystep_operator.coordination.roster import Member, Target
 from steadystep_operator.kube.manifests.pods import Launch, pod_env, pod_manifest, pod_name, pod_settings
 from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import AGENT_PROGRAM, WorkerPod
-from steadystep_operator.kube.policy.observation import Group, Observation, with_waiting
-from steadystep_operator.kube.policy.strategies.base import Regrouping
+from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_waiting
+from steadystep_operator.kube.policy.strategies.base import Ask, Regrouping, Strategy
 
 
-class Elastic:
+class Elastic(Strategy):
     reports_progress = True
 
     def prepare(self, trainer: Json) -> None:
@@ -42,25 +40,13 @@ class Elastic:
         host = {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
         return pod_manifest(job, template, revision, launch, [*pod_env(job, launch, settings, plumbing), host])
 
-    def services(self, job: TrainingJob) -> list[Json]:
-        return []
-
-    def members(
-        self,
-        pods: Sequence[WorkerPod],
-        internal: InternalStatus,
-        misplaced: set[str],
-        ask_agents: Callable[[], Members],
-    ) -> Members:
-        return ask_agents()
-
-    def sizes(self, spec: TrainingJobSpec, most: int) -> None:
-        return None
+    def members(self, pods: list[WorkerPod], internal: InternalStatus, misplaced: set[str], ask: Ask) -> Members:
+        return ask()
 
     def left_early(self, member: Member) -> bool:
         return not member.in_phase("finished", "left")
 
-    def success(self, group: Group, step: int) -> str | None:
+    def success(self, group: PodGroup, step: int) -> str | None:
         return f"training finished at step {step}" if has_succeeded(group.members) else None
 
     def regroup(self, seen: Observation, grant: Grant) -> Regrouping:
@@ -70,15 +56,13 @@ class Elastic:
         # A leaver that is still finishing its step counts: there are never more pods than were asked for.
         missing = group.wanted - sum(pod.live and pod not in removals for pod in group.pods.values())
         nodes = grant.additions[: max(0, missing)] if seen.now >= seen.internal.failures.retry_at else ()
-        serial, rank = (
-            max([seen.internal.next_serial, *(pod.serial + 1 for pod in group.pods.values())]),
-            len(group.held),
-        )
+        serial = max([seen.internal.next_serial, *(pod.serial + 1 for pod in group.pods.values())])
+        rank = len(group.held)
         launches = tuple(Launch(serial + index, node, grant.size, rank + index) for index, node in enumerate(nodes))
         return Regrouping(group, replace(with_waiting(seen, released, grant), next_serial=serial), removals, launches)
 
 
-def _released(group: Group, grant: Grant) -> tuple[Group, Target]:
+def _released(group: PodGroup, grant: Grant) -> tuple[PodGroup, Target]:
     """Mark the members that the grant takes away, so that they leave in good order."""
     left, released = Counter(() if group.finished else grant.releases), set()
     for pod in reversed(group.kept):
@@ -99,6 +83,6 @@ def _released(group: Group, grant: Grant) -> tuple[Group, Target]:
     return replace(group, members=members), target
 
 
-def _removals(group: Group, keep: int) -> tuple[WorkerPod, ...]:
+def _removals(group: PodGroup, keep: int) -> tuple[WorkerPod, ...]:
     names = removable(group.roster, group.members, keep)
     return tuple(pod for name, pod in group.pods.items() if name in names and not pod.terminating)

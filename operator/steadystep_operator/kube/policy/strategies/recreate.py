@@ -1,6 +1,5 @@
 """Recreate: a job's pods have no agents, start together, and are replaced together."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from steadystep.contract import env
@@ -20,8 +19,8 @@ from steadystep_operator.kube.manifests import pods as manifests
 from steadystep_operator.kube.manifests.pods import Launch, pod_env, pod_manifest, pod_name, pod_settings
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus, Recreation, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.policy.observation import Group, Observation, with_waiting
-from steadystep_operator.kube.policy.strategies.base import Regrouping
+from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_waiting
+from steadystep_operator.kube.policy.strategies.base import Ask, Regrouping, Strategy
 
 _OUTPUT_LOST = Event(
     Reason.RESTARTED_FROM_ZERO,
@@ -31,20 +30,15 @@ _OUTPUT_LOST = Event(
 )
 
 
-class Recreate:
+class Recreate(Strategy):
     reports_progress = False
 
-    def prepare(self, trainer: Json) -> None:
-        """The user's command runs as it is."""
-
     def pod(self, job: TrainingJob, template: ResolvedTemplate, revision: int, launch: Launch) -> Json:
-        spec, limits = job.spec, template.product_limits.values()
+        spec, rank, limits = job.spec, launch.node_rank, template.product_limits.values()
         # All workers take the same micro-batches, on whatever device.
         limit = min(filter(None, [*limits, spec.batch.max_micro_size])) if limits else None
-        first = f"{pod_name(job, launch.serial - launch.node_rank)}.{_service_name(job)}"
-        plumbing = env.torchrun_env(
-            launch.replicas, spec.workers_per_replica, launch.node_rank, first, env.TORCHRUN_PORT
-        )
+        first = f"{pod_name(job, launch.serial - rank)}.{_service_name(job)}"
+        plumbing = env.torchrun_env(launch.replicas, spec.workers_per_replica, rank, first, env.TORCHRUN_PORT)
         variables = pod_env(job, launch, pod_settings(job, template, spec.experiment(limit), limit), plumbing)
         pod = pod_manifest(job, template, revision, launch, variables)
         pod["spec"] |= {"hostname": pod_name(job, launch.serial), "subdomain": _service_name(job)}
@@ -56,31 +50,19 @@ class Recreate:
         metadata = manifests.owned_metadata(job, _service_name(job))
         return [{"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}]
 
-    def members(
-        self,
-        pods: Sequence[WorkerPod],
-        internal: InternalStatus,
-        misplaced: set[str],
-        ask_agents: Callable[[], Members],
-    ) -> Members:
+    def members(self, pods: list[WorkerPod], internal: InternalStatus, misplaced: set[str], ask: Ask) -> Members:
         """What agents would have reported, as far as the kubelets tell it."""
         roster = internal.roster
         seated = [pod for pod in pods if pod.name in roster.members]
         # When one is taken away the others fail too, and that is no fault of theirs.
-        is_whole = len(seated) == len(roster.members) and not any(
-            pod.terminating
-            or pod.disrupted
-            or pod.name in misplaced
-            or (pod.live and pod.revision != internal.revision)
-            for pod in seated
-        )
+        unfit = misplaced | {pod.name for pod in seated if pod.live and pod.revision != internal.revision}
+        is_whole = set(roster.members) == {pod.name for pod in seated if not (pod.terminating or pod.disrupted)} - unfit
         killed = {pod.name for pod in seated if pod.exit and was_killed(pod.exit)}
         answerable = (killed or set(roster.members)) if is_whole else set()
 
         def member(pod: WorkerPod) -> Member:
-            report = Report(
-                phase="training" if pod.endpoint or pod.termination else "starting", generation=roster.number
-            )
+            has_run = pod.endpoint or pod.termination
+            report = Report(phase="training" if has_run else "starting", generation=roster.number)
             # One that is done keeps its seat until all are.
             is_lost = pod.termination is not None and not (pod.name in roster.members and _is_done(pod))
             return Member(pod.name, report, wanted=pod.name in answerable, lost=is_lost)
@@ -90,10 +72,7 @@ class Recreate:
     def sizes(self, spec: TrainingJobSpec, most: int) -> frozenset[int]:
         return frozenset(exact_sizes(spec.batch.global_size, spec.workers_per_replica, most))
 
-    def left_early(self, member: Member) -> bool:
-        return False
-
-    def success(self, group: Group, step: int) -> str | None:
+    def success(self, group: PodGroup, step: int) -> str | None:
         done = [name in group.pods and _is_done(group.pods[name]) for name in group.roster.members]
         return "every pod exited with 0" if done and all(done) else None
 
@@ -145,7 +124,7 @@ def _carry_on(seen: Observation, internal: InternalStatus) -> Regrouping:
     return Regrouping(group, replace(internal, recreation=None), _strays(group), resizes=(resize,))
 
 
-def _cause_to_stop(group: Group, grant: Grant) -> Cause | None:
+def _cause_to_stop(group: PodGroup, grant: Grant) -> Cause | None:
     names, seated = group.roster.members, group.seated
     if len(seated) < len(names) or not all(member.wanted for member in seated):
         return "drain" if any(_was_taken_away(group.pods.get(name)) for name in names) else "failure"
@@ -157,7 +136,7 @@ def _cause_to_stop(group: Group, grant: Grant) -> Cause | None:
     return "scale" if len(names) < grant.size == len(names) + len(grant.additions) else None
 
 
-def _strays(group: Group) -> tuple[WorkerPod, ...]:
+def _strays(group: PodGroup) -> tuple[WorkerPod, ...]:
     return tuple(pod for name, pod in group.pods.items() if name not in group.roster.members and not pod.terminating)
 
 

@@ -1,4 +1,4 @@
-"""Asks the operator's allocator, on a snapshot made of what the jobs have reported."""
+"""The schedulers that can be simulated: the operator's allocator, and a baseline."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,16 +13,50 @@ from steadystep_operator.simulation.scenario import PolicyName, Scenario
 
 _GPU = AllocatorConfig().gpu_resource
 _MOST_ALLOCATIONS = 4
+_DEMOTED_AFTER = 16 * 3600  # GPU-seconds
+
+
+class Tiresias:
+    """Gu et al., NSDI 2019: fixed sizes, first come first served with gaps filled, in two queues."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._demoted: list[SimulatedJob] = []
+
+    def schedule(self, jobs: Sequence[SimulatedJob], now: float) -> None:
+        first = [job for job in jobs if job.gpu_seconds < _DEMOTED_AFTER]
+        self._demoted = [job for job in dict.fromkeys([*self._demoted, *jobs]) if job in jobs and job not in first]
+        left, free = (
+            self._scenario.gpus,
+            Counter(dict.fromkeys(range(self._scenario.nodes), self._scenario.gpus_per_node)),
+        )
+        starting = []
+        for job in (*first, *self._demoted):
+            if job.submission.gpus > left:
+                job.place([])
+                continue
+            left -= job.submission.gpus
+            free.subtract(job.nodes)
+            starting += [] if job.nodes else [job]
+        for job in starting:
+            nodes: list[int] = []
+            while missing := job.submission.gpus - len(nodes):
+                [(emptiest, room)] = free.most_common(1)
+                nodes += [emptiest] * min(room, missing)
+                free[emptiest] -= min(room, missing)
+            job.place(nodes)
 
 
 class AllocatorScheduler:
+    """Asks the operator's allocator, on a snapshot made of what the jobs have reported."""
+
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
         self._names = [f"{number:06}" for number in range(scenario.nodes)]
         self._speeds = lru_cache(maxsize=1024)(speeds)
 
     def schedule(self, jobs: Sequence[SimulatedJob], now: float) -> None:
-        # Room that one job gives up is handed on in the next pass, which the operator makes as the pods go.
+        # Room that one job gives up is handed on in the next allocation, which the operator makes as the pods go.
         for _ in range(_MOST_ALLOCATIONS):
             used = Counter(node for job in jobs for node in job.nodes)
             nodes = [
