@@ -30,7 +30,8 @@ from prometheus_client.parser import text_string_to_metric_families
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from steadystep.contract.env import AGENT_PORT
-from steadystep.contract.messages import HEARTBEAT_SECONDS, Report, decode, encode
+from steadystep.contract.messages import Report, decode, encode
+from steadystep.contract.timeouts import Timeouts
 from support.apiserver import api_server, program, running
 from support.documents import job_document, template
 from support.operator_rig import ON_CLAIM, Operator, Scene
@@ -39,6 +40,7 @@ REPLICAS, GPUS_A_NODE, NAMESPACES = 5, 8, 20
 ZONE, RACK = "topology.kubernetes.io/zone", "example.com/rack"
 FLAGS = ("--lease=default/steadystep", f"--topology-key={ZONE}", f"--topology-key={RACK}")
 WINDOW_SECONDS = 75  # longer than the operator's minute between full lists
+HEARTBEAT_SECONDS = Timeouts().heartbeat
 SCALES = 100
 SCRAPE_SECONDS = 15  # as the chart's ServiceMonitor
 
@@ -47,8 +49,8 @@ class Agent:
     """Follows every generation at once."""
 
     def __init__(self, name):
-        self.name, self.report, self.writer = name, Report(phase="ready", store_port=1), None
-        self.line = encode(self.report)
+        self.name, self.writer = name, None
+        self.line = encode(Report(phase="ready", store_port=1))
 
     def speak(self):
         if self.writer:
@@ -64,7 +66,7 @@ class Agent:
                 names = [seat.name for seat in generation.seats]
                 if self.name in names:
                     state = {"generation": generation.number, "holds_state": True, "is_main": names[0] == self.name}
-                    self.line = encode(self.report.model_copy(update={"phase": "training", **state}))
+                    self.line = encode(Report(phase="training", store_port=1, **state))
                     self.speak()
         if self.writer is writer:
             self.writer = None
@@ -235,7 +237,7 @@ def main():
     with tempfile.TemporaryDirectory() as name, api_server(folder := Path(name)) as server:
         scheduler = [program("kube-scheduler"), f"--kubeconfig={server.kubeconfig()}", "--leader-elect=false"]
         scheduler += ["--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=500"]
-        operator = Operator(server.kubeconfig(), folder / "operator.log")
+        operator = Operator(server.kubeconfig(), folder / "operator.log", timeouts=None)
         with running(scheduler, folder / "scheduler.log"), contextlib.ExitStack() as stack:
             stack.callback(operator.kill)
             asyncio.run(run(server, operator, options))

@@ -1,8 +1,12 @@
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+
 from steadystep_operator.allocation import allocator
 from steadystep_operator.allocation.snapshot import HOST, AllocatorConfig, Grant, Node, QuotaLimit, Request
+
+pytestmark = pytest.mark.unit
 
 CONFIG = AllocatorConfig("gpu", ("zone", "rack"))
 LIMIT = QuotaLimit("default", "team-a", "requests.gpu")

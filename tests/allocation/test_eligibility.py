@@ -3,6 +3,8 @@ import pytest
 from steadystep_operator.allocation.eligibility import exclusion
 from steadystep_operator.allocation.snapshot import Constraints, Node, Requirement, Taint, Toleration
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize(
     ("requirement", "matches"),

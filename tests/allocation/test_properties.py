@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from steadystep_operator.allocation.snapshot import (
     Request,
     Speeds,
 )
+
+pytestmark = pytest.mark.unit
 
 CONFIG = AllocatorConfig("gpu", ("zone",))
 seeded = settings(derandomize=True, max_examples=300, deadline=None)

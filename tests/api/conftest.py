@@ -1,9 +1,12 @@
 import pytest
 
-from support.apiserver import api_server
+from support.apiserver import JOBS
+from support.control_plane import shared_control_plane
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("apiserver")) as started:
-        yield started
+@pytest.fixture
+def server(pytestconfig, tmp_path_factory):
+    server = shared_control_plane(pytestconfig, tmp_path_factory)
+    yield server
+    for namespace in {job["metadata"]["namespace"] for job in server.request("GET", f"{JOBS}/trainingjobs")["items"]}:
+        server.request("DELETE", f"{JOBS}/namespaces/{namespace}/trainingjobs")

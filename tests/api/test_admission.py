@@ -81,8 +81,8 @@ RIGHT = [
 
 
 @pytest.fixture
-def jobs(server):
-    return f"{JOBS}/namespaces/{server.new_namespace()}/trainingjobs"
+def jobs():
+    return f"{JOBS}/namespaces/default/trainingjobs"
 
 
 @pytest.mark.parametrize(("spec", "field", "words"), WRONG)
@@ -98,6 +98,7 @@ def test_the_server_and_the_file_reader_refuse_in_the_same_terms(server, jobs, t
         assert words in refusal
 
 
+@pytest.mark.unit
 def test_every_rule_is_among_the_cases():
     assert [rule.message for rule in RULES if not any(words in rule.message for _, _, words in WRONG)] == []
 

@@ -4,6 +4,8 @@ from steadystep.contract.adaptive_timeline import AdaptiveTimeline
 from steadystep_operator.api.trainingjob import TrainingJob
 from support.documents import job_document
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize("samples", [50, 500, 50_000])
 def test_forecasts_count_on_no_larger_batch_than_training_can_choose(samples):

@@ -3,6 +3,8 @@ import pytest
 from steadystep_operator.api import crd
 from support.apiserver import ROOT
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize("copy", crd.COPIES, ids=str)
 def test_the_committed_crd_is_the_generated_one(copy):

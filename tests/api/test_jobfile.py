@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from steadystep_operator.api.jobfile import MAX_FILE_BYTES, JobFileError, load_job
 from support.documents import job_document
 
+pytestmark = pytest.mark.unit
+
 JOB = """\
 apiVersion: steadystep.dev/v1alpha1
 kind: TrainingJob

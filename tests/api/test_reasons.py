@@ -1,9 +1,13 @@
 import ast
 import re
 
+import pytest
+
 from steadystep_operator.api.reasons import ADVICE, Reason
 from support.apiserver import ROOT
 from support.tables import first_column, rows
+
+pytestmark = pytest.mark.unit
 
 ALL_IS_WELL = {"Completed", "Granted", "NoneWanted", "OnClaim", "NoneReported"}
 ADVISED_BY_CONDITION = {"OffPlan"}

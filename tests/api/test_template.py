@@ -4,6 +4,8 @@ import pytest
 
 from steadystep_operator.api.template import BUNDLED_COMMAND, Container, PodTemplate, command_problem
 
+pytestmark = pytest.mark.unit
+
 
 def trainer(*containers):
     return PodTemplate.model_validate({"spec": {"containers": list(containers)}}).trainer_container()

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ from steadystep_operator.api.parsing import parse_manifests
 from support.apiserver import program
 
 REPOSITORY = Path(__file__).parents[2]
+parse = functools.cache(parse_manifests)
 
 
 @pytest.fixture(scope="session")
@@ -16,16 +18,17 @@ def helm(tmp_path_factory):
     executable = program("helm")
     home = tmp_path_factory.mktemp("helm")
 
-    def run(*command, values):
+    @functools.cache  # many tests look at the chart with the same values
+    def run(command, values):
         return subprocess.run(
             [executable, *command, REPOSITORY / "charts/steadystep", "--namespace=ops", "--values=-"],
-            input=json.dumps(values),
+            input=values,
             env={"HOME": str(home)},
             capture_output=True,
             text=True,
         )
 
-    return run
+    return lambda *command, values: run(command, json.dumps(values))
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ def render(helm, images):
         result = helm("template", release, values=images | values)
         assert result.returncode == 0, result.stderr
         objects = {}
-        for manifest in filter(None, parse_manifests(result.stdout.encode())):
+        for manifest in filter(None, parse(result.stdout.encode())):
             objects.setdefault(manifest["kind"], []).append(manifest)
         return objects
 

@@ -47,6 +47,7 @@ def test_it_passes_helms_own_checks(helm, images):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.unit
 def test_its_version_is_the_packages():
     chart = yaml.safe_load((REPOSITORY / "charts/steadystep/Chart.yaml").read_text())
     package = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]

@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 
 from support.apiserver import ROOT, program
@@ -24,6 +25,7 @@ def test_the_alerts_fire_when_they_should_and_only_then():
     promtool("test", "rules", CASES)
 
 
+@pytest.mark.unit
 def test_each_alert_has_a_case_that_fires_and_one_that_does_not():
     alerts = [rule["alert"] for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
     checks = [check for case in yaml.safe_load(CASES.read_text())["tests"] for check in case["alert_rule_test"]]
@@ -32,6 +34,7 @@ def test_each_alert_has_a_case_that_fires_and_one_that_does_not():
     assert set(re.findall(r"`(Steadystep\w+)`", (ROOT / "docs/monitoring.md").read_text())) == set(alerts)
 
 
+@pytest.mark.unit
 def test_both_use_only_metrics_that_the_operator_exports():
     used = set(re.findall(r"steadystep_\w+", ALERTS.read_text() + DASHBOARD.read_text()))
     assert {name.removesuffix("_bucket") for name in used} <= set(exported_metrics())

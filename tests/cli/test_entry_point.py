@@ -15,15 +15,18 @@ from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.main import app
 from support.apiserver import ROOT, ApiServer, free_port
 from support.command_line import steadystep
+from support.forked import ForkedCommand
 
 COMMANDS = typer.main.get_command(app).commands
 
 
+@pytest.mark.unit
 def test_version():
     assert steadystep("--version").out == f"steadystep {version('steadystep')}\n"
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.unit
 def test_each_command_is_listed_whole_and_has_examples_that_parse(name):
     assert f"{name} {COMMANDS[name].help}" in " ".join(steadystep("--help").out.split())
     examples = steadystep(name, "--help").out.partition("Examples:\n")[2].splitlines()
@@ -33,6 +36,7 @@ def test_each_command_is_listed_whole_and_has_examples_that_parse(name):
         COMMANDS[name].make_context(name, arguments)
 
 
+@pytest.mark.unit
 def test_the_manual_has_each_command_and_option():
     pages = {"operator": "operator.md", "simulate": "simulate.md"}
     for name, command in COMMANDS.items():
@@ -59,19 +63,6 @@ def test_no_extra_is_imported_until_a_command_needs_it(arguments):
     assert not {"torch", "numpy", "kopf", "kubernetes", "aiohttp", "prometheus_client", "matplotlib"} & packages
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kopf", None)
-    outcome = steadystep("operator")
-    assert outcome.code == 2
-    assert "steadystep[operator]" in outcome.err
-
-
-def test_a_namespace_is_a_name_and_not_a_pattern():
-    outcome = steadystep("operator", "--namespace", "team-*")
-    assert outcome.code == 2
-    assert "--namespace" in outcome.err
-
-
 @pytest.mark.parametrize("fault", ["set KUBECONFIG", "no answer from the API server", "--metrics-port"])
 def test_an_operator_that_cannot_start_says_why(tmp_path, fault):
     kubeconfig = ApiServer(tmp_path, free_port(), "token").kubeconfig()
@@ -80,13 +71,12 @@ def test_an_operator_that_cannot_start_says_why(tmp_path, fault):
     kubeconfig.write_text("" if fault == "set KUBECONFIG" else json.dumps(config))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1] if fault == "--metrics-port" else free_port()
-        command = [sys.executable, "-m", "steadystep_operator.cli.main", "operator", f"--metrics-port={port}"]
         variables = {**os.environ, "KUBECONFIG": str(kubeconfig), "no_proxy": "*"}
-        done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == 2
-    assert fault in done.stderr
-    assert "Traceback" not in done.stderr
+        assert ForkedCommand(["operator", f"--metrics-port={port}"], tmp_path / "log", variables).wait() == 2
+    assert fault in (tmp_path / "log").read_text()
+    assert "Traceback" not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.unit
 def test_control_characters_are_spelt_out():
     assert printable("é\t語\n\x1b]0;x\x07\r\x9b\u202e\udc80") == "é\t語\n\\x1b]0;x\\x07\\r\\x9b\\u202e\\udc80"

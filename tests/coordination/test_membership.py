@@ -5,6 +5,8 @@ from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.membership import has_succeeded, next_roster, removable, training_finished
 from steadystep_operator.coordination.roster import Member, Roster, Target
 
+pytestmark = pytest.mark.unit
+
 RAISED, KILLED = Exit(code=1, message="first"), Exit(code=-9)
 PAIR = Roster(number=1, members=("a", "b"), size=2)
 
@@ -19,7 +21,7 @@ def seated(phase="training", **fields):
 
 def test_success_needs_the_main_process_to_finish_and_exit_0():
     done = seated("finished", exit=Exit(code=0))
-    main = done.model_copy(update={"is_main": True})
+    main = Report(**dict(done) | {"is_main": True})
 
     assert has_succeeded(members(a=main, b=done))
     assert not has_succeeded(members(a=main, b=seated("finished")))

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -17,6 +18,8 @@ from steadystep.training.errors import Fenced
 from steadystep.training.storage.claim import Claim
 from steadystep_operator.coordination.membership import is_settled, next_roster, removable
 from steadystep_operator.coordination.roster import Member, Roster, Target
+
+pytestmark = pytest.mark.unit
 
 somebody = st.integers(0, 9)
 

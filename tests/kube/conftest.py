@@ -1,35 +1,29 @@
 import contextlib
-import subprocess
 
 import pytest
 
-from support.apiserver import ROOT, api_server, program, running
+from support.control_plane import shared_control_plane
 from support.fault_proxy import FaultProxy
-from support.operator_rig import Operator, Scene
+from support.operator_rig import QUICK, Operator, Scene
 
 
 @pytest.fixture(scope="session")
-def control_plane(tmp_path_factory):
-    scheduler, folder = program("kube-scheduler"), tmp_path_factory.mktemp("control-plane")
-    with api_server(folder) as server:
-        command = [scheduler, f"--kubeconfig={server.kubeconfig()}", "--leader-elect=false", "--secure-port=0"]
-        with running(command, folder / "scheduler.log"):
-            yield server
+def control_plane(pytestconfig, tmp_path_factory):
+    return shared_control_plane(pytestconfig, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def operator_token(control_plane):
     """Of the chart's service account, so that every test also checks the chart's RBAC."""
-    command = [program("helm"), "template", "steadystep", ROOT / "charts/steadystep", "--namespace=default"]
-    command.append("--set=operator.image=unused,trainer.image=unused,networkPolicy.enabled=true")
-    chart = subprocess.run(command, env={"HOME": str(control_plane.folder)}, check=True, stdout=subprocess.PIPE)
-    control_plane.kubectl("apply", "-f-", stdin=chart.stdout.decode())  # no controller runs its Deployment
-    return control_plane.kubectl("create", "token", "steadystep", "--duration=24h").stdout.strip()
+    path = "/api/v1/namespaces/default/serviceaccounts/steadystep/token"
+    return control_plane.request("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
 
-@pytest.fixture(scope="session")
-def operator(control_plane, operator_token):
-    process = Operator(control_plane.kubeconfig("operator", operator_token), control_plane.folder / "operator.log")
+@pytest.fixture(scope="module")
+def operator(control_plane, operator_token, tmp_path_factory):
+    """It ends with the module, since the next may want the server to itself."""
+    log = tmp_path_factory.mktemp("operator") / "operator.log"
+    process = Operator(control_plane.kubeconfig("operator", operator_token), log)
     yield process
     process.kill()
 
@@ -62,9 +56,9 @@ def proxy(control_plane):
 def start_operator(bare_scene, operator_token, tmp_path):
     """Starts operators of the test's own, in `bare_scene`."""
 
-    def start(*flags, via=None):
+    def start(*flags, via=None, **timeouts):
         kubeconfig = bare_scene.server.kubeconfig("operator", operator_token, via and via.port)
-        bare_scene.operator = process = Operator(kubeconfig, tmp_path / "operators.log")
+        bare_scene.operator = process = Operator(kubeconfig, tmp_path / "operators.log", QUICK | timeouts)
         stack.callback(process.kill)
         process.start(*flags)
         return process

@@ -1,6 +1,8 @@
 import signal
 import sys
 
+import pytest
+
 from support.command_line import steadystep
 from support.jobs import finish, job_file, run_command, start, wait_until
 
@@ -24,6 +26,18 @@ def test_a_failure_restarts_all_and_spends_a_retry(tmp_path):
     assert "Failed: a replica exited with code 3" in text
 
 
+def test_it_backs_off_before_a_retry_and_a_stop_ends_the_wait(tmp_path):
+    note = f"import time; print(time.monotonic(), file=open({str(tmp_path / 'starts')!r}, 'a'), flush=True); 1 / 0"
+    process = start(
+        run_command(job_file(tmp_path, [sys.executable, "-S", "-c", note], backoffLimit=99, **SPEC), tmp_path)
+    )
+    assert "A replica failed; retry 2 of 99\n" in process.stdout
+    process.send_signal(signal.SIGTERM)
+    finish(process, tmp_path, expect=128 + signal.SIGTERM)
+    first, second, *_ = map(float, (tmp_path / "starts").read_text().split())
+    assert second - first >= 1
+
+
 def test_what_a_failed_replica_leaves_running_is_ended(tmp_path):
     job = job_file(tmp_path, ["sh", "-c", "sleep 600 & exit 3"], **SPEC)
     assert "exited with code 3" in finish(start(run_command(job, tmp_path)), tmp_path, expect=1).text  # the pipe ends
@@ -37,6 +51,7 @@ def test_a_stop_is_passed_on(tmp_path):
     assert "retry" not in finish(process, tmp_path, expect=128 + signal.SIGTERM).text
 
 
+@pytest.mark.unit
 def test_an_inexact_size_and_a_resize_at_a_step_are_refused(tmp_path):
     inexact = steadystep("run", job_file(tmp_path, ["true"], replicas=3, **SPEC), "--output", tmp_path)
     resized = steadystep("run", job_file(tmp_path, ["true"], **SPEC), "--output", tmp_path, "--resize", "2:2")

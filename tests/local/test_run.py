@@ -10,6 +10,8 @@ import sys
 import psutil
 import pytest
 
+from steadystep.contract.env import TIMEOUTS
+from support.command_line import steadystep
 from support.jobs import ON_CPU, finish, job_file, read_log, run_command, start, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
@@ -37,11 +39,14 @@ def run(tmp_path, command, resize=None, expect=2, env=None, **spec):
         ("5:900", "more than a local run"),
     ],
 )
+@pytest.mark.unit
 def test_a_wrong_resize_is_refused_before_anything_is_made(tmp_path, resize, words):
-    text = run(tmp_path, ["true"], resize, replicas=2, minReplicas=2)
+    job = job_file(tmp_path, ["true"], replicas=2, minReplicas=2, **SMALL)
+    outcome = steadystep("run", job, "--output", tmp_path / "output", "--resize", resize)
 
-    assert "--resize" in text
-    assert words in text
+    assert outcome.code == 2
+    assert "--resize" in outcome.err
+    assert words in outcome.err
     assert not (tmp_path / "output").exists()
 
 
@@ -67,7 +72,8 @@ def test_an_output_that_is_a_file_is_refused(tmp_path):
     assert (tmp_path / "output").read_text() == "mine"
 
 
-def test_each_process_gets_its_env_and_its_arguments_as_text(tmp_path):
+def test_each_process_gets_its_env_and_its_arguments_as_text(tmp_path, monkeypatch):
+    monkeypatch.setenv(TIMEOUTS, '{"slowJoiner": 7}')
     program = "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1], 'w'))"
     words = ["$(STEADYSTEP_NODE_BATCH_SIZE)", "$$(RANK)", "$(MINE)", "$(UNKNOWN); echo `id` $HOME"]
     command = [sys.executable, "-c", program, f"{tmp_path}/rank-$(RANK)", *words]
@@ -76,6 +82,7 @@ def test_each_process_gets_its_env_and_its_arguments_as_text(tmp_path):
     arguments, env = json.loads((tmp_path / "rank-0").read_text())
     assert arguments == ["8", "$(RANK)", "of 20", "$(UNKNOWN); echo `id` $HOME"]
     assert (env["LOCAL_RANK"], env["WORLD_SIZE"], env["STEADYSTEP_OUTPUT_DIR"]) == ("0", "1", str(tmp_path / "output"))
+    assert env[TIMEOUTS] == '{"slowJoiner": 7}'
     assert not any("TOKEN" in name for name in env if name.startswith("STEADYSTEP"))
 
 

@@ -8,6 +8,8 @@ from steadystep_operator.simulation.replay import replay
 from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.workload import read_workload
 
+pytestmark = pytest.mark.unit
+
 
 def test_a_job_waits_for_the_interval_doubles_and_stops_at_each_change(run_even):
     [job] = run_even([(10, 1)])

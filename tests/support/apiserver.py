@@ -4,13 +4,14 @@ import contextlib
 import http.client
 import json
 import secrets
+import select
 import shutil
 import socket
 import ssl
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,11 +39,12 @@ def free_port() -> int:
 
 
 def eventually(probe: Callable[[], Result], what: str | Callable[[], str], seconds: float = 60) -> Result:
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.005
     while not (result := probe()):
         if time.monotonic() > deadline:
             pytest.fail(f"gave up waiting for {what() if callable(what) else what}")
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.1)
     return result
 
 
@@ -68,6 +70,7 @@ class ApiServer:
     folder: Path
     port: int
     token: str
+    _idle: list[http.client.HTTPSConnection] = field(default_factory=list)  # a handshake costs more than a request
 
     @property
     def certificate(self) -> Path:
@@ -98,10 +101,9 @@ class ApiServer:
 
     def request(self, method: str, path: str, body: Any = None) -> Any:
         """A PATCH is a merge patch."""
-        context = ssl.create_default_context(cafile=self.certificate)
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": content_type}
-        with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", self.port, context=context)) as connection:
+        with self._connection() as connection:
             connection.request(method, path, None if body is None else json.dumps(body), headers)
             response = connection.getresponse()
             text = response.read().decode()
@@ -121,6 +123,26 @@ class ApiServer:
         name = self.request("POST", "/api/v1/namespaces", {"metadata": metadata})["metadata"]["name"]
         self.request("POST", f"/api/v1/namespaces/{name}/serviceaccounts", {"metadata": {"name": "default"}})
         return name
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[http.client.HTTPSConnection]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            context = ssl.create_default_context(cafile=self.certificate)
+            connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=context)
+        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+            connection.close()  # the server has hung up on it, and the next request dials again
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
 
 
 @contextlib.contextmanager
@@ -161,7 +183,11 @@ def api_server(folder: Path) -> Iterator[ApiServer]:
         "--disable-admission-plugins=TaintNodesByCondition",
     ]
     log = folder / "apiserver.log"
-    with running(etcd_command, folder / "etcd.log"), running(apiserver_command, log) as process:
+    with (
+        running(etcd_command, folder / "etcd.log"),
+        running(apiserver_command, log) as process,
+        contextlib.closing(server),
+    ):
         eventually(lambda: process.poll() is not None or server.serves("/readyz"), "the API server", seconds=180)
         assert process.poll() is None, log.read_text()[-2000:]
         server.kubectl("apply", "-f", CRD)

@@ -4,7 +4,9 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import secrets
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,20 +17,24 @@ from prometheus_client.parser import text_string_to_metric_families
 from steadystep.contract import env
 from support.apiserver import JOBS, ApiServer, Refused, eventually, free_port
 from support.documents import job_document
+from support.forked import ForkedCommand
 from support.scripted_agent import ScriptedAgent
 
 Json = dict[str, Any]
 TRAINER_IMAGE = "registry.example/steadystep-trainer:1"
 ON_CLAIM = {"claimName": "runs"}
+# Only waits that nothing can run out on: a short `silence` or `lease` would fail tests on a busy machine.
+QUICK = {"progress": 0.02, "recheck": 0.1, "reconnect": 0.1, "renewal": 0.2}
 _PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 
 class Operator:
-    def __init__(self, kubeconfig: Path, log: Path) -> None:
+    def __init__(self, kubeconfig: Path, log: Path, timeouts: Json | None = QUICK) -> None:
+        """With no `timeouts` it runs as installed: with the real ones, in an interpreter of its own."""
         self.log = log
-        self._kubeconfig = kubeconfig
+        self._kubeconfig, self._timeouts = kubeconfig, timeouts
         self._port = free_port()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | ForkedCommand | None = None
 
     @property
     def running(self) -> bool:
@@ -43,14 +49,14 @@ class Operator:
         return self.metrics()["steadystep_operator_leader"] == 1
 
     def start(self, *flags: str) -> None:
-        command = [sys.executable, "-m", "steadystep_operator.cli.main", "operator", f"--metrics-port={self._port}"]
-        with self.log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*command, f"--trainer-image={TRAINER_IMAGE}", *flags],
-                env={**os.environ, "KUBECONFIG": str(self._kubeconfig), "NO_PROXY": "*", "no_proxy": "*"},
-                stdout=output,
-                stderr=output,
-            )
+        arguments = ["operator", f"--metrics-port={self._port}", f"--trainer-image={TRAINER_IMAGE}", *flags]
+        variables = {**os.environ, "KUBECONFIG": str(self._kubeconfig), "NO_PROXY": "*", "no_proxy": "*"}
+        if self._timeouts:
+            self._process = ForkedCommand(arguments, self.log, variables | {env.TIMEOUTS: json.dumps(self._timeouts)})
+        else:
+            with self.log.open("ab") as output:
+                command = [sys.executable, "-m", "steadystep_operator.cli.main", *arguments]
+                self._process = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
         eventually(lambda: self._process.poll() is not None or self.get("/readyz"), "the operator to be ready")
         assert self._process.poll() is None, self.log.read_text()
 
@@ -63,7 +69,7 @@ class Operator:
         self._process.send_signal(number)
 
     def terminate(self) -> int:
-        self._process.terminate()
+        self._process.send_signal(signal.SIGTERM)
         return self._process.wait(60)
 
     def get(self, path: str) -> str | None:
@@ -97,7 +103,7 @@ class Scene:
         self.server.request("DELETE", self.jobs)
         # Or it could make a pod that outlives this test, on a node of the next.
         eventually(lambda: self.namespace not in (self.operator.get("/metrics") or ""), "the operator to let go")
-        self._await_gpus("wanted", 0)  # a job's demand stands until the pass that is under way has ended
+        self._await_gpus("wanted", 0)  # a job's demand stands until the reconcile that is under way has ended
         self.server.request("DELETE", "/api/v1/nodes")
         self.server.request("DELETE", f"{self.core}/resourcequotas")
         self.server.request("DELETE", f"{_PRIORITY_CLASSES}?labelSelector=made-by=test")
@@ -250,7 +256,8 @@ class Scene:
     def _await_gpus(self, kind: str, count: int) -> None:
         """Returns at once if the operator is not running, or does not lead."""
         gauge = f"steadystep_cluster_gpus_{kind}"
-        eventually(lambda: self.operator.metrics().get(gauge, count) == count, f"{gauge} to be {count}")
+        other = re.compile(rf"^{gauge} (?!{count}\.0$)", re.MULTILINE)  # much quicker than parsing the page
+        eventually(lambda: not other.search(self.operator.get("/metrics") or ""), f"{gauge} to be {count}")
 
     def _log_tail(self) -> str:
         return self.operator.log.read_text()[-3000:]

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 
 from steadystep.contract.env import AGENT_PORT
 from steadystep.contract.messages import Exit, Generation, Progress, Report, Resize, decode, encode
-from steadystep.contract.timeouts import Timeouts
+
+HEARTBEAT_SECONDS = 0.25
 
 
-def progress(step: int) -> Progress:
+def progress(step: int, **figures: object) -> Progress:
     sizes = {"world_size": 2, "micro_batch_size": 13, "accumulation_steps": 4}
-    return Progress(step=step, total_steps=100, samples=step * 100, learning_rate=3e-4, loss=2.5, **sizes)
+    return Progress(
+        step=step, total_steps=100, samples=step * 100, **{"learning_rate": 3e-4, "loss": 2.5, **sizes, **figures}
+    )
 
 
 class ScriptedAgent:
@@ -35,12 +38,12 @@ class ScriptedAgent:
 
     def say(self, **changes: object) -> None:
         with self._lock:
-            self.report = self.report.model_copy(update=changes)
+            self.report = Report.model_construct(**dict(self.report) | changes)  # unchecked, so that it can be wrong
             self.send(encode(self.report))
 
     def resume(self, step: int, **changes: object) -> None:
         """As a main worker that came with no state, and has taken up this step. `changes` are in the same report."""
-        before_any_step = progress(step).model_copy(update={"learning_rate": None, "loss": None})
+        before_any_step = progress(step, learning_rate=None, loss=None)
         self.say(**{"progress": before_any_step, "resumed_from": step, **changes})
 
     @contextlib.contextmanager
@@ -65,7 +68,7 @@ class ScriptedAgent:
         self._listener.close()
 
     def _beat(self) -> None:
-        while not self._closed.wait(Timeouts().heartbeat):
+        while not self._closed.wait(HEARTBEAT_SECONDS):
             self.say()
 
     def _serve(self) -> None:

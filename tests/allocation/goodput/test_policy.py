@@ -22,6 +22,8 @@ from steadystep_operator.allocation.snapshot import (
     Speeds,
 )
 
+pytestmark = pytest.mark.unit
+
 CONFIG = AllocatorConfig("gpu", ())
 NEIGHBOUR = Request("neighbour", 1, 1, {"gpu": 1}, held=("elsewhere",))
 

@@ -1,10 +1,12 @@
-"""States that take long to reach on a cluster. The rest are in tests/kube/test_status_command.py."""
+"""States that take long to reach on a cluster. The rest are in tests/cli/commands/test_status.py."""
 
 import pytest
 
 from steadystep_operator.cli.cluster.job_summary import describe_job, describe_jobs
 from steadystep_operator.kube.objects.jobs import read_job
 from support.documents import job_document, template
+
+pytestmark = pytest.mark.unit
 
 CREATED = "1970-01-01T00:00:00Z"
 

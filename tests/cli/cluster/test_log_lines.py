@@ -1,6 +1,10 @@
 """Reading a log. Fetching one takes a kubelet, so that is tested in e2e/."""
 
+import pytest
+
 from steadystep_operator.cli.cluster.log_lines import read_lines
+
+pytestmark = pytest.mark.unit
 
 LOG = [
     b"2030-01-01T12:00:00.000000002Z first\n",

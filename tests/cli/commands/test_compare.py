@@ -5,14 +5,16 @@ from steadystep.contract.settings import Experiment
 from steadystep.contract.steplog import STEP_LOG, StepRecord
 from support.command_line import steadystep
 
-STEP = StepRecord(step=1, epoch=1, lr=0.1, loss=2.0, samples=8, data_digest="aa", world_size=1, time=0)
+pytestmark = pytest.mark.unit
+
+STEP = {"epoch": 1, "lr": 0.1, "loss": 2.0, "samples": 8, "data_digest": "aa", "world_size": 1, "time": 0}
 
 
 @pytest.fixture
 def run(tmp_path_factory):
     def run(steps=3, mode=None, weights=None, **second_step):
         folder = tmp_path_factory.mktemp("run")
-        records = [STEP.model_copy(update={"step": n, **(second_step if n == 2 else {})}) for n in range(1, steps + 1)]
+        records = [StepRecord(**{**STEP, "step": n, **(second_step if n == 2 else {})}) for n in range(1, steps + 1)]
         (folder / STEP_LOG).write_text("".join(record.to_line() for record in records))
         if mode:
             experiment = Experiment(global_batch_size=8, max_micro_batch_size=2, steps=3, reproducibility=mode)

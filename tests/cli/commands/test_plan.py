@@ -5,6 +5,8 @@ import pytest
 from support.command_line import steadystep
 from support.documents import job_document, template
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.fixture
 def plan(tmp_path):

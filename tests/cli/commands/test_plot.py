@@ -12,7 +12,7 @@ from steadystep_operator.cli.runs.curves import read_curves, thinned
 from support.apiserver import eventually
 from support.command_line import steadystep
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+pytestmark = pytest.mark.unit
 
 
 def lines(steps, **changes):

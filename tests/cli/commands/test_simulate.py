@@ -8,6 +8,8 @@ import pytest
 
 from support.command_line import steadystep
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.fixture
 def folder(tmp_path):

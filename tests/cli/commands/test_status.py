@@ -1,17 +1,18 @@
 """`steadystep status`, and what `logs` does short of a kubelet, for someone who may only view one namespace."""
 
+import contextlib
 import json
 import os
 import re
 import socket
-import sys
 
 import pytest
 
 from steadystep.contract.messages import Exit
-from support.apiserver import eventually, free_port, running
+from support.apiserver import eventually, free_port
 from support.command_line import steadystep
 from support.documents import template
+from support.forked import ForkedCommand
 from support.operator_rig import ON_CLAIM, name_of
 from support.scripted_agent import progress
 
@@ -95,7 +96,9 @@ def test_watching_goes_on_to_the_end_and_keeps_a_scripts_words_harmless(scene, v
     scene.apply(backoffLimit=0, template=template())
     (agent,) = scene.train(1)
     shown = tmp_path / "shown"
-    with running([sys.executable, "-m", "steadystep_operator.cli.main", "status", "lm", "--watch"], shown) as watch:
+    with contextlib.ExitStack() as stack:
+        watch = ForkedCommand(["status", "lm", "--watch"], shown, os.environ)
+        stack.callback(watch.kill)
         eventually(lambda: "Running" in shown.read_text(), shown.read_text)
         agent.say(exit=Exit(code=1, message="\x1b[2J[red]oops\nPhase        Succeeded"))
         assert watch.wait(60) == 0

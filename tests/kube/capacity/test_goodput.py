@@ -14,7 +14,7 @@ SCALES_BADLY = StepTimeModel(pass_seconds=0, sample_seconds=0.01, within_node=SL
 
 
 def report(agent, model, **figures):
-    agent.say(progress=progress(10).model_copy(update={"step_time": model, "work_left": 1e5, **figures}))
+    agent.say(progress=progress(10, step_time=model, work_left=1e5, **figures))
 
 
 def test_gpus_go_to_the_job_that_they_speed_up(scene):

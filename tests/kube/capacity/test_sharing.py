@@ -292,8 +292,8 @@ def test_each_pod_gets_the_limit_of_its_product_and_bitwise_avoids_smaller_ones(
         variables = variables_of(pod)
         settings = JobSettings.model_validate_json(variables[env.SETTINGS])
         assert (settings.balance, settings.experiment.max_micro_batch_size) == (False, 16)
-        passes = variables["STEADYSTEP_ACCUMULATION_STEPS"], variables["STEADYSTEP_MICRO_BATCH_SIZE"]
-        found[scene.node_of(pod)] = (*passes, settings.device_micro_batch_size)
+        sizes = variables["STEADYSTEP_ACCUMULATION_STEPS"], variables["STEADYSTEP_MICRO_BATCH_SIZE"]
+        found[scene.node_of(pod)] = (*sizes, settings.device_micro_batch_size)
     assert found == {"a": ("8", "4", 4), "b": ("1", "32", 32), "c": ("2", "16", None)}
 
     scene.scale(0)

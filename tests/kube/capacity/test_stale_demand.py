@@ -1,15 +1,20 @@
 """A job's demand is a moment older than the cache, and an allocation may fall in between."""
 
+import pytest
+
 from steadystep_operator.allocation.snapshot import AllocatorConfig, Request
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.capacity.allocation_loop import AllocationLoop
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.manifests.pod_template import resolve_template
-from steadystep_operator.kube.manifests.pods import Launch, pod_manifest
+from steadystep_operator.kube.manifests.pods import Launch
 from steadystep_operator.kube.objects.quotas import pod_footprint
 from steadystep_operator.kube.options import OperatorOptions
+from steadystep_operator.kube.policy.strategies.elastic import Elastic
 from support.documents import job_document
+
+pytestmark = pytest.mark.unit
 
 GPU = "nvidia.com/gpu"
 
@@ -32,9 +37,8 @@ def test_the_room_of_a_pod_that_has_just_gone_is_not_counted_twice():
     job = cache.jobs["leaving"].job
     assert isinstance(job, TrainingJob)
     for serial in range(2):
-        pod = pod_manifest(
-            job, resolve_template(job, OperatorOptions(trainer_image="any")), 1, Launch(serial, "a", 2, 0), ""
-        )
+        template = resolve_template(job, OperatorOptions(trainer_image="any"), Elastic().prepare)
+        pod = Elastic().pod(job, template, 1, Launch(serial, "a", 2, 0))
         cache.pods.put(stored(pod, f"pod-{serial}"))
     urgent, other = demand("urgent", 2, priority=1), demand("other", 1)
     for one in (demand("leaving", 0, releasing=("a", "a")), urgent, other):

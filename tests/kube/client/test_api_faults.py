@@ -96,7 +96,7 @@ def test_a_new_job_is_picked_up_while_the_watches_stay_open_and_silent(bare_scen
     scene = bare_scene
     scene.add_node("a", gpus=8)
     assert OperatorOptions().relist_seconds <= 60  # so within two minutes, even if a list has just been missed
-    start_operator("--relist-seconds=2", via=proxy)
+    start_operator("--relist-seconds=1", via=proxy)
     eventually(lambda: proxy.open_watches == WATCHES, "every watch")
     eventually(lambda: sum(map(is_list_of_jobs, proxy.calls)) >= 2, "the list that follows the watches' start")
     proxy.silent_watches = True

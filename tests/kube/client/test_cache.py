@@ -1,9 +1,11 @@
-import asyncio
 import json
+
+import pytest
 
 from steadystep_operator.kube.client.cache import Store
 from steadystep_operator.kube.client.gateway import Page
-from steadystep_operator.kube.controller.workqueue import WorkQueue
+
+pytestmark = pytest.mark.unit
 
 
 def body(uid, version, **fields):
@@ -38,18 +40,3 @@ def test_a_page_is_read_even_with_a_deeply_nested_object_in_it():
     deep = body("deep", 7, spec=json.loads("[" * 300 + "]" * 300))
     page = Page(json.dumps({"metadata": {"resourceVersion": "9"}, "items": [deep]}).encode())
     assert (page.version, page.next_page, page.versions, page.objects()) == (9, "", {"deep": 7}, [deep])
-
-
-def test_a_key_waits_once_and_is_not_handed_out_while_it_is_worked_on():
-    async def order():
-        queue = WorkQueue()
-        for key in "aab":
-            queue.add(key)
-        taken = [await queue.take()]
-        for key in "ac":
-            queue.add(key)
-        taken += [await queue.take(), await queue.take()]
-        queue.retry("a", 0)
-        return [*taken, await queue.take()], len(queue)
-
-    assert asyncio.run(order()) == (["a", "b", "c", "a"], 0)

@@ -9,7 +9,7 @@ from steadystep_operator.api.model import timestamp
 from support.apiserver import eventually, program, running
 from support.documents import template
 from support.operator_rig import ON_CLAIM, condition, name_of, uids, variables_of
-from support.scripted_agent import progress
+from support.scripted_agent import HEARTBEAT_SECONDS, progress
 
 EVICTION = {"apiVersion": "policy/v1", "kind": "Eviction"}
 DONE = Report(phase="finished", generation=1, holds_state=True, is_main=True, exit=Exit(code=0))
@@ -38,7 +38,7 @@ def test_a_worker_that_is_heard_to_finish_after_the_other_has_exited_is_left_to_
     with late.held_back():
         if restart:
             scene.operator.kill()
-        scene.end(pods[first], 0, message=DONE.model_copy(update={"is_main": first == 0}).model_dump_json())
+        scene.end(pods[first], 0, message=Report(**dict(DONE) | {"is_main": first == 0}).model_dump_json())
         if restart:
             scene.operator.start()
         eventually(lambda: scene.status()["internal"]["ended"], "the operator to see the exit")
@@ -259,7 +259,9 @@ def test_the_first_traceback_is_shown_and_not_what_it_did_to_the_peers(scene):
     assert scene.status(phase="Failed", failures=1)["message"] == "KeyError: 'label'"
 
 
-def test_the_pods_of_dead_nodes_are_not_waited_for_and_their_replacements_go_elsewhere(scene):
+def test_the_pods_of_dead_nodes_are_not_waited_for_and_their_replacements_go_elsewhere(bare_scene, start_operator):
+    scene = bare_scene
+    operator = start_operator(heartbeat=HEARTBEAT_SECONDS, silence=8 * HEARTBEAT_SECONDS)
     for node in "abcde":
         scene.add_node(node, gpus=2)
     scene.apply(replicas=3, gpusPerReplica=2, backoffLimit=0)
@@ -281,6 +283,7 @@ def test_the_pods_of_dead_nodes_are_not_waited_for_and_their_replacements_go_els
     assert scene.status()["failures"] == 0
     for pod in (running, terminating):
         assert "deletionTimestamp" in scene.server.request("GET", f"{scene.core}/pods/{name_of(pod)}")["metadata"]
+    assert " ERROR " not in operator.log.read_text()
 
 
 def test_a_finished_job_is_deleted_after_its_ttl_and_its_claim_stays(scene):
@@ -290,7 +293,7 @@ def test_a_finished_job_is_deleted_after_its_ttl_and_its_claim_stays(scene):
     scene.apply(ttlSecondsAfterFinished=3600, checkpoint=ON_CLAIM)
     scene.train(1)[0].say(phase="finished", exit=Exit(code=0))
     scene.status(phase="Succeeded")
-    scene.edit(ttlSecondsAfterFinished=2)
+    scene.edit(ttlSecondsAfterFinished=1)
     eventually(lambda: not scene.server.serves(f"{scene.jobs}/lm"), "the job to be deleted")
     assert scene.server.serves(f"{scene.jobs}/unfinished")
     claim = scene.server.request("GET", f"{scene.core}/persistentvolumeclaims/runs")

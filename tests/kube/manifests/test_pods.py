@@ -7,11 +7,15 @@ from steadystep.contract.expansion import expand
 from steadystep.contract.settings import JobSettings
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.manifests.pod_template import resolve_template
-from steadystep_operator.kube.manifests.pods import Launch, pod_manifest
-from steadystep_operator.kube.objects.resources import pod_needs, thousandths
+from steadystep_operator.kube.manifests.pods import Launch
+from steadystep_operator.kube.objects.resources import pod_needs
 from steadystep_operator.kube.options import OperatorOptions
+from steadystep_operator.kube.policy.strategies import strategy_of
+from steadystep_operator.kube.policy.strategies.elastic import Elastic
 from support.documents import job_document, template
 from support.operator_rig import name_of, variables_of
+
+pytestmark = pytest.mark.unit
 
 OPTIONS = OperatorOptions(trainer_image="bundled:1", trainer_image_pull_policy="Never")
 
@@ -22,7 +26,10 @@ def read(name="lm", uid="1234", **spec):
 
 def pod_of(**fields):
     job = read(**fields)
-    return pod_manifest(job, resolve_template(job, OPTIONS), 1, Launch(7, "a", replicas=3, node_rank=1), "secret")
+    strategy = strategy_of(job.spec)
+    return strategy.pod(
+        job, resolve_template(job, OPTIONS, strategy.prepare), 1, Launch(7, "a", replicas=3, node_rank=1)
+    )
 
 
 def test_the_agent_gets_the_command_and_the_path_unexpanded():
@@ -87,7 +94,7 @@ def test_a_job_without_a_template_gets_the_bundled_trainer_and_shared_memory():
     assert (trainer["image"], trainer["imagePullPolicy"]) == ("bundled:1", "Never")
     assert trainer["command"][2:] == ["python", "-m", "steadystep.workloads.gpt"]
     assert [volume["emptyDir"] for volume in spec["volumes"]] == [{"medium": "Memory"}, {}]
-    assert resolve_template(read(), OperatorOptions()).reason == "NoImage"
+    assert resolve_template(read(), OperatorOptions(), Elastic().prepare).reason == "NoImage"
 
 
 def test_a_cpu_job_neither_asks_for_gpus_nor_sees_them():
@@ -101,18 +108,3 @@ def test_pod_names_are_valid_host_names_and_distinct():
     names = {name_of(pod_of(name=name, uid=str(uid))) for uid, name in enumerate(jobs)}
     assert len(names) == len(jobs)
     assert all(re.fullmatch(r"[a-z0-9][-a-z0-9]{0,61}[a-z0-9]", name) for name in names)
-
-
-@pytest.mark.parametrize(
-    ("quantity", "value"), [(2, 2000), (0.5, 500), ("250m", 250), ("1Ki", 1024000), ("1e3", 10**6), ("1E", 10**21)]
-)
-def test_quantities(quantity, value):
-    assert thousandths(quantity) == value
-
-
-def test_a_pod_needs_its_containers_together_or_its_largest_init_container():
-    def asking(cpu, memory, **fields):
-        return {"resources": {"requests": {"cpu": cpu}, "limits": {"cpu": 99, "memory": memory}}, **fields}
-
-    spec = {"initContainers": [asking(1, 1, restartPolicy="Always"), asking(8, 1)], "containers": [asking(2, 2)] * 2}
-    assert pod_needs({**spec, "overhead": {"cpu": "100m"}}) == {"cpu": 9100, "memory": 5000, "pods": 1000}

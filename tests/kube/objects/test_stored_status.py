@@ -17,9 +17,10 @@ def leaves(value, path=()):
     return {path: value}
 
 
+@pytest.mark.unit
 def test_nothing_is_lost_of_what_an_earlier_release_of_this_version_stored():
     written = json.loads((STORED / f"internal-{INTERNAL_VERSION}.json").read_text())
-    assert leaves(written).items() <= leaves(InternalStatus.model_validate(written).saved()).items()
+    assert leaves(written).items() <= leaves(InternalStatus.read(written).saved()).items()
 
 
 @pytest.mark.parametrize(

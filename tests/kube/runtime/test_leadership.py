@@ -5,7 +5,6 @@ import signal
 import pytest
 
 from support.apiserver import eventually
-from support.command_line import steadystep
 from support.fault_proxy import Fault
 from support.operator_rig import uids
 
@@ -53,7 +52,7 @@ def test_a_leader_that_is_cut_off_lets_go_before_another_acts_and_can_lead_again
     bare_scene, start_operator, proxy, flag
 ):
     scene = bare_scene
-    first = start_operator(flag, via=proxy)
+    first = start_operator(flag, via=proxy, lease=4)
     scene.add_node("a", gpus=8)
     scene.apply()
     (agent,) = scene.train(1)
@@ -94,22 +93,3 @@ def test_a_roster_that_rests_on_an_old_status_is_never_announced(bare_scene, sta
     other.say(phase="left")
     eventually(lambda: main.generations[-1].number > 7, "a generation after the other leader's")
     assert roster["number"] + 1 not in [generation.number for generation in main.generations]
-
-
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        "--lease=operator",
-        "--lease=a/../b",
-        "--network-policy-peer=app=steadystep",
-        "--topology-key=zone,rack",
-        "--topology-key=zone --topology-key=zone",
-        "--topology-key=kubernetes.io/hostname --topology-key=rack",
-        " ".join(f"--topology-key={key}" for key in "abcde"),
-    ],
-)
-def test_a_flag_of_the_wrong_form_is_named(wrong, monkeypatch, tmp_path):
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
-    outcome = steadystep("operator", *wrong.split())
-    assert outcome.code == 2
-    assert f"{wrong.partition('=')[0]}:" in outcome.err

@@ -1,0 +1,37 @@
+import pytest
+
+from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.kube.policy.decision import decide
+from steadystep_operator.kube.policy.stall import stall
+from support.observations import NOW, observe, pod, saved, training
+from support.scripted_agent import progress
+
+pytestmark = pytest.mark.unit
+
+
+def at(seconds, step, before=None):
+    reports = {"p0": training(progress=progress(step))}
+    return decide(observe(pod(0), reports=reports, now=NOW + seconds, **saved(before) if before else {}), Grant(1))
+
+
+def test_ten_minutes_at_one_step_are_reported_until_the_next():
+    first = at(0, step=7)
+    assert first.recheck_seconds == 600
+    assert at(599, 7, first).status.reason is None
+    stalled = at(600, 7, first)
+    assert (stalled.status.phase, stalled.status.reason) == ("Running", "NoProgress")
+    assert "after step 7" in stalled.status.message
+    assert at(601, 8, stalled).status.reason is None
+
+
+def test_a_job_of_slow_steps_gets_five_of_its_slowest():
+    slow = at(2001, 4, at(2000, 3, at(0, 1)))
+    assert [at(2001 + wait, 4, slow).status.reason for wait in (4999, 5000)] == [None, "NoProgress"]
+
+
+def test_the_clock_runs_only_while_a_pod_does():
+    assert saved(decide(observe(now=NOW + 999, **saved(at(0, 7))), Grant(1)))["internal"].pace is None
+
+
+def test_a_restarted_operator_first_waits_for_news():
+    assert stall(observe(pod(0), reports={"p0": None}, now=NOW + 999, **saved(at(0, 7)))) is None
