@@ -1,9 +1,8 @@
+import random
 from collections import Counter
 from dataclasses import dataclass, replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.snapshot import (
@@ -19,7 +18,6 @@ from steadystep_operator.allocation.snapshot import (
 pytestmark = pytest.mark.unit
 
 CONFIG = AllocatorConfig("gpu", ("zone",))
-seeded = settings(derandomize=True, max_examples=300, deadline=None)
 
 
 @dataclass
@@ -45,53 +43,68 @@ class Snapshot:
         return Snapshot([replace(node, free=free[node.name]) for node in self.nodes], requests, dict(quotas))
 
 
-def forecast(scaling, apart, *rest):
+def forecast(draw):
+    scaling, apart, *rest = map(draw.choice, ([1, 0.5, 0.1, -0.2], [1, 0.4], [50, 5000], [2, 30], [0, 30]))
     together = tuple(size**scaling for size in range(1, 9))
     return Forecast(Speeds(together, tuple(apart * speed for speed in together)), *rest)
 
 
-forecasts = st.builds(forecast, *map(st.sampled_from, ([1, 0.5, 0.1, -0.2], [1, 0.4], [50, 5000], [2, 30], [0, 30])))
+def any_snapshot(draw, movable):
+    def rarely():
+        return draw.randrange(6) == 0
 
-
-@st.composite
-def snapshots(draw, movable=False):
-    rarely = st.integers(0, 5).map(lambda number: number == 0)
     nodes = [
         Node(
             f"n{number}",
-            {"gpu": draw(st.integers(0, 6)), "cpu": draw(st.integers(0, 16))},
-            {"zone": draw(st.sampled_from("ab"))},
-            cordoned=draw(rarely),
-            steady=not draw(rarely),
+            {"gpu": draw.randint(0, 6), "cpu": draw.randint(0, 16)},
+            {"zone": draw.choice("ab")},
+            cordoned=rarely(),
+            steady=not rarely(),
         )
-        for number in range(draw(st.integers(1, 5)))
+        for number in range(draw.randint(1, 5))
     ]
     limit = QuotaLimit("a", "team", "gpu")
-    requests, reports = [], draw(st.sampled_from([st.none(), st.none() | forecasts, forecasts]))
-    priorities = st.integers(0, draw(st.sampled_from([0, 2])))
-    for number in range(draw(st.integers(1, 6))):
-        minimum, namespace = draw(st.integers(1, 3)), draw(st.sampled_from("ab"))
-        needs = {"gpu": draw(st.sampled_from([0, 1, 1, 2, 4])), "cpu": draw(st.integers(1, 3))}
-        within = draw(st.sampled_from([None, None, None, "zone", HOST]))
-        places = st.lists(st.sampled_from([node.name for node in (nodes[:1] if within else nodes)]), max_size=5)
+    requests, reporting, most_urgent = [], draw.choice([0, 0.5, 1]), draw.choice([0, 2])
+    for number in range(draw.randint(1, 6)):
+        minimum, namespace = draw.randint(1, 3), draw.choice("ab")
+        needs = {"gpu": draw.choice([0, 1, 1, 2, 4]), "cpu": draw.randint(1, 3)}
+        within = draw.choice([None, None, None, "zone", HOST])
         request = Request(
             f"j{number}",
-            wanted=0 if draw(rarely) else draw(st.integers(minimum, 8)),
+            wanted=0 if rarely() else draw.randint(minimum, 8),
             minimum=minimum,
             needs=needs,
-            held=tuple(draw(places)),
-            created=draw(st.integers(0, 3)),
+            held=tuple(node.name for node in draw.choices(nodes[:1] if within else nodes, k=draw.randint(0, 5))),
+            created=draw.randint(0, 3),
             namespace=namespace,
-            priority=draw(priorities),
+            priority=draw.randint(0, most_urgent),
             within=within,
             charges={limit: needs["gpu"]} if namespace == "a" else {},
-            starving=draw(rarely),
+            starving=rarely(),
             movable=movable,
-            sizes=draw(st.none() | st.frozensets(st.integers(1, 8), max_size=4)),
-            forecast=draw(reports),
+            sizes=draw.choice([None, frozenset(draw.sample(range(1, 9), draw.randint(0, 4)))]),
+            forecast=forecast(draw) if draw.random() < reporting else None,
         )
         requests.append(request)
-    return Snapshot(nodes, requests, {limit: draw(st.integers(0, 12))})
+    return Snapshot(nodes, requests, {limit: draw.randint(0, 12)})
+
+
+def on_many_snapshots(*, movable):
+    """From plain seeds: Hypothesis takes longer to draw a snapshot than the allocator takes to answer it."""
+
+    def decorate(check):
+        def test():
+            for seed in range(300):
+                snapshot = any_snapshot(random.Random(f"{check.__name__} {seed}"), movable)
+                try:
+                    check(snapshot)
+                except Exception as error:
+                    error.add_note(f"with {snapshot}")
+                    raise
+
+        return test
+
+    return decorate
 
 
 def can_run(request):
@@ -103,8 +116,7 @@ def is_at_rest(grants):
     return not any(one.additions or one.releases for one in grants.values())
 
 
-@seeded
-@given(snapshots(movable=True))
+@on_many_snapshots(movable=True)
 def test_no_node_or_quota_is_overcommitted_even_while_leavers_linger(snapshot):
     grants = snapshot.grants()
     after = snapshot.after(grants, leavers_gone=False)
@@ -115,8 +127,7 @@ def test_no_node_or_quota_is_overcommitted_even_while_leavers_linger(snapshot):
     assert not any(cordoned & set(one.additions) for one in grants.values())
 
 
-@seeded
-@given(snapshots(movable=True))
+@on_many_snapshots(movable=True)
 def test_a_job_has_its_minimum_or_nothing_in_its_domain_and_hears_why(snapshot):
     grants, zones = snapshot.grants(), {node.name: node.labels["zone"] for node in snapshot.nodes}
 
@@ -132,8 +143,7 @@ def test_a_job_has_its_minimum_or_nothing_in_its_domain_and_hears_why(snapshot):
     assert replace(snapshot, nodes=snapshot.nodes[::-1], requests=snapshot.requests[::-1]).grants() == grants
 
 
-@seeded
-@given(snapshots())
+@on_many_snapshots(movable=False)
 def test_only_a_more_urgent_job_pauses_one(snapshot):
     grants = snapshot.grants()
     admitted = [one.priority for one in snapshot.requests if not can_run(one) and grants[one.key].size]
@@ -144,8 +154,7 @@ def test_only_a_more_urgent_job_pauses_one(snapshot):
             assert max(admitted + displaced) > request.priority
 
 
-@seeded
-@given(snapshots())
+@on_many_snapshots(movable=False)
 def test_grants_that_are_carried_out_at_once_leave_nothing_to_change(snapshot):
     grants = snapshot.grants()
     after = snapshot.after(grants)
@@ -153,9 +162,9 @@ def test_grants_that_are_carried_out_at_once_leave_nothing_to_change(snapshot):
         assert is_at_rest(after.grants())
 
 
-@seeded
-@given(snapshots(movable=True), st.lists(st.booleans(), max_size=4))
-def test_any_snapshot_comes_to_rest_however_slowly_leavers_go(snapshot, delays):
+@on_many_snapshots(movable=True)
+def test_any_snapshot_comes_to_rest_however_slowly_leavers_go(snapshot):
+    delays = random.Random(str(snapshot.nodes)).choices([False, True], k=4)
     for lingering in [*delays, *[False] * 30]:
         grants = snapshot.grants()
         if is_at_rest(grants) and not any(one.releasing for one in snapshot.requests):
