@@ -83,7 +83,7 @@ MISTAKES = [
     ("", "no object with kind: TrainingJob"),
     ("a: !!python/object:os.system x", "not valid YAML"),
     ("a: &a [*a]", "nested too deeply"),
-    ("[" * 5000, "nested too deeply"),
+    ("[\n" * 5000, "nested too deeply"),
     (BOMB, "too many"),
     ("#" * (MAX_FILE_BYTES + 1), "larger than 3 MiB"),
 ]

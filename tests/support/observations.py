@@ -1,6 +1,7 @@
 """Observations of a job, as the pure policies get them."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from steadystep.contract.messages import Exit, Report
@@ -37,7 +38,8 @@ def training(**fields: Any) -> Report:
 
 
 def roster_of(size: int, **fields: Any) -> Roster:
-    return Roster(**{"number": 1, "members": tuple(f"p{serial}" for serial in range(size)), "size": size, **fields})
+    members = tuple(f"p{serial}" for serial in range(size))
+    return replace(Roster(1, members, size=size, max_micro_batch_size=16), **fields)
 
 
 def observe(

@@ -201,6 +201,7 @@ class Scene:
         return eventually(lambda: self.events(reason), f"an event {reason}")[0]
 
     def set_containers(self, pod: Json, states: dict[str, Json], **status: Any) -> None:
+        self.node_of(pod)  # the scheduler would never free the room of a pod that ended while it was being bound
         common = {"image": "any", "imageID": "", "ready": False, "restartCount": 0}
         containers = [{"name": name, "state": state, **common} for name, state in states.items()]
         body = {"status": {"containerStatuses": containers, **status}}
@@ -208,7 +209,6 @@ class Scene:
 
     def start(self, pod: Json) -> ScriptedAgent:
         if name_of(pod) not in self.agents:
-            self.node_of(pod)
             host = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
             self.agents[name_of(pod)] = ScriptedAgent(name_of(pod), host, variables_of(pod)[env.TOKEN])
             states = {container["name"]: {"running": {}} for container in pod["spec"]["containers"]}

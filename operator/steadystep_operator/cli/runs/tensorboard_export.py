@@ -21,26 +21,24 @@ _FOLLOW_SECONDS = 1
 
 def export(runs: Mapping[str, Path], logdir: Path, *, follow: bool) -> None:
     with contextlib.ExitStack() as stack:
-        copies = [stack.enter_context(contextlib.closing(_Copy(path, logdir / name))) for name, path in runs.items()]
+        copies = [_Copy(path, logdir / name, stack) for name, path in runs.items()]
         while (copies := [copy for copy in copies if not copy.catch_up()]) and follow:
             time.sleep(_FOLLOW_SECONDS)
 
 
 class _Copy:
-    def __init__(self, folder: Path, target: Path) -> None:
+    def __init__(self, folder: Path, target: Path, stack: contextlib.ExitStack) -> None:
         self._folder = folder
         self._reader = StepReader(folder)
+        stack.callback(lambda: self._reader.close())  # whichever it is by then
         target.mkdir(parents=True, exist_ok=True)
         for earlier in target.glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink()
         self._writer = EventFileWriter(str(target), max_queue_size=1000, filename_suffix=_SUFFIX)
+        stack.callback(self._writer.close)
         self._times = array("d")  # of the lines copied: a step that is done again has another
         self._position = 0
         self._before: StepRecord | None = None
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
 
     def catch_up(self) -> bool:
         """Returns whether the run has finished."""

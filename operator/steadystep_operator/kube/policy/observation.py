@@ -116,7 +116,8 @@ def with_waiting(seen: Observation, group: PodGroup, grant: Grant) -> InternalSt
     if group.wanted and seen.may_grow and held + len(grant.additions) < group.spec.min_replicas:
         since = since or seen.now
     elif since:
-        since, waited = None, waited + max(0, seen.now - since)
+        waited += max(0, seen.now - since)
+        since = None
 
     before = seen.internal.preempted_from
     if grant.cause == "preemption":
