@@ -42,6 +42,8 @@ class FaultProxy:
         relay = self._relay
 
         class Handler(BaseHTTPRequestHandler):
+            disable_nagle_algorithm = True
+
             def do_GET(self) -> None:
                 with contextlib.suppress(OSError, http.client.HTTPException):
                     relay(self)

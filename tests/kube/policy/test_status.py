@@ -9,7 +9,7 @@ from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.kube.objects.jobs import InternalStatus, read_job
 from steadystep_operator.kube.policy.decision import decide
 from steadystep_operator.kube.policy.status import unreadable_status
-from support.observations import NOW, conditions, ended, observe, pod, saved, training
+from support.observations import NOW, conditions, ended, observe, pod, roster_of, saved, training
 
 pytestmark = pytest.mark.unit
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.unit
 SHORT = Grant(1, shortfall="wants 2 replicas, has 1")
 NO_CLAIM_FOUND = Problem(Reason.CLAIM_NOT_FOUND, "there is no claim")
 UNPULLED = pod(0, endpoint=None, problem=Problem("ImagePullBackOff", "lm:typo"))
+HOLDING = InternalStatus(roster=roster_of(1, hold_after=0))
 ON_CLAIM = {"claimName": "runs"}
 
 
@@ -31,7 +32,7 @@ ON_CLAIM = {"claimName": "runs"}
         (observe(UNPULLED, reports={"p0": None}, internal=InternalStatus()), Grant(1), "Pending", "ImagePullBackOff"),
         (observe(pod(0), replicas=2), Grant(2, additions=("a",)), "Resizing", None),
         (observe(pod(0), replicas=2), SHORT, "Running", "InsufficientCapacity"),
-        (observe(pod(0), replicas=2, minReplicas=2), SHORT, "Pending", "InsufficientCapacity"),
+        (observe(pod(0), internal=HOLDING, replicas=2, minReplicas=2), SHORT, "Pending", "InsufficientCapacity"),
         (observe(pod(0), pod(1), silent={"p1"}), SHORT, "Resizing", "AgentSilent"),
         (observe(pod(0), replicas=0), Grant(1), "Running", "CannotPause"),
         (observe(pod(0), replicas=0, checkpoint=ON_CLAIM), Grant(0, releases=("a",)), "Resizing", None),
