@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 from problem import GLOBAL_BATCH
 
+from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.api.rules import checked
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.local.job import LocalJob
@@ -43,7 +44,8 @@ def job_spec(script, model, variables, **spec):
 
 
 def local_job(spec, folder):
-    return LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, folder / "output", 3), [], lambda _: None), _Silent())
+    launcher = Launcher(spec, ReplicaEnv(spec, folder / "output", 3), [], lambda _: None)
+    return LocalJob(spec, [], launcher, _Silent(), Timeouts())
 
 
 class Steadystep:
