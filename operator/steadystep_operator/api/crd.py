@@ -71,11 +71,8 @@ def definition() -> Json:
 
 
 def _job_schema() -> Json:
-    validations = [{"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in RULES]
-    validations += [
-        {"rule": rule.cel, "message": f"{rule.field} {rule.message}", "fieldPath": f".{rule.field}"}
-        for rule in IMMUTABLE
-    ]
+    rules = (*RULES, *IMMUTABLE)
+    validations = [{"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in rules]
     return {
         "description": "A training run whose samples, batch size and learning rate stay the same as it is resized.",
         "type": "object",

@@ -21,19 +21,12 @@ class Rule:
     holds: Callable[[TrainingJobSpec], bool]
 
 
-@dataclass(frozen=True)
-class Immutable:
-    """A field that can be neither changed, added nor removed. Only the API server sees an old value."""
-
-    field: str
-    only_if: str = ""  # CEL
-    message: str = "is immutable; to change it, create another job"
-
-    @property
-    def cel(self) -> str:
-        new, old = f"self.{self.field}", f"oldSelf.{self.field}"
-        unchanged = f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
-        return f"!({self.only_if}) || {unchanged}" if self.only_if else unchanged
+def _immutable(field: str, only_if: str = "", why: str = "; to change it, create another job") -> Rule:
+    """It can be neither changed, added nor removed. Only the API server sees an old value, so Python has no check."""
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    unchanged = f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
+    cel = f"!({only_if}) || {unchanged}" if only_if else unchanged
+    return Rule(field, f"{field} is immutable{why}", cel, lambda _: True)
 
 
 _BELOW_MINIMUM = "minReplicas must not be above replicas, unless replicas is 0"
@@ -168,22 +161,12 @@ RULES = (
 )
 
 IMMUTABLE = (
-    Immutable("gpusPerReplica"),
-    Immutable("batch.globalSize"),
-    Immutable("batch.dropLast"),
-    Immutable("batch.adaptive"),
-    Immutable(
-        "batch.maxMicroSize",
-        only_if="oldSelf.reproducibility == 'Bitwise'",
-        message="is immutable under Bitwise, where it fixes how a step is cut",
+    *map(_immutable, ("gpusPerReplica", "batch.globalSize", "batch.dropLast", "batch.adaptive")),
+    _immutable(
+        "batch.maxMicroSize", "oldSelf.reproducibility == 'Bitwise'", " under Bitwise, where it fixes how a step is cut"
     ),
-    Immutable("data"),
-    Immutable("duration"),
-    Immutable("learningRate"),
-    Immutable("reproducibility"),
-    Immutable("resizeStrategy"),
-    Immutable("checkpoint.claimName"),
-    Immutable("checkpoint.path"),
+    *map(_immutable, ("data", "duration", "learningRate", "reproducibility", "resizeStrategy")),
+    *map(_immutable, ("checkpoint.claimName", "checkpoint.path")),
 )
 
 

@@ -26,10 +26,8 @@ class Tiresias:
     def schedule(self, jobs: Sequence[SimulatedJob], now: float) -> None:
         first = [job for job in jobs if job.gpu_seconds < _DEMOTED_AFTER]
         self._demoted = [job for job in dict.fromkeys([*self._demoted, *jobs]) if job in jobs and job not in first]
-        left, free = (
-            self._scenario.gpus,
-            Counter(dict.fromkeys(range(self._scenario.nodes), self._scenario.gpus_per_node)),
-        )
+        left = self._scenario.gpus
+        free = Counter(dict.fromkeys(range(self._scenario.nodes), self._scenario.gpus_per_node))
         starting = []
         for job in (*first, *self._demoted):
             if job.submission.gpus > left:

@@ -1,6 +1,6 @@
 import pytest
 
-from steadystep_operator.kube.objects.resources import pod_needs, thousandths
+from steadystep_operator.kube.objects.resources import amounts, pod_needs
 
 pytestmark = pytest.mark.unit
 
@@ -9,7 +9,7 @@ pytestmark = pytest.mark.unit
     ("quantity", "value"), [(2, 2000), (0.5, 500), ("250m", 250), ("1Ki", 1024000), ("1e3", 10**6), ("1E", 10**21)]
 )
 def test_quantities(quantity, value):
-    assert thousandths(quantity) == value
+    assert amounts({"cpu": quantity}) == {"cpu": value}
 
 
 def test_a_pod_needs_its_containers_together_or_its_largest_init_container():
@@ -25,4 +25,4 @@ def test_a_pod_needs_its_containers_together_or_its_largest_init_container():
 )
 def test_what_no_pod_can_ask_for_is_no_quantity(wrong):
     with pytest.raises(ValueError, match="is not a quantity, such as"):
-        thousandths(wrong)
+        amounts({"cpu": wrong})

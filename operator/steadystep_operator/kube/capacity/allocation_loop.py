@@ -101,10 +101,9 @@ class AllocationLoop:
     async def run(self) -> None:
         """One allocation answers all that has changed meanwhile, and they take at most half of the time."""
         while True:
+            seconds = None if math.isinf(self._valid_until) else self._valid_until - self._clock()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(
-                    None if math.isinf(self._valid_until) else self._valid_until - self._clock()
-                ):
+                async with asyncio.timeout(seconds):
                     await self._changed.wait()
             began = time.monotonic()
             try:

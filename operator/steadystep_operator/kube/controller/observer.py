@@ -38,10 +38,8 @@ class Observer:
     def __init__(self, cache: Cache, locks: OutputLocks, options: OperatorOptions, on_news: Callable[[], None]) -> None:
         self.coordinator = Coordinator(on_news, options.timeouts)
         self.claim: VolumeClaim | None = None
-        self._cache = cache
+        self._cache, self._locks, self._options = cache, locks, options
         self._forecaster = Forecaster()
-        self._locks = locks
-        self._options = options
         self._refusal: _Refusal | None = None
         self._resolved: tuple[int, ResolvedTemplate | Problem] | None = None
 
@@ -49,12 +47,9 @@ class Observer:
         known = self.claim and (self.claim.bound or now - self.claim.time < self._options.timeouts.recheck)
         return None if known or not job.spec.wanted_replicas else job.spec.checkpoint.claim_name
 
-    def launch_refused(self, job: TrainingJob, problem: Problem, now: float) -> None:
+    def launched(self, job: TrainingJob, refusal: Problem | None, now: float) -> None:
         wait = min(2 * (self._refusal.wait if self._refusal else self._options.timeouts.recheck), _MAX_REFUSAL_SECONDS)
-        self._refusal = _Refusal(problem, job.metadata.generation, wait, now + wait)
-
-    def pods_accepted(self) -> None:
-        self._refusal = None
+        self._refusal = _Refusal(refusal, job.metadata.generation, wait, now + wait) if refusal else None
 
     def observe(self, stored: StoredJob, job: TrainingJob, status: JobStatus, now: float) -> Observation:
         pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
@@ -76,10 +71,8 @@ class Observer:
 
     def _template(self, job: TrainingJob) -> ResolvedTemplate | Problem:
         if self._resolved is None or self._resolved[0] != job.metadata.generation:
-            self._resolved = (
-                job.metadata.generation,
-                resolve_template(job, self._options, strategy_of(job.spec).prepare),
-            )
+            resolved = resolve_template(job, self._options, strategy_of(job.spec).prepare)
+            self._resolved = job.metadata.generation, resolved
         return self._resolved[1]
 
     def _members(self, job: TrainingJob, pods: list[WorkerPod], internal: InternalStatus, now: float) -> Members:
@@ -126,12 +119,9 @@ class Observer:
         if pod.unschedulable_since is None or self.claim is None or self.claim.bound:
             return pod
         detail = pod.problem.message if pod.problem else ""
-        problem = Problem(
-            Reason.CLAIM_NOT_BOUND, f"the claim {self.claim.name} is not bound to a volume. {detail}".strip()
-        )
-        return replace(
-            pod, problem=problem, unschedulable_since=None if "unbound" in detail else pod.unschedulable_since
-        )
+        message = f"the claim {self.claim.name} is not bound to a volume. {detail}".strip()
+        since = None if "unbound" in detail else pod.unschedulable_since
+        return replace(pod, problem=Problem(Reason.CLAIM_NOT_BOUND, message), unschedulable_since=since)
 
     def _replica(self, pod: WorkerPod, revision: int, *, misplaced: bool) -> Replica:
         node, is_stranded = self._cache.node(pod.node), misplaced and pod.endpoint is None and pod.termination is None

@@ -71,9 +71,8 @@ class OutputLocks:
         namespace = job.metadata.namespace
         yield from self._holders.items()
         for uid, stored in self._cache.jobs.items():
-            is_live = stored.ref.namespace == namespace and not stored.finished and not stored.deleting
-            if is_live and stored.internal.next_serial and isinstance(stored.job, TrainingJob):
-                yield uid, _place(stored.ref.namespace, output_key(stored.job))
+            if stored.ref.namespace == namespace and stored.internal.next_serial and stored.active:
+                yield uid, _place(namespace, output_key(stored.active))
         for pod in self._cache.pods.values():
             # Past its deadline a pod has been killed, or its node is dead.
             worker = pod.worker if pod.namespace == namespace else None

@@ -35,9 +35,7 @@ class Provisioner:
     """A refusal is returned, for the job's owner to see. Any other failure raises ApiError."""
 
     def __init__(self, cache: Cache, gateway: Gateway, options: OperatorOptions) -> None:
-        self._cache = cache
-        self._gateway = gateway
-        self._options = options
+        self._cache, self._gateway, self._options = cache, gateway, options
 
     async def remove(self, ref: JobRef, pods: Iterable[WorkerPod]) -> None:
         for pod in pods:

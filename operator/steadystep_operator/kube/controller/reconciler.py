@@ -56,10 +56,9 @@ class Reconciler:
         for number, first_seen in enumerate(sorted(self._cache.jobs.values(), key=lambda stored: stored.created)):
             if number % _SURVEY_BATCH == 0:
                 await asyncio.sleep(0)  # the Lease is renewed, and agents are dialled, along the way
-            stored = self._cache.jobs.get(first_seen.ref.uid)
-            if stored and isinstance(stored.job, TrainingJob) and not stored.finished and not stored.deleting:
+            if (stored := self._cache.jobs.get(first_seen.ref.uid)) and (job := stored.active):
                 try:
-                    self._observe(stored, stored.job)
+                    self._observe(stored, job)
                 except Exception:
                     log.exception("%s: cannot be observed", stored.ref)
 
@@ -108,9 +107,7 @@ class Reconciler:
             return
         decision = decide(seen, allocation.grant)
         if decision.launches:
-            self.allocation_loop.expect(
-                uid, {pod_name(job, launch.serial): launch.node for launch in decision.launches}
-            )
+            self.allocation_loop.expect(uid, {pod_name(job, one.serial): one.node for one in decision.launches})
         tracked = self._tracked[uid]
         tracked.status = decision.status
 
@@ -152,10 +149,10 @@ class Reconciler:
 
     async def _read_claim(self, uid: str) -> None:
         stored = self._cache.jobs.get(uid)
-        if stored is None or stored.finished or stored.deleting or isinstance(stored.job, Problem):
+        if stored is None or stored.active is None:
             return
         observer = self._track(stored).observer
-        if name := observer.claim_to_read(stored.job, self._clock()):
+        if name := observer.claim_to_read(stored.active, self._clock()):
             body = await self._gateway.get("persistentvolumeclaims", stored.ref.namespace, name)
             observer.claim = VolumeClaim.read(name, body, self._clock())
 
@@ -186,10 +183,8 @@ class Reconciler:
             return
         observer = self._tracked[job.metadata.uid].observer
         self._queue.add(job.metadata.uid)
-        if refusal := await self._provisioner.launch(job, internal.template, internal.revision, launches):
-            observer.launch_refused(job, refusal, self._clock())
-        else:
-            observer.pods_accepted()
+        refusal = await self._provisioner.launch(job, internal.template, internal.revision, launches)
+        observer.launched(job, refusal, self._clock())
 
     async def _call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> None:
         tracked = self._tracked[ref.uid]

@@ -124,6 +124,11 @@ class StoredJob:
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
+    def active(self) -> TrainingJob | None:
+        """The job, if it can be read and is still to be run."""
+        return self.job if isinstance(self.job, TrainingJob) and not self.finished and not self.deleting else None
+
+    @property
     def expiry(self) -> float | None:
         """When a finished job is to be deleted."""
         ending = self.status.condition(self.status.phase or "")

@@ -13,12 +13,8 @@ from steadystep_operator.allocation.snapshot import Constraints, Requirement, Re
 from steadystep_operator.api.model import Json
 
 
-def thousandths(quantity: object) -> int:
-    return _parse(str(quantity))
-
-
 @lru_cache(maxsize=1024)
-def _parse(quantity: str) -> int:
+def thousandths(quantity: str) -> int:
     with contextlib.suppress(ValueError, ArithmeticError):
         # The library also takes what no pod can ask for: less than nothing, NaN, and numbers of a million digits.
         if 0 <= (value := parse_quantity(quantity.strip())) < 1e150:  # type: ignore[no-untyped-call]
@@ -27,7 +23,7 @@ def _parse(quantity: str) -> int:
 
 
 def amounts(quantities: Mapping[str, object] | None) -> Counter[str]:
-    return Counter({name: thousandths(quantity) for name, quantity in (quantities or {}).items()})
+    return Counter({name: thousandths(str(quantity)) for name, quantity in (quantities or {}).items()})
 
 
 def pod_needs(spec: Json) -> Resources:

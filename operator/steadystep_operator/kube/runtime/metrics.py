@@ -53,7 +53,7 @@ _GAUGES: tuple[_Figure, ...] = (
     ("micro_batch_size", "The largest micro-batch of any worker.", lambda job: job.status.micro_batch_size),
     (
         "accumulation_steps",
-        "The most micro-batches of any worker in a step.",
+        "A worker's most micro-batches in a step.",
         lambda job: job.status.accumulation_steps,
     ),
     ("noise_scale", "The gradient noise scale, in samples.", lambda job: job.status.noise_scale),
