@@ -1,10 +1,9 @@
 import io
 import json
+import random
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from steadystep_operator.api.jobfile import MAX_FILE_BYTES, JobFileError, load_job
 from support.documents import job_document
@@ -103,15 +102,12 @@ def test_what_is_no_file_is_refused(tmp_path):
             load_job(path)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    start=st.integers(0, len(JOB)), length=st.integers(0, 12), text=st.text("{}[]:,-&*!|>'\"\n\t 0e._xy<", max_size=6)
-)
-def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, start, length, text):
-    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
-    path.write_text(JOB[:start] + text + JOB[start + length :], encoding="utf-8")
-    try:
-        outcome = load_job(path).kind
-    except JobFileError as refusal:
-        outcome = str(refusal)
-    assert outcome.startswith(("TrainingJob", f"{path}: "))
+def test_a_damaged_file_is_read_or_refused_by_name(load, tmp_path):
+    for draw in map(random.Random, range(300)):
+        start, text = draw.randint(0, len(JOB)), draw.choices("{}[]:,-&*!|>'\"\n\t 0e._xy<", k=draw.randint(0, 6))
+        damaged = JOB[:start] + "".join(text) + JOB[start + draw.randint(0, 12) :]
+        try:
+            outcome = load(damaged).kind
+        except JobFileError as refusal:
+            outcome = str(refusal)
+        assert outcome.startswith(("TrainingJob", f"{tmp_path / 'job.yaml'}: ")), damaged

@@ -102,7 +102,8 @@ def test_tensorboard_has_each_step_once_however_often_it_is_exported(tmp_path):
     assert board(tmp_path / "boards/lm", "samples_per_second") == [(2, 32)]
 
 
-def test_following_goes_through_a_torn_line_and_a_resume(tmp_path):
+def test_following_goes_through_a_torn_line_and_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("steadystep_operator.cli.runs.tensorboard_export._FOLLOW_SECONDS", 0.02)
     torn, rest = lines([4])[:20], lines([4])[20:]
     run, target, outcomes = write(tmp_path / "lm", lines([1, 2, 3]) + torn), tmp_path / "boards/lm", []
     follower = threading.Thread(
