@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from steadystep.contract.messages import Exit, Report
-from steadystep.training.errors import Fenced
-from steadystep.training.storage.claim import Claim
+from steadystep.training.base.errors import Fenced
+from steadystep.training.storage.fencing import Claim
 from steadystep_operator.coordination.membership import is_settled, next_roster, removable
 from steadystep_operator.coordination.roster import Member, Roster, Target
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from steadystep.agent.silence import Silence
+from steadystep.agent.hang_detection import Silence
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.messages import MAX_TEXT, Exit, Report

@@ -10,14 +10,14 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import send_to_device
 from torch import nn
 
-from steadystep.integrations.feed import Place
-from steadystep.integrations.rates import Rates
-from steadystep.integrations.session import Session
-from steadystep.training.errors import Refusal
-from steadystep.training.loading import Collate
-from steadystep.training.loop_exit import conclude_after_break
-from steadystep.training.steps import Steps
-from steadystep.training.updating import SchedulerFactory
+from steadystep.integrations._core.feed import Place
+from steadystep.integrations._core.schedulers import Rates
+from steadystep.integrations._core.session import Session
+from steadystep.training.base.errors import Refusal
+from steadystep.training.data.loading import Collate
+from steadystep.training.loop.break_detection import conclude_after_break
+from steadystep.training.loop.iterator import Steps
+from steadystep.training.optim.update import SchedulerFactory
 
 __all__ = ["Run"]
 

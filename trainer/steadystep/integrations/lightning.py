@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 
 from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
-from steadystep.integrations.epochs import Epochs
-from steadystep.integrations.feed import Place
+from steadystep.integrations._core.epoch_loader import Epochs
+from steadystep.integrations._core.feed import Place
+from steadystep.integrations._core.schedulers import Rates
+from steadystep.integrations._core.session import Session
 from steadystep.integrations.lightning_state import kept_state, lost_state, needs_validation
-from steadystep.integrations.rates import Rates
-from steadystep.integrations.session import Session
-from steadystep.training.errors import Refusal
-from steadystep.training.linking import refusals_reported
-from steadystep.training.refusals import check_launch, dataset_length
+from steadystep.training.base.errors import Refusal
+from steadystep.training.base.validation import check_launch, dataset_length
+from steadystep.training.link.opening import refusals_reported
 
 __all__ = ["Trainer"]
 

@@ -13,13 +13,13 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
+from steadystep.integrations._core.epoch_loader import Epochs
+from steadystep.integrations._core.schedulers import Rates, follows_a_metric
+from steadystep.integrations._core.session import Session
 from steadystep.integrations.accelerate import check_data_parallel, place_of
-from steadystep.integrations.epochs import Epochs
-from steadystep.integrations.rates import Rates, follows_a_metric
-from steadystep.integrations.session import Session
-from steadystep.training.errors import Refusal
-from steadystep.training.linking import refusals_reported
-from steadystep.training.updating import JobSchedule, step_scheduler
+from steadystep.training.base.errors import Refusal
+from steadystep.training.link.opening import refusals_reported
+from steadystep.training.optim.update import JobSchedule, step_scheduler
 
 __all__ = ["Trainer"]
 

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from steadystep.relaunch.forking import Forker
+from steadystep.relaunch.fork_server import Forker
 from steadystep.relaunch.preloading import preload
 
 

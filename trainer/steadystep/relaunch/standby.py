@@ -10,11 +10,11 @@ import torch.distributed as dist
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Handover, Stop
-from steadystep.relaunch.forking import Forker
+from steadystep.relaunch.agent_proxy import Relay
+from steadystep.relaunch.fork_server import Forker
 from steadystep.relaunch.launch_env import launch_env
-from steadystep.relaunch.relay import Relay
-from steadystep.training.agent_link import AgentLink, serve_store
-from steadystep.training.errors import GroupBroken
+from steadystep.training.base.errors import GroupBroken
+from steadystep.training.link.elastic import AgentLink, serve_store
 
 _NEWS_SECONDS = 0.02
 _PATIENCE = timedelta(hours=1)  # for the group before to finish its step and its checkpoint

@@ -14,23 +14,23 @@ from torch import nn
 from steadystep.contract import env
 from steadystep.contract.settings import Reproducibility
 from steadystep.contract.timeline import Timeline
-from steadystep.training.adapting import Adapter
-from steadystep.training.device import Placer, Precision, choose_device, pin_arithmetic
-from steadystep.training.errors import Refusal
-from steadystep.training.evaluation import MetricFunction, evaluate
-from steadystep.training.link import Link
-from steadystep.training.linking import open_link, refusals_reported
-from steadystep.training.loading import Collate, Fetcher, Loader, loader_processes
-from steadystep.training.loop import Loop
-from steadystep.training.loop_exit import conclude_after_break
-from steadystep.training.options import resolve_options
-from steadystep.training.recipe import Recipe
-from steadystep.training.refusals import check_model, check_optimizer, dataset_length
-from steadystep.training.state import TrainingState
-from steadystep.training.stepping import LossFunction
-from steadystep.training.steps import Steps
+from steadystep.training.base.device import Placer, Precision, choose_device, pin_arithmetic
+from steadystep.training.base.errors import Refusal
+from steadystep.training.base.options import resolve_options
+from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
+from steadystep.training.data.loading import Collate, Fetcher, Loader, loader_processes
+from steadystep.training.elastic.context import Recipe
+from steadystep.training.link.base import Link
+from steadystep.training.link.opening import open_link, refusals_reported
+from steadystep.training.loop.break_detection import conclude_after_break
+from steadystep.training.loop.evaluation import MetricFunction, evaluate
+from steadystep.training.loop.executor import LossFunction
+from steadystep.training.loop.iterator import Steps
+from steadystep.training.loop.loop import Loop
+from steadystep.training.optim.adaptive_batch import Adapter
+from steadystep.training.optim.update import SchedulerFactory, Updater, build_scheduler
+from steadystep.training.state.training_state import TrainingState
 from steadystep.training.storage.resuming import check_folder
-from steadystep.training.updating import SchedulerFactory, Updater, build_scheduler
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from steadystep.contract.batch import BatchPlan
-from steadystep.training.group import Group
+from steadystep.training.comm.group import Group
 
 
 class Reduction(Protocol):

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from steadystep.contract.batch import BatchPlan
-from steadystep.training.group import Group
-from steadystep.training.layout import separate_gradients
+from steadystep.training.base.memory_layout import separate_gradients
+from steadystep.training.comm.group import Group
 from steadystep.training.reduction.buffers import Buffers
 from steadystep.training.reduction.running_statistics import RunningStatistics
 from steadystep.training.reduction.tree import Subtree, TreeSum, Vector

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from steadystep.training.errors import Refusal
-from steadystep.training.group import Group
+from steadystep.training.base.errors import Refusal
+from steadystep.training.comm.group import Group
 
 _ADVICE = "Register a constant or a cache with persistent=False, and pass anything else in `state`."
 

@@ -10,8 +10,8 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 from torch.nn.parallel import DistributedDataParallel
 
 from steadystep.contract.batch import BatchPlan
-from steadystep.training.group import Group
-from steadystep.training.layout import dense_strides, separate_gradients
+from steadystep.training.base.memory_layout import dense_strides, separate_gradients
+from steadystep.training.comm.group import Group
 from steadystep.training.reduction.buffers import Buffers
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from steadystep.training.group import Group
+from steadystep.training.comm.group import Group
 
 Vector = list[torch.Tensor]  # in flat pieces, which are joined only to be sent
 

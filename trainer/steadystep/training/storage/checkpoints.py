@@ -11,9 +11,9 @@ import torch
 
 from steadystep.contract.output import CHECKPOINTS, MANIFEST, Manifest
 from steadystep.contract.settings import Experiment
-from steadystep.training.errors import Refusal
-from steadystep.training.state import Snapshot
-from steadystep.training.storage.claim import Claim, durable_file
+from steadystep.training.base.errors import Refusal
+from steadystep.training.state.training_state import Snapshot
+from steadystep.training.storage.fencing import Claim, durable_file
 
 _STATE = "state.pt"
 _NAME = re.compile(r"step-(\d+)")

@@ -6,14 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
-from steadystep.training.errors import Fenced, Refusal
-from steadystep.training.options import Options
-from steadystep.training.plain_state import weights_sha256
-from steadystep.training.reporting import Reporter
-from steadystep.training.state import Snapshot, TrainingState
+from steadystep.training.base.errors import Fenced, Refusal
+from steadystep.training.base.options import Options
+from steadystep.training.link.reporter import Reporter
+from steadystep.training.state.snapshot import weights_sha256
+from steadystep.training.state.training_state import Snapshot, TrainingState
+from steadystep.training.storage.buffered_log import LogKeeper
 from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
-from steadystep.training.storage.claim import Claim, is_claimed_by
-from steadystep.training.storage.log_keeper import LogKeeper
+from steadystep.training.storage.fencing import Claim, is_claimed_by
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 
 

@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo, check_resumable
 from steadystep.contract.settings import Experiment
-from steadystep.training.errors import Refusal
-from steadystep.training.reporting import Reporter
-from steadystep.training.state import Snapshot
+from steadystep.training.base.errors import Refusal
+from steadystep.training.link.reporter import Reporter
+from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.checkpoints import Damaged, list_checkpoints, read_checkpoint, set_aside
 from steadystep.training.storage.step_log import last_logged_step
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Reversible
 from pathlib import Path
 
 from steadystep.contract.steplog import STEP_LOG
-from steadystep.training.storage.claim import Claim
+from steadystep.training.storage.fencing import Claim
 
 _WHOLE_LINE = re.compile(rb'\{[^\n\0]*"step": ?(\d+)[^\n\0]*\}\r?\n')
 

@@ -1,0 +1,269 @@
+"""A job's steps as a framework makes them. The framework reduces the gradient and updates; the rest is done here."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from steadystep.contract.order import pass_seed, update_seed
+from steadystep.contract.steplog import SkipReason
+from steadystep.contract.timeline import Timeline
+from steadystep.integrations._core.drift import StepFacts, drift
+from steadystep.integrations._core.feed import Feed, Pass, Place
+from steadystep.integrations._core.schedulers import Rates
+from steadystep.integrations._core.watchdog import Watchdog
+from steadystep.training.base.errors import Refusal
+from steadystep.training.base.memory_layout import separate_gradients
+from steadystep.training.base.options import Options, resolve_options
+from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
+from steadystep.training.comm.group import Group
+from steadystep.training.comm.vote import Ballot, Tally, hold_vote
+from steadystep.training.data.loading import Collate, loader_processes
+from steadystep.training.data.seeding import CPU, seed_generators
+from steadystep.training.elastic.context import Subject
+from steadystep.training.elastic.worker import Course
+from steadystep.training.link.base import Link
+from steadystep.training.link.opening import open_link, refusals_reported
+from steadystep.training.link.reporter import Reporter
+from steadystep.training.optim.losses import as_sum_and_count, read_losses
+from steadystep.training.optim.update import learning_rate
+from steadystep.training.state.training_state import TrainingState
+
+_COMPLETED: dict[Path, Link] = {}  # by this process
+
+
+class Session:
+    """After `start`, for each batch: `begin_pass`, `weigh`, backward, `end_pass`. For each step: `end_step`."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Collate | None,
+        place: Place,
+        arguments: Mapping[str, Any],
+        output_dir: str | os.PathLike[str] | None,
+        loader_workers: int | None,
+    ) -> None:
+        """`arguments` are the experiment outside a job. Collective."""
+        self._link: Link | None = None
+        self.dataset, self._place = dataset, place
+        with self.refusals_reported():
+            samples = dataset_length(dataset)
+            self.options = resolve_options(arguments, output_dir, samples)
+            _check_job(self.options, place)
+            if (folder := self.options.output_dir) and folder in _COMPLETED:
+                self._link = _COMPLETED[folder]  # an agent hears a process only once
+                raise Refusal(
+                    f"This script has already trained to the end in {folder}, and would only load that result. "
+                    "Each run needs an output folder of its own, and a job has only one."
+                )
+            self.timeline = Timeline(self.options.experiment, samples)
+            processes = loader_processes(loader_workers, place.device)
+            self.feed = Feed(self.options, self.timeline, dataset, collate, place, processes)
+        self.finished = False
+        self._group: Group | None = None  # of the step that is under way
+        self._waiting: deque[Pass] = deque()  # handed out, and not yet begun
+        self._made: list[tuple[Pass, torch.Tensor, float]] = []  # with each one's summed loss and count
+        self._begun = 0
+        self._mutes: list[RemovableHandle] = []
+        self._tally: Tally | None = None  # of the step that is under way
+        self._ended: Tally | None = None  # of a step whose checkpoint or resize is still due
+
+    @property
+    def steps_done(self) -> int:
+        return self._state.step
+
+    @property
+    def loss(self) -> float:
+        """Of the whole step, from its last pass to its end; otherwise 0."""
+        return self._tally.loss_sum / self._tally.count if self._tally and self._tally.count else 0.0
+
+    def refusals_reported(self) -> AbstractContextManager[None]:
+        return refusals_reported(lambda: self._link)
+
+    def start(
+        self, model: nn.Module, rates: Rates, scaler: Any, extras: Mapping[str, Any], *, needs_evaluation: bool = False
+    ) -> None:
+        """Join the job, and take up its state.
+
+        A run that goes on from a step skips that step's evaluation. With `needs_evaluation`, that would change the run.
+        """
+        self._needs_evaluation = needs_evaluation or rates.follows_a_metric
+        with self.refusals_reported():
+            check_model(model)
+            check_optimizer(rates.optimizer)
+            self._rates, self._scaler = rates, scaler
+            parts = rates.stateful_parts | ({"loss_scale": scaler} if scaler else {})
+            self._state = TrainingState(model, rates.optimizer, parts, extras)
+            self._link = open_link((self._place.rank, self._place.world_size))
+            self._reporter = Reporter(self._link, self.timeline)
+            subject = Subject(self.options, self.timeline, self.dataset, self._state, self._place.device)
+            self._course = Course(subject, self._reporter, CPU)
+            self._watchdog = Watchdog(self._link, self._course.membership, self._place.device)
+        self._carry_on()
+        self.feed.start_at(self.steps_done + 1)
+
+    def rest_of_epoch(self) -> Iterator[Any]:
+        """The batches. Between two steps, this may save a checkpoint or end the process for a resize."""
+        self.end_step()  # a loop that counts its batches does not ask for one more
+        self._carry_on()
+        while not self.finished:
+            step = self.steps_done + 1
+            self._rates.begin(step)
+            self._started, self._first_scale = time.perf_counter(), self._loss_scale
+            for one_pass, batch in self.feed.batches(step):
+                self._waiting.append(one_pass)
+                yield batch
+            self.end_step()
+            if step % self.timeline.steps_per_epoch == 0:
+                return  # what the framework does at an epoch's end comes before the checkpoint
+            self._carry_on()
+
+    def begin_pass(self) -> None:
+        self._pass = self._waiting.popleft()
+        self._begun += 1
+        seed = pass_seed(self.options.experiment.seed, self.steps_done + 1, self._pass.offset)
+        seed_generators(seed, self._place.device)
+
+    def weigh(self, result: Any, source: str) -> torch.Tensor:
+        """The loss whose gradient, added up over the passes and averaged over the processes, is that of the step."""
+        with self.refusals_reported():
+            total, count = as_sum_and_count(result, self._pass.samples, source)
+        value: torch.Tensor = result[0] if isinstance(result, tuple | list) else result
+        if not (count and self._pass.indexes):
+            # Its peers still await this backward pass. A factor of 0 alone would let through the NaN of 0 / 0.
+            total, count = value.reshape(()).nan_to_num() * 0, 0
+            self._mutes = [p.register_hook(torch.zeros_like) for p in self._state.parameters if p.requires_grad]
+        self._made.append((self._pass, total.detach(), count))
+        # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
+        return (total * self._place.world_size / self.timeline.span(self.steps_done + 1).size).to(value.dtype)
+
+    def end_pass(self) -> None:
+        while self._mutes:
+            self._mutes.pop().remove()
+        if self._begun and self._tally is None:
+            separate_gradients(self._state.parameters)
+            if self._begun == self.feed.passes_per_step:
+                self._vote()
+
+    def end_step(self) -> None:
+        """Once the optimizer and the framework's schedulers have stepped. Does nothing in the middle of a step."""
+        self.end_pass()
+        if (tally := self._tally) is None:
+            return
+        step = self.steps_done + 1
+        overflowed = self._loss_scale < self._first_scale  # a fused optimizer is stepped even so, and skips by itself
+        skipped: SkipReason | None = "no-targets" if not tally.count else "overflow" if overflowed else None
+        self._guard(step, tally, skipped=skipped is not None)
+        self._rates.advance()
+        self._state.step = step
+        with self._watchdog.steering(state_is_whole=not self._needs_evaluation):
+            self._course.record(tally.as_record(step, self.timeline.span(step).epoch, self._rate, skipped), tally)
+        self._tally, self._ended, self._made, self._begun = None, tally, [], 0
+
+    def warn(self, reason: str, message: str) -> None:
+        """Once for the job."""
+        if self._course.is_main and not self.steps_done:
+            self._reporter.warn(reason, message)
+
+    def conclude(self) -> None:
+        """Complete the run at the last step that was made. One that has only begun is dropped."""
+        if not self.finished:
+            if self._tally or self._rates.updates:
+                self.end_step()
+            self._course.membership.concluding, self._ended = True, None
+            self._carry_on()
+
+    @property
+    def _loss_scale(self) -> float:
+        return float(self._scaler.get_scale()) if self._scaler else 1.0
+
+    def _carry_on(self) -> None:
+        if self.finished:
+            return
+        try:
+            with self.refusals_reported(), self._watchdog.steering(state_is_whole=True):
+                if ended := self._ended:
+                    self._ended = None
+                    self._course.after_body(ended)
+                turn = self._course.next_turn()
+        except BaseException:
+            self.feed.close()
+            raise
+        assert not isinstance(turn, Tally), "a process is in one generation, so it never has to catch up"
+        self._group, self.finished = turn, turn is None
+        if self.finished:
+            if self.options.output_dir:
+                _COMPLETED[self.options.output_dir] = self._reporter.link
+            self._reporter.link.restore_signals()
+            self._course.close()
+            self.feed.close()
+
+    def _vote(self) -> None:
+        assert self._group is not None
+        step, link = self.steps_done + 1, self._reporter.link
+        made = [(one_pass, total, count) for one_pass, total, count in self._made if one_pass.indexes]
+        ballot = Ballot(
+            generation=link.newest_number,
+            stopping=link.stopping,
+            out_of_memory=False,
+            seconds=time.perf_counter() - self._started,
+            micro_sizes=[one_pass.samples for one_pass, _, _ in made],
+            losses=read_losses([(total, count) for _, total, count in made]),
+            used=(),
+            # Each once, however many backward passes it had.
+            indexes=list(dict.fromkeys(index for one_pass, _, _ in made for index in one_pass.indexes)),
+        )
+        tally = hold_vote(self._group, ballot, self.feed.plan(step))
+        with self._watchdog.steering(state_is_whole=False):
+            self._tally, self._rate = tally, learning_rate(self._rates.optimizer)
+        self._correct_gradients(self.timeline.span(step).size, tally.count)
+        seed_generators(update_seed(self.options.experiment.seed, step), self._place.device)
+
+    def _correct_gradients(self, samples: int, count: float) -> None:
+        gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
+        if count and count != samples and gradients:
+            torch._foreach_mul_(gradients, samples / count)
+        elif not count and not self._scaler:  # a loss scaler insists on gradients
+            for parameter in self._state.parameters:
+                parameter.grad = None
+
+    def _guard(self, step: int, tally: Tally, *, skipped: bool) -> None:
+        rates = self._rates
+        facts = StepFacts(
+            number=step,
+            samples=tally.samples,
+            planned_samples=self.timeline.span(step).size,
+            rate=self._rate,
+            planned_rate=rates.planned,
+            updates=rates.updates,
+            scheduler_steps=rates.scheduler_steps,
+            scheduler_length=rates.scheduler_length,
+            total_steps=self.timeline.total_steps,
+            has_unknown_scheduler=rates.has_unknown_scheduler,
+            skipped=skipped,
+            world_size=tally.world_size,
+            passes=self.feed.passes_per_step,
+        )
+        if self._course.is_main and not self._reporter.link.report.drift and (message := drift(facts)):
+            self._reporter.warn("ScheduleDrift", message)
+            self._reporter.link.update(drift=message)
+
+
+def _check_job(options: Options, place: Place) -> None:
+    if options.experiment.bitwise:
+        raise Refusal("spec.reproducibility: Bitwise needs the loop of steadystep.Run, not a framework's.")
+    if options.experiment.adaptive:
+        raise Refusal("spec.batch.adaptive: an adaptive batch needs the loop of steadystep.Run, not a framework's.")
+    if (launched := int(os.environ.get("WORLD_SIZE", place.world_size))) != place.world_size:
+        raise Refusal(
+            f"{launched} processes were launched, but the framework sees {place.world_size}: each would train alone. "
+            "Let it use DDP; without a GPU, set ACCELERATE_USE_CPU=true."
+        )

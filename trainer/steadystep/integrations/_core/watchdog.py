@@ -1,0 +1,55 @@
+"""Under Relaunch, gets a process out of a framework's collectives when a peer is lost."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from steadystep.training.elastic.membership import Membership
+from steadystep.training.link.base import Link
+from steadystep.training.link.peer_errors import hand_over_on_peer_error
+
+_POLL_SECONDS = 0.05
+_UPDATE_SECONDS = 5.0  # for an update that has begun to end, so that there is a whole state to save
+
+
+class Watchdog:
+    """A dead peer ends the script with an error. A frozen one blocks it, and only the coordinator knows."""
+
+    def __init__(self, link: Link, membership: Membership, device: torch.device) -> None:
+        self._link, self._membership, self._device = link, membership, device
+        self._steering = threading.RLock()
+        self._state_is_whole = threading.Event()
+        if link.relaunches:
+            hand_over_on_peer_error(self._abandon)
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    @contextlib.contextmanager
+    def steering(self, *, state_is_whole: bool) -> Iterator[None]:
+        """Keeps the watchdog from saving meanwhile, and tells it whether it could afterwards."""
+        with self._steering:
+            (self._state_is_whole.set if state_is_whole else self._state_is_whole.clear)()
+            yield
+
+    def _watch(self) -> None:
+        while not self._is_revoked():
+            time.sleep(_POLL_SECONDS)
+        self._state_is_whole.wait(_UPDATE_SECONDS)
+        with contextlib.suppress(SystemExit), self._steering:
+            if self._link.report.phase == "finished":
+                return
+            self._abandon()
+        os._exit(1)
+
+    def _is_revoked(self) -> bool:
+        own, newest = self._membership.generation, self._link.generation
+        return own is not None and newest is not None and newest.revokes(own)
+
+    def _abandon(self) -> None:
+        # The framework's stream is stuck behind the dead collective, and so would be a copy of the state on it.
+        stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        with self._steering, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            self._membership.abandon(intact=self._state_is_whole.is_set())

@@ -1,0 +1,63 @@
+"""Combines a script's arguments with its job's settings."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic.alias_generators import to_snake
+
+from steadystep.contract import env
+from steadystep.contract.settings import Experiment, JobSettings
+from steadystep.training.base.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Options:
+    job: JobSettings  # its experiment has `samples` filled in
+    output_dir: Path | None
+    overridden: tuple[str, ...]  # the script's arguments that lost to the job's
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.job.experiment
+
+
+def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int) -> Options:
+    """`arguments` are named like the fields of Experiment; None means not given."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if env.SETTINGS not in os.environ:
+        folder = output_dir or os.environ.get(env.OUTPUT_DIR)
+        experiment = _validated({**given, "samples": samples})
+        path = Path(folder).absolute() if folder else None
+        alone = JobSettings(job_id=uuid.uuid4().hex, experiment=experiment, shared_output=False, balance=False)
+        return Options(alone, path, ())
+
+    job = env.job_settings(os.environ)
+    if job.experiment.samples not in (None, samples):
+        raise Refusal(f"spec.data.samples is {job.experiment.samples}, but the dataset has {samples} samples.")
+    settings = {**job.experiment.model_dump(by_alias=False), "samples": samples}
+    if settings["max_micro_batch_size"] is None:
+        settings["max_micro_batch_size"] = given.get("max_micro_batch_size")
+    overridden = [
+        f"{name}={value!r} (the job has {settings[name]!r})" for name, value in given.items() if settings[name] != value
+    ]
+    job_folder = Path(os.environ[env.OUTPUT_DIR])
+    if output_dir and Path(output_dir).absolute() != job_folder:
+        overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
+    return Options(job.model_copy(update={"experiment": _validated(settings)}), job_folder, tuple(overridden))
+
+
+def _validated(settings: Mapping[str, Any]) -> Experiment:
+    try:
+        return Experiment.model_validate(settings)
+    except ValidationError as invalid:
+        problems = [
+            f"{to_snake(str(error['loc'][0]))}: {error['msg']}" if error["loc"] else error["msg"]
+            for error in invalid.errors()
+        ]
+        text = "; ".join(problem.removeprefix("Value error, ") for problem in problems)
+        raise Refusal(f"The arguments of steadystep.Run are wrong: {text}.") from None

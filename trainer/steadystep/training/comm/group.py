@@ -1,0 +1,229 @@
+"""A process group whose every wait can be given up.
+
+It is built from torch's backends and never registered with torch.distributed, so one can be dropped and another made
+without touching global state.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from steadystep.training.base.errors import GroupBroken
+
+CONNECT_TIMEOUT = timedelta(seconds=120)
+# Long, because a peer may be busy in the loop's body. Dead peers are found by heartbeat, not by this.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_GLOO_POLL = timedelta(milliseconds=20)
+_NCCL_POLL_SECONDS = 1e-4
+_CHUNK_BYTES = 64 * 2**20
+_FEW_WORKERS, _WORTH_NOT_COPYING = 8, 2**20
+
+
+class Parcel(NamedTuple):
+    data: torch.Tensor  # on the host
+    peer: int
+    tag: int
+
+
+class Group:
+    """Tensors on the device travel by NCCL on CUDA and by gloo on the CPU. Messages always travel by gloo."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        host: str | None,
+        revoked: Callable[[], bool],
+    ) -> None:
+        """Blocks until all have connected. `host` is the address to listen on, or None to let gloo choose."""
+        self.rank, self.size = rank, size
+        self._revoked = revoked
+        self._backends: dict[str, Any] = {}
+        self._in_flight: list[tuple[Any, bool]] = []
+        self._fault: str | None = None
+        if size == 1:
+            return
+        self._backends["cpu"] = _make_backend(dist.PrefixStore("cpu", store), rank, size, "cpu", host)
+        # NCCL would wait for ever for a worker whose GPU does not work. Its blueprint will give that one away.
+        if self.gather(torch.tensor([device.type == "cuda"])).all():
+            self._backends["cuda"] = _make_backend(dist.PrefixStore("cuda", store), rank, size, "cuda", host)
+            # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
+            with torch.cuda.device(device):
+                self.start_sum(torch.zeros(1, device=device))
+                self.wait()
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "Group":
+        return cls(dist.HashStore(), 0, 1, device, None, lambda: False)
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        self._start("allreduce", tensor, [tensor], _patient(c10d.AllreduceOptions()))
+
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        options = _patient(c10d.BroadcastOptions())
+        options.rootRank = source
+        self._start("broadcast", tensor, [tensor], options)
+
+    def start_gather(self, row: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor that will hold every rank's row."""
+        if self.size == 1:
+            return row.unsqueeze(0)
+        rows = row.new_empty((self.size, *row.shape))
+        self._start("allgather", row, [list(rows.unbind())], [row], _patient(c10d.AllgatherOptions()))
+        return rows
+
+    def start_exchange(self, outgoing: torch.Tensor, incoming: torch.Tensor, senders: Sequence[bool]) -> None:
+        """Each of the senders sends outgoing[r] to rank r. `incoming` gets a row from each, in rank order."""
+        rows_from, rows_to = list(map(int, senders)), [int(senders[self.rank])] * self.size
+        outgoing = outgoing[: sum(rows_to)]
+        self._start("alltoall_base", outgoing, incoming, outgoing, rows_from, rows_to, _patient(c10d.AllToAllOptions()))
+
+    def gather_into(self, rows: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
+        """As `gather`, but it may use the memory of `rows`."""
+        if rows.is_cuda or self.size > _FEW_WORKERS or row.nbytes < _WORTH_NOT_COPYING:
+            return self.gather(row)
+        rows[self.rank].copy_(row)
+        for rank, part in enumerate(rows):  # gloo's own gather copies everything twice
+            self.start_broadcast(part, rank)
+        self.wait()
+        return rows
+
+    def gather(self, row: torch.Tensor) -> torch.Tensor:
+        rows = self.start_gather(row)
+        self.wait()
+        return rows
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        lengths = self.gather(torch.tensor([len(data)])).flatten().tolist()
+        rows = self.gather(torch.frombuffer(bytearray(data.ljust(max(1, *lengths))), dtype=torch.uint8))
+        return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def broadcast_bytes(self, data: memoryview | None, source: int) -> memoryview:
+        length = int(self.gather(torch.tensor([len(data or b"")]))[source])
+        buffer = data or memoryview(bytearray(length))
+        for chunk in torch.frombuffer(buffer, dtype=torch.uint8).split(_CHUNK_BYTES):
+            self.start_broadcast(chunk, source)
+            self.wait()
+        return buffer
+
+    def trade(self, outgoing: Sequence[Parcel], incoming: Sequence[Parcel]) -> None:
+        """Send and receive between pairs of workers, all at once."""
+        if not outgoing and not incoming:
+            return
+        gloo = self._backends["cpu"]
+        try:
+            works = [gloo.recv([data], peer, tag) for data, peer, tag in incoming]
+            works += [gloo.send([data], peer, tag) for data, peer, tag in outgoing]
+        except RuntimeError as error:
+            raise GroupBroken(str(error)) from None
+        self._in_flight.append((_Waiter(works, gloo), False))
+        self.wait()
+
+    def wait(self, operations: int | None = None) -> None:
+        """Wait for the oldest operations that were started; by default for all."""
+        if self._fault:
+            raise GroupBroken(self._fault)
+        for _ in range(len(self._in_flight) if operations is None else min(operations, len(self._in_flight))):
+            try:
+                while not _is_done(*self._in_flight[0]):
+                    if self._revoked():
+                        raise GroupBroken("the coordinator revoked this generation")
+            except RuntimeError as error:
+                raise GroupBroken(str(error)) from None
+            del self._in_flight[0]
+
+    def close(self) -> None:
+        """Let go of the sockets, which is how peers hear of it."""
+        held: list[Any] = [self._in_flight, *self._backends.values()]
+        self._backends, self._in_flight = {}, []
+        # Freeing a backend takes 20 ms. It also waits for its operations, and those may be waiting for a frozen peer.
+        threading.Thread(target=_free, args=(held,), daemon=bool(held[0])).start()
+
+    def _start(self, operation: str, tensor: torch.Tensor, *arguments: Any) -> None:
+        if self.size == 1:
+            return
+        try:
+            self._in_flight.append((getattr(self._backends[tensor.device.type], operation)(*arguments), tensor.is_cuda))
+        except RuntimeError as error:
+            self._fault = str(error)  # for `wait` to raise: this may be running inside the user's backward pass
+
+
+class _Waiter:
+    """A timed wait for one of gloo's sends or receives would close its connection, so a thread waits without one."""
+
+    def __init__(self, works: list[Any], backend: Any) -> None:
+        self._outcome: futures.Future[None] = futures.Future()
+        threading.Thread(target=self._wait_for, args=(works, backend), daemon=True).start()
+
+    def is_completed(self) -> bool:
+        return self._outcome.done()
+
+    def wait(self, timeout: timedelta = _COLLECTIVE_TIMEOUT) -> bool:
+        if futures.wait([self._outcome], timeout.total_seconds()).done:
+            self._outcome.result()
+        return self._outcome.done() and self._outcome.exception() is None
+
+    def _wait_for(self, works: list[Any], _kept_alive: Any) -> None:
+        try:
+            for work in works:
+                work.wait(_COLLECTIVE_TIMEOUT)
+        except RuntimeError as error:
+            self._outcome.set_exception(RuntimeError(str(error)))  # with no traceback, which would hold the sockets
+        else:
+            self._outcome.set_result(None)
+
+
+def _make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:
+    if device_type == "cuda":
+        # By default NCCL's watchdog ends the process when a peer fails; 2 only aborts the communicator.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        if host == "127.0.0.1":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        nccl_options: Any = dist.ProcessGroupNCCL.Options()
+        nccl_options._timeout = _COLLECTIVE_TIMEOUT
+        return dist.ProcessGroupNCCL(store, rank, size, nccl_options)
+    gloo: Any = dist.ProcessGroupGloo
+    if host is None:
+        return gloo(store, rank, size, CONNECT_TIMEOUT)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = CONNECT_TIMEOUT
+    return gloo(store, rank, size, options)
+
+
+def _patient(options: Any) -> Any:
+    options.timeout = _COLLECTIVE_TIMEOUT
+    return options
+
+
+def _is_done(work: Any, on_cuda: bool) -> bool:
+    if on_cuda:
+        # A timed wait would abort an NCCL communicator, so poll.
+        if not work.is_completed():
+            time.sleep(_NCCL_POLL_SECONDS)
+            return False
+    else:
+        try:
+            return bool(work.wait(_GLOO_POLL))
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+    work.wait()  # raises if it failed
+    return True
+
+
+def _free(held: list[Any]) -> None:
+    for index in range(1, len(held)):
+        if held[index].name() == "nccl":
+            held[index].abort()
+    held.clear()

@@ -1,0 +1,1 @@
+"""Loading samples in the order of the job, and seeding what is random."""

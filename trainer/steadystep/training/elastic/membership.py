@@ -1,0 +1,178 @@
+"""A worker's way from one generation to the next."""
+
+import math
+import os
+from typing import NoReturn
+
+import torch
+
+from steadystep.contract.messages import Generation
+from steadystep.training.base.device import describe_hardware
+from steadystep.training.base.errors import Fenced, GroupBroken
+from steadystep.training.comm.group import Group
+from steadystep.training.comm.vote import Action, Intent, Tally
+from steadystep.training.elastic.context import Subject
+from steadystep.training.elastic.fingerprint import Blueprint
+from steadystep.training.elastic.state_sync import Outcome, Standing, reconcile
+from steadystep.training.link.reporter import Reporter, log
+from steadystep.training.storage.output import Output
+
+# The coordinator usually knows why a group broke. Telling it too soon would get a generation with the dead in it.
+_GRACE_SECONDS = 0.25
+# Without a new generation for this long, times its rank plus one, a worker saves the state by itself.
+_RESCUE_SECONDS = 5.0
+
+
+class Membership:
+    def __init__(self, subject: Subject, reporter: Reporter, output: Output | None, device: torch.device) -> None:
+        """`device` is that of the tensors which the group will carry."""
+        self._options, self._state, self._reporter, self._output = subject.options, subject.state, reporter, output
+        self._device = device
+        self._link = reporter.link
+        self._blueprint = Blueprint(subject)
+        self._hardware = describe_hardware(subject.device)
+        self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
+        self.group: Group | None = None
+        self.rank: int | None = None
+        self.concluding = False
+        self.started_the_run = False  # it was the main worker when nobody had any state
+        self._broken = False
+
+    def join(self, tally: Tally | None, holds_gradient: bool) -> Tally | None:
+        """Wait for a seat and form a group. Returns the tally of a step that this worker must still apply."""
+        self.generation, rank = self._wait_for_seat()
+        self.rank, self._broken = rank, False
+        self._reporter.forming(self.generation)
+        self.group = self._link.connect(self.generation, rank, self._device)
+        own = Standing(
+            blueprint=self._blueprint.digest,
+            hardware=self._hardware,
+            step=self._state.step if self._state.is_current else None,
+            tally=tally,
+            holds_gradient=holds_gradient,
+            concluding=self.concluding,
+        )
+        if rank == 0 and self._output:
+            self._output.claim(self.generation.number, rank)
+        outcome = reconcile(self.group, own, self._state, self._blueprint, self._resume)
+        self.concluding = outcome.concluding
+        self._check_storage_is_shared(self.group)
+        if rank == 0:
+            self._warn_of_hardware(outcome)
+            if self._output:
+                self._output.open_log()
+            if own.step is None:
+                self._reporter.resumed(self._state.step, self.group.size)
+        self._link.update(phase="training", holds_state=True, is_main=rank == 0)
+        return outcome.missed
+
+    def drop_group(self, fault: GroupBroken | Fenced | None = None) -> None:
+        if self.group:
+            self.group.close()
+        self.group, self._broken = None, fault is not None
+        if fault and not self._link.elastic:
+            if isinstance(fault, GroupBroken) and self.rank == 0:
+                self._rescue()
+            raise fault  # without a coordinator there is no next generation
+        if fault:
+            log.info("Lost the group after step %d: %s", self._state.step, fault)
+
+    def save_together(self, group: Group) -> None:
+        if self.rank == 0 and self._output:
+            self._output.save()
+        elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
+            self._rescue()  # any replica may be the next main one, and has only its own folder
+        Intent(group, Action.HALT, self._state.step).check()  # the others hold the state until it is on storage
+
+    def part(self) -> None:
+        """Drop the group in good order, at a step on which all have agreed."""
+        if self.group and self._link.relaunches:
+            self.save_together(self.group)
+        self.drop_group()
+
+    def abandon(self, *, intact: bool) -> NoReturn:
+        """End a relaunched process whose group is broken. Leaves the group alone: another thread may be stuck in it."""
+        self._broken = True
+        self._state.is_current &= intact
+        self._make_way()
+
+    def hold(self) -> None:
+        self.part()
+        self._link.update(phase="holding")
+
+    def leave(self) -> NoReturn:
+        if self._output:
+            self._output.close()
+        self._link.leave()
+
+    def _make_way(self) -> NoReturn:
+        """For the process of the next generation. After a fault, its main worker saves what the survivors hold."""
+        assert self.generation is not None
+        if self._broken and self._link.rank_in(self._next_generation(self.generation.number)) == 0:
+            self._rescue()
+        self.leave()
+
+    def _wait_for_seat(self) -> tuple[Generation, int]:
+        if self.generation and self._link.relaunches:
+            self._make_way()
+        heard = self.generation.number if self.generation else 0
+        while True:
+            generation = self._next_generation(heard)
+            rank = self._link.rank_in(generation)
+            if rank is not None:
+                return generation, rank
+            if self.generation:
+                self.leave()
+            heard = generation.number
+
+    def _next_generation(self, after: int) -> Generation:
+        if generation := self._link.wait_for_generation(after, _GRACE_SECONDS):
+            return generation
+        if self._broken:
+            self._link.update(phase="broken")
+        if generation := self._link.wait_for_generation(after, _RESCUE_SECONDS * ((self.rank or 0) + 1)):
+            return generation
+        self._rescue()
+        return self._link.wait_for_generation(after, math.inf) or self.leave()
+
+    def _rescue(self) -> None:
+        if self._output and self._state.is_current and self.generation and self.rank is not None:
+            try:
+                self._output.rescue(self.generation.number, self.rank)
+            except OSError as error:
+                self._reporter.warn("CheckpointFailed", f"The checkpoint of step {self._state.step} failed: {error}.")
+
+    def _resume(self) -> bool:
+        self.started_the_run = True
+        if not self._output:
+            return False
+        self._output.resume()
+        if self._output.is_complete():
+            log.warning(
+                "steadystep: this run was completed at step %d, so there is nothing to train.", self._state.step
+            )
+            return True
+        if self._state.step:
+            log.warning("steadystep: resuming after step %d.", self._state.step)
+        return False
+
+    def _check_storage_is_shared(self, group: Group) -> None:
+        blind = group.gather(torch.tensor([bool(self._output and self._output.seems_unshared())])).sum().item()
+        if not blind:
+            self._reporter.storage_works("StorageNotShared")
+        elif group.rank == 0:
+            self._reporter.storage_failed(
+                "StorageNotShared",
+                f"{blind} of {group.size} workers cannot see what the main worker writes to the output folder. "
+                "If it is lost, so are the checkpoints. Use a volume that all nodes share (ReadWriteMany).",
+            )
+
+    def _warn_of_hardware(self, outcome: Outcome) -> None:
+        expected = outcome.standings[outcome.source].hardware
+        others = {standing.hardware for standing in outcome.standings} - {expected}
+        if others and self._options.experiment.bitwise:
+            self._reporter.warn_once(
+                "HardwareDiffers",
+                f"A worker has other hardware ({min(others)}) than the job began on ({expected}). "
+                "The weights may no longer be the same bit for bit at every size.",
+            )

@@ -1,0 +1,163 @@
+"""Gives the job's state to the workers that lack it.
+
+Large tensors go straight from one worker's memory into another's, and a receiver draws them from several peers at once.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from steadystep.training.base.device import await_copies
+from steadystep.training.base.errors import GroupBroken
+from steadystep.training.base.memory_layout import dense_strides, memory_of
+from steadystep.training.comm.group import Group, Parcel
+from steadystep.training.state.serialization import dtype_named, identity, put_together, take_apart
+from steadystep.training.state.training_state import TrainingState
+
+_SMALL_BYTES = 2**16  # smaller tensors travel together, since each message has its cost
+_BYTES_AT_ONCE = 2**28  # bounds what a GPU worker holds on the host
+_MOST_SENDERS = 4  # to one receiver
+# What the loop's body cannot have made different on one worker.
+_ALIKE_ON_ALL = tuple(json.dumps(["'parts'", repr(part)])[:-1] for part in ("model", "optimizer"))
+
+
+@dataclass(frozen=True)
+class Roles:
+    source: int
+    holders: Sequence[int]  # those at the source's step, and the source itself
+    receivers: Sequence[int]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]  # with no gap and no overlap
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
+
+    def new(self, *, pinned: bool = False) -> torch.Tensor:
+        dtype = dtype_named(self.dtype)
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="cpu", pin_memory=pinned)
+
+    def taken_from(self, spare: list[torch.Tensor]) -> torch.Tensor:
+        index = next((i for i, tensor in enumerate(spare) if tensor.nbytes == self.size and self.fits(tensor)), None)
+        return self.new() if index is None else spare.pop(index)
+
+    def fits(self, tensor: torch.Tensor) -> bool:
+        return list(tensor.shape) == self.shape and (str(tensor.dtype), list(tensor.stride())) == (
+            self.dtype,
+            self.strides,
+        )
+
+    def bytes_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On the host. They are the tensor's own if it lies there as the slot says. From a GPU, await them."""
+        if not (tensor.is_cpu and self.fits(tensor)):
+            tensor = self.new(pinned=tensor.is_cuda).copy_(tensor, non_blocking=tensor.is_cuda)
+        return memory_of(tensor)
+
+
+def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool) -> bool:
+    """Collective. Returns whether the run is concluding: as the source has it, for a receiver."""
+    outline, own = take_apart(state.snapshot(copy_tensors=False))
+    text = None
+    if group.rank == roles.source:
+        layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
+        text = memoryview(bytearray(json.dumps([outline, layouts, list(state.recent_lines), concluding]).encode()))
+    outline, layouts, lines, source_concludes = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
+    slots = [_Slot(*layout) for layout in layouts]
+    if group.rank not in roles.receivers:
+        _send(group, roles, slots, own)
+        return concluding
+
+    spare, state.spare, state.is_current = state.spare, [], False
+    weights = {identity(parameter) for parameter in state.parameters}
+    try:
+        tensors = _receive(
+            group, roles, slots, {name: one for name, one in own.items() if identity(one) in weights}, spare
+        )
+    except GroupBroken:
+        for parameter in state.parameters:  # a peer that was only frozen may yet write to where they lay
+            parameter.data = parameter.data.clone()
+        raise
+    state.load(put_together(outline, tensors))
+    state.recent_lines.clear()
+    state.recent_lines.extend(map(tuple, lines))
+    state.is_current = True
+    return bool(source_concludes)
+
+
+def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, torch.Tensor]) -> None:
+    gpus = {tensor.device for tensor in own.values() if tensor.is_cuda}
+    if group.rank == roles.source and (small := _small(slots)):
+        pieces = [slot.bytes_of(own[slot.name]) for slot in small]
+        await_copies(gpus)
+        bundle = torch.cat(pieces)
+        group.trade([Parcel(bundle, receiver, 0) for receiver in roles.receivers], [])
+    for batch in _batches(roles, slots):
+        parcels = []
+        for tag, slot, senders in batch:
+            if receivers := [receiver for receiver, sender in senders.items() if sender == group.rank]:
+                data = slot.bytes_of(own[slot.name])
+                parcels += [Parcel(data, receiver, tag) for receiver in receivers]
+        await_copies(gpus)
+        group.trade(parcels, [])
+
+
+def _receive(
+    group: Group, roles: Roles, slots: Sequence[_Slot], weights: Mapping[str, torch.Tensor], spare: list[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    tensors = {}
+    if small := _small(slots):
+        bundle = torch.empty(sum(slot.size for slot in small), dtype=torch.uint8)
+        group.trade([], [Parcel(bundle, roles.source, 0)])
+        for slot, part in zip(small, bundle.split([slot.size for slot in small]), strict=True):
+            tensors[slot.name] = slot.new()
+            slot.bytes_of(tensors[slot.name]).copy_(part)
+    for batch in _batches(roles, slots):
+        parcels = []
+        for tag, slot, senders in batch:
+            weight = weights.get(slot.name)
+            if weight is not None and weight.is_cuda:
+                tensors[slot.name] = slot.new(pinned=True)
+            else:
+                tensors[slot.name] = weight if weight is not None and slot.fits(weight) else slot.taken_from(spare)
+            parcels.append(Parcel(slot.bytes_of(tensors[slot.name]), senders[group.rank], tag))
+        group.trade([], parcels)
+        for _, slot, _ in batch:
+            if (weight := weights.get(slot.name)) is not None and weight.is_cuda:
+                tensors[slot.name] = weight.copy_(tensors[slot.name], non_blocking=True)  # while the next batch comes
+    return tensors | {slot.name: slot.new() for slot in slots if not slot.size}
+
+
+def _small(slots: Sequence[_Slot]) -> list[_Slot]:
+    return [slot for slot in slots if 0 < slot.size < _SMALL_BYTES]
+
+
+def _batches(roles: Roles, slots: Sequence[_Slot]) -> Iterator[list[tuple[int, _Slot, dict[int, int]]]]:
+    """The large tensors, each with a tag and with its sender by receiver. All workers work out the same."""
+    batch, size = [], 0
+    loads = [0] * min(_MOST_SENDERS, len(roles.holders))
+    for tag, slot in enumerate(slots, start=1):
+        if slot.size < _SMALL_BYTES:
+            continue
+        lane = loads.index(min(loads))
+        loads[lane] += slot.size
+        senders = {
+            receiver: roles.holders[(turn * len(loads) + lane) % len(roles.holders)]
+            for turn, receiver in enumerate(roles.receivers)
+        }
+        batch.append(
+            (tag, slot, senders if slot.name.startswith(_ALIKE_ON_ALL) else dict.fromkeys(senders, roles.source))
+        )
+        if (size := size + slot.size) >= _BYTES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    yield batch

@@ -1,0 +1,126 @@
+"""What happens between steps, whoever computes them: forming, logging, saving, pausing and finishing."""
+
+import torch
+
+from steadystep.contract.messages import Generation
+from steadystep.contract.steplog import StepRecord
+from steadystep.contract.steptime import Placement
+from steadystep.training.base.errors import Fenced, GroupBroken, Refusal
+from steadystep.training.comm.group import Group
+from steadystep.training.comm.vote import Action, Intent, Tally
+from steadystep.training.elastic.context import Subject
+from steadystep.training.elastic.membership import Membership
+from steadystep.training.link.reporter import Reporter
+from steadystep.training.storage.output import Output
+
+
+class Course:
+    """For each step: `next_turn`, `record` once it is applied, and `after_body`. A worker that leaves exits in here."""
+
+    def __init__(self, subject: Subject, reporter: Reporter, device: torch.device) -> None:
+        """`device` is that of the tensors which the group will carry."""
+        self._state, self._timeline = subject.state, subject.timeline
+        self._reporter, self._link = reporter, reporter.link
+        folder = subject.options.output_dir
+        self._output = Output(folder, subject.options, subject.state, reporter) if folder else None
+        self.membership = Membership(subject, reporter, self._output, device)
+        self._group_sizes = subject.state.group_sizes
+        self._tally: Tally | None = None  # of the last step applied
+        self.catching_up = False  # the peers have already been through this step's body
+
+    @property
+    def is_main(self) -> bool:
+        return self.membership.rank == 0
+
+    @property
+    def generation(self) -> Generation:
+        assert self.membership.generation is not None
+        return self.membership.generation
+
+    def next_turn(self, *, holds_gradient: bool = False) -> Group | Tally | None:
+        """Carry on through any number of generations.
+
+        Returns the group that computes the next step; or its tally, if peers have applied it; or None at the run's end.
+        """
+        membership = self.membership
+        while True:
+            try:
+                group, generation = membership.group, membership.generation
+                if group is None or generation is None:
+                    if missed := membership.join(self._tally, holds_gradient):
+                        self.catching_up = True
+                        return missed
+                elif membership.concluding or self._state.step >= self._timeline.total_steps:
+                    self._finish(group)
+                    return None
+                elif generation.halt:
+                    membership.save_together(group)
+                    membership.drop_group()
+                    membership.leave()
+                elif generation.hold_after is not None and self._state.step >= generation.hold_after:
+                    membership.hold()
+                else:
+                    return group
+            except (GroupBroken, Fenced) as fault:
+                membership.drop_group(fault)
+
+    def conclude(self) -> None:
+        """Complete the run at the step that it has reached."""
+        self.membership.concluding = True
+        self.next_turn()
+
+    def record(self, record: StepRecord, tally: Tally) -> None:
+        self._tally = tally
+        self._state.recent_lines.append((record.step, record.to_line()))
+        placement = Placement(tally.world_size, self.generation.nodes)
+        self._state.stopwatch.step_finished(tally, self.generation.number, placement)
+        if self.is_main:
+            self._reporter.progressed(record, tally, self._state.stopwatch.model, placement)
+        self._reporter.step_finished(record, self.generation, is_main=self.is_main)
+        if self.is_main and self._output:
+            try:
+                self._output.write_log()
+            except Fenced as fault:
+                self.membership.drop_group(fault)
+
+    def after_body(self, tally: Tally) -> None:
+        membership, caught_up = self.membership, self.catching_up
+        self.catching_up = False
+        if self._state.step >= self._timeline.total_steps:
+            return
+        self._check_optimizer_is_unchanged()
+        stop = tally.stopping and not caught_up
+        # One stop is often the first of many, so it is worth a checkpoint even if the others stay.
+        if self.is_main and self._output and (stop or self._output.checkpoint_is_due()):
+            self._output.save_in_background()
+        if membership.group and (stop or tally.generation > self.generation.number):
+            try:
+                membership.part()
+            except (GroupBroken, Fenced) as fault:
+                membership.drop_group(fault)
+        if stop and (self._link.stopping or not self._link.elastic):
+            membership.leave()
+
+    def close(self) -> None:
+        self.membership.drop_group()
+        if self._output:
+            self._output.close()
+
+    def _check_optimizer_is_unchanged(self) -> None:
+        if (sizes := self._state.group_sizes) != self._group_sizes:
+            raise Refusal(
+                f"The optimizer went from groups of {self._group_sizes} parameters to {sizes}, so it would not fit a "
+                "worker that joins or resumes. Give it all of them at the start, and unfreeze with requires_grad_."
+            )
+
+    def _finish(self, group: Group) -> None:
+        self.membership.concluding = True
+        try:
+            Intent(group, Action.FINISH, self._state.step).check()
+            if self.is_main and self._output and not self._output.is_complete():
+                self._output.complete()
+            Intent(group, Action.FINISH, self._state.step).check()  # nobody goes on before the model is saved
+        except GroupBroken:
+            if not (self._output and self._output.is_complete()):
+                raise
+        self._link.update(phase="finished")

@@ -1,0 +1,102 @@
+"""A worker's tie to whoever decides its membership."""
+
+import os
+import signal
+import sys
+import threading
+from abc import ABC, abstractmethod
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from steadystep.contract.messages import Generation, LastStep, Report
+from steadystep.training.base.errors import Refusal
+from steadystep.training.base.validation import check_launch
+from steadystep.training.comm.group import Group
+
+
+class Link(ABC):
+    generation: Generation | None = None  # the newest heard of
+    elastic = True  # whether another generation can follow
+    relaunches = False  # whether that takes another process, which knows only what is on storage
+    last_step: LastStep | None = None
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self.stopping = False
+        self._sigterm_before: Any = None
+        if threading.current_thread() is threading.main_thread():
+            self._sigterm_before = signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    @property
+    def newest_number(self) -> int:
+        return self.generation.number if self.generation else 0
+
+    def update(self, **changes: Any) -> None:
+        """Change fields of this worker's report."""
+        self.report = self.report.model_copy(update=changes)
+
+    def restore_signals(self) -> None:
+        if self._sigterm_before is not None:
+            signal.signal(signal.SIGTERM, self._sigterm_before)
+            self._sigterm_before = None
+
+    def leave(self) -> NoReturn:
+        self.update(phase="left")
+        # Any other launcher has only the exit code to tell it that training is unfinished.
+        sys.exit(0 if self.elastic else 128 + signal.SIGTERM)
+
+    @abstractmethod
+    def rank_in(self, generation: Generation) -> int | None: ...
+
+    @abstractmethod
+    def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
+        """Raises GroupBroken if the generation does not come together."""
+
+    @abstractmethod
+    def wait_for_generation(self, after: int, seconds: float) -> Generation | None:
+        """The newest generation, once it is newer than `after`. None on a stop, or when the time is up."""
+
+    def _on_sigterm(self, *_: object) -> None:
+        self.stopping = True
+
+
+class FixedLink(Link):
+    """Under plain `python` or torchrun: one generation, of the size that the environment gives."""
+
+    elastic = False
+
+    def __init__(self, seat: tuple[int, int] | None = None) -> None:
+        """`seat` is the rank and the size that a framework has settled on; not all of them set torchrun's env."""
+        check_launch()
+        super().__init__()
+        self.generation = Generation(number=1, seats=(), cause="start")
+        self._rank, self._size = seat or (int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))
+
+    def rank_in(self, generation: Generation) -> int:
+        return self._rank if self._size > 1 else 0
+
+    def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
+        if self._size == 1:
+            return Group.alone(device)
+        if "MASTER_ADDR" not in os.environ:
+            raise Refusal(f"WORLD_SIZE is {self._size}, but MASTER_ADDR is not set. Start the script with torchrun.")
+        self._store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else _launcher_store()
+        # A store can outlive a restart by torchrun, and a script can make several runs.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        run = self._store.add(f"steadystep/{attempt}/runs/{rank}", 1)
+        host = "127.0.0.1" if os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost") and self._is_alone() else None
+        store = dist.PrefixStore(f"steadystep/{attempt}/{run}", self._store)
+        return Group(store, rank, self._size, device, host, lambda: False)
+
+    def wait_for_generation(self, after: int, seconds: float) -> Generation | None:
+        return None if after else self.generation
+
+    def _is_alone(self) -> bool:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self._size)) == self._size
+
+
+def _launcher_store() -> dist.Store:
+    store: dist.Store = next(dist.rendezvous("env://"))[0]
+    return store

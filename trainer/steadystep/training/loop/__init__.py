@@ -1,0 +1,1 @@
+"""The library's own loop: micro-batches, forward and backward, evaluation."""

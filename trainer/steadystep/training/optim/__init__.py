@@ -1,0 +1,1 @@
+"""From a loss to new weights: the update, its learning rate and loss scale, and the adaptive batch."""

@@ -1,0 +1,142 @@
+"""Turns a step's gradient into new weights, and moves the learning rate on."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from steadystep.contract.schedule import Schedule
+from steadystep.contract.settings import LearningRate
+from steadystep.contract.steplog import SkipReason
+from steadystep.training.base.device import Placer
+from steadystep.training.base.errors import Refusal
+from steadystep.training.optim.loss_scale import LossScale
+
+SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
+
+
+class JobSchedule:
+    """The job's learningRate, with a torch scheduler's manners. Groups keep their ratio to the first."""
+
+    def __init__(self, optimizer: Optimizer, schedule: Schedule) -> None:
+        self._optimizer, self._schedule = optimizer, schedule
+        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        if not rates[0] and any(rates):
+            raise Refusal("The first parameter group has a learning rate of 0, so the others have no ratio to it.")
+        self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        self.move_to(0)
+
+    def step(self) -> None:
+        self.move_to(self._steps + 1)
+
+    def get_last_lr(self) -> list[float]:
+        return [float(group["lr"]) for group in self._optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, float]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.move_to(state["steps"])
+
+    def move_to(self, steps: float) -> None:
+        self._steps: float = steps
+        set_rates(self._optimizer, [self._schedule.rate_after(steps) * ratio for ratio in self._ratios])
+
+
+def set_rates(optimizer: Optimizer, rates: list[float]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if isinstance(group.get("lr"), torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def build_scheduler(
+    optimizer: Optimizer, factory: SchedulerFactory | None, settings: LearningRate | None, total_steps: int
+) -> JobSchedule | LRScheduler | None:
+    if factory is None:
+        return JobSchedule(optimizer, Schedule(settings, total_steps)) if settings else None
+    if settings:
+        raise Refusal("The job sets spec.learningRate and the script passes a scheduler. Remove one of them.")
+    if not callable(factory):
+        raise Refusal(
+            "scheduler must be a function of (optimizer, total_steps), so that it is built for the run's true length."
+        )
+    scheduler = factory(optimizer, total_steps)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise Refusal("ReduceLROnPlateau needs a metric. Pass it in `state`, and step it in the loop's body.")
+    if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+        raise Refusal(f"scheduler must return a learning-rate scheduler, not {type(scheduler).__name__}.")
+    return scheduler
+
+
+def learning_rate(optimizer: Optimizer) -> float:
+    return float(optimizer.param_groups[0].get("lr") or 0)
+
+
+def step_scheduler(scheduler: JobSchedule | LRScheduler) -> None:
+    with warnings.catch_warnings():
+        # After a skipped update torch suspects a wrong order of calls; but the schedule must not slip.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        scheduler.step()
+
+
+class Updater:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        scheduler: JobSchedule | LRScheduler | None,
+        max_grad_norm: float | None,
+        placer: Placer,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
+        self.optimizer = optimizer
+        self._scheduler = scheduler
+        self._max_grad_norm = max_grad_norm
+        self._scale = LossScale(placer.device) if placer.precision == "fp16" else None
+
+    @property
+    def stateful_parts(self) -> dict[str, Any]:
+        """In the order in which they must be loaded: the scheduler has the last word on the rate."""
+        parts = {"optimizer": self.optimizer, "scheduler": self._scheduler, "loss_scale": self._scale}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    @property
+    def learning_rate(self) -> float:
+        return learning_rate(self.optimizer)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.value if self._scale else 1.0
+
+    def update(self, correction: float | None) -> SkipReason | None:
+        """Apply the gradient times `correction`; None means that there is nothing to apply."""
+        return "no-targets" if correction is None else self._step_optimizer(correction)
+
+    def move_schedule(self, before: float, after: float) -> None:
+        """Both in steps of progress."""
+        if isinstance(self._scheduler, JobSchedule):
+            self._scheduler.move_to(after)
+        elif self._scheduler:
+            for _ in range(int(before), int(after)):
+                step_scheduler(self._scheduler)
+
+    def _step_optimizer(self, correction: float) -> SkipReason | None:
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not parameters:
+            raise Refusal("The loss does not depend on any parameter that the optimizer trains.")
+        if correction != 1:
+            torch._foreach_mul_([parameter.grad for parameter in parameters], correction)
+        if self._scale:
+            self._scale.unscale(self.optimizer)
+        if self._max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
+        if self._scale:
+            # An overflow on one worker is in everyone's sum, so all skip the same updates.
+            return None if self._scale.step(self.optimizer) else "overflow"
+        self.optimizer.step()
+        return None

@@ -1,0 +1,1 @@
+"""What the state of a job is, and how it is copied and serialized."""

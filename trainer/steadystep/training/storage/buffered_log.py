@@ -1,0 +1,76 @@
+"""Keeps the step log level with training, through times when storage takes nothing."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from steadystep.training.state.training_state import TrainingState
+from steadystep.training.storage.fencing import Claim
+from steadystep.training.storage.step_log import StepLog
+
+_HELD_LINES = 100_000  # about 35 MB
+_WAIT_FACTOR = 10  # times as long as a failed attempt took
+
+
+class LogKeeper:
+    def __init__(self, state: TrainingState, claim: Callable[[], Claim], prepare: Callable[[Claim], None]) -> None:
+        """`prepare` is called before each new copy of the log is made."""
+        self._state, self._claim, self._prepare = state, claim, prepare
+        self._log: StepLog | None = None
+        self._cut_back_to: int | None = None  # until the log has been taken over
+        self._held: deque[tuple[int, str]] = deque(maxlen=_HELD_LINES)  # since a write failed, by step
+        self._retry_at = 0.0
+
+    @property
+    def awaits_takeover(self) -> bool:
+        return self._cut_back_to is not None
+
+    def begin_takeover(self) -> None:
+        self._cut_back_to, self._retry_at = self._state.step, 0.0
+
+    def write_unless_resting(self) -> bool:
+        """Returns whether it wrote. An attempt may copy the whole log, so one that failed is not made at every step."""
+        if (started := time.monotonic()) < self._retry_at:
+            self._hold_lines()
+            return False
+        try:
+            self._write()
+        except OSError:
+            self._retry_at = started + _WAIT_FACTOR * (time.monotonic() - started)
+            self._hold_lines()
+            raise
+        return True
+
+    def catch_up(self) -> None:
+        """Try at once, if anything is still to be written."""
+        if self.awaits_takeover or self._held:
+            self._write()
+
+    def sync_through(self, step: int) -> None:
+        if self._log:
+            if self._log.last_step < step and self._state.recent_lines:
+                raise OSError("the step log could not be written up to this step")
+            self._log.sync()
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+        self._log = None
+
+    def _write(self) -> None:
+        claim = self._claim()
+        claim.check()
+        if self._cut_back_to is not None and not (self._log and self._log.is_published()):
+            self._prepare(claim)
+            self.close()
+            self._log = StepLog(claim, self._cut_back_to)
+        self._cut_back_to = None
+        if self._held:
+            self._hold_lines()
+        if self._log:
+            self._log.catch_up(self._held or self._state.recent_lines)
+        self._held.clear()
+
+    def _hold_lines(self) -> None:
+        newest = self._held[-1][0] if self._held else 0
+        self._held.extend(line for line in self._state.recent_lines if line[0] > newest)
