@@ -16,7 +16,7 @@ def test_the_shares_add_up_and_no_pass_is_empty_or_over_the_limit(samples, worke
     passes = [offsets for rank in range(workers) for offsets in plan.micro_batches(rank)]
     assert [offset for offsets in passes for offset in offsets] == list(range(samples))
     assert all(1 <= len(offsets) <= (limit or samples) for offsets in passes)
-    assert [number for numbers in plan.pass_numbers() for number in numbers] == list(range(len(passes)))
+    assert [number for numbers in plan.micro_batch_numbers() for number in numbers] == list(range(len(passes)))
 
 
 @seeded

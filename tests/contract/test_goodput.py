@@ -31,9 +31,9 @@ def timing(workers=1, micro=8, seconds=1.0, steps=1):
 
 
 def test_only_the_last_pass_overlaps_the_exchange():
-    assert MODEL.step_seconds(Placement(1, 1), 20, passes=3) == pytest.approx(0.9)
+    assert MODEL.step_seconds(Placement(1, 1), 20, accumulation_steps=3) == pytest.approx(0.9)
     assert MODEL.step_seconds(Placement(4, 1), 20) == pytest.approx(math.hypot(0.3, 0.1))
-    assert MODEL.step_seconds(Placement(4, 2), 20, passes=3) == pytest.approx(0.6 + 0.5)
+    assert MODEL.step_seconds(Placement(4, 2), 20, accumulation_steps=3) == pytest.approx(0.6 + 0.5)
     assert StepTimeModel.model_validate_json(MODEL.model_dump_json()) == MODEL
 
 

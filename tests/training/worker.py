@@ -101,11 +101,11 @@ if script.get("shuffled"):
     problem.dataset.reverse()
 
 
-def transfer_with_mishaps(group, outgoing, incoming, trade=Group.trade):
+def transfer_with_mishaps(group, outgoing, incoming, send_and_receive=Group.send_and_receive):
     mishap("transfer")
     if incoming:
-        note("received", senders=[parcel.peer for parcel in incoming])
-    return trade(group, outgoing, incoming)
+        note("received", senders=[operation.peer for operation in incoming])
+    return send_and_receive(group, outgoing, incoming)
 
 
 def without_space(*arguments, call, **options):
@@ -116,7 +116,7 @@ def without_space(*arguments, call, **options):
 
 if name := script.get("no_space", {}).get("in"):
     setattr(os, name, functools.partial(without_space, call=getattr(os, name)))
-Group.trade = transfer_with_mishaps
+Group.send_and_receive = transfer_with_mishaps
 os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
 if "device_limit" in script:  # as the operator would set it for this pod's GPU product
     settings = json.loads(os.environ["STEADYSTEP_INTERNAL_SETTINGS"]) | {"deviceMicroBatchSize": script["device_limit"]}

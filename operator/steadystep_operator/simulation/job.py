@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from steadystep.contract.fitting import fit
-from steadystep.contract.goodput import Batch, choose_batch, gain, split_batch
+from steadystep.contract.goodput import BatchShape, choose_batch, gain, split_batch
 from steadystep.contract.steptime import Placement, StepTimeModel, Timing, Timings
 from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.workload import Submission
@@ -48,7 +48,7 @@ class SimulatedJob:
         self._workers: list[_Worker] = []
         self._working: list[int] = []  # the nodes of those that have joined
         self._epoch, self._progress = 0, 0.0
-        self._batch: Batch | None = None
+        self._batch: BatchShape | None = None
         self._rate = self._noise_scale = 0.0
         self._timing: Timing | None = None  # of the steps that it makes now
         self._report_at = math.inf
@@ -135,7 +135,7 @@ class SimulatedJob:
                 pass_seconds=pass_seconds,
                 sync_seconds=sync_seconds,
             )
-        step_seconds = batch.passes * self._timing.pass_seconds + self._timing.sync_seconds
+        step_seconds = batch.accumulation_steps * self._timing.pass_seconds + self._timing.sync_seconds
         self._batch, self._noise_scale = batch, self._application.noise_scale(self._epoch, batch.global_size)
         self._rate = gain(self._noise_scale, self._application.limits.base, batch.global_size) / step_seconds
         due = max(self._now, self.paused_until) + max(_MEASURING_SECONDS, step_seconds)

@@ -17,7 +17,7 @@ SOUND = StepFacts(
     has_unknown_scheduler=False,
     skipped=False,
     world_size=4,
-    passes=3,
+    accumulation_steps=3,
 )
 
 

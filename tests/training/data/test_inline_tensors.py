@@ -1,6 +1,6 @@
 import torch
 
-from steadystep.training.data.loading import Fetcher, Loader, Request
+from steadystep.training.data.loading import Fetcher, Loader, FetchRequest
 
 NUMBERS = torch.arange(24.0).view(2, 3, 4)
 SMALL = {
@@ -20,7 +20,7 @@ OTHERS = {
 def test_a_batch_arrives_from_a_loader_process_as_it_was_made():
     made = SMALL | OTHERS
     loader = Loader(Fetcher([0], lambda _: made, seed=0), 1, pin_memory=False)
-    loader.aim(iter([Request(1, range(1))]))
+    loader.serve(iter([FetchRequest(1, range(1))]))
     arrived = loader.take().batch
     loader.close()
 

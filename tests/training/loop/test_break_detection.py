@@ -7,7 +7,7 @@ import pytest
 from tqdm import tqdm
 
 from steadystep.training.loop.break_detection import is_unwinding
-from steadystep.training.loop.iterator import Steps
+from steadystep.training.loop.iterator import StepIterator
 
 
 def watched(verdicts):
@@ -19,7 +19,7 @@ def watched(verdicts):
 
 
 def watched_steps(verdicts):
-    return Steps(watched(verdicts), contextlib.nullcontext)
+    return StepIterator(watched(verdicts), contextlib.nullcontext)
 
 
 def relayed(steps):

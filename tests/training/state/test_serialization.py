@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 
 import torch
 
-from steadystep.training.state.serialization import put_together, take_apart
+from steadystep.training.state.serialization import unflatten_state, flatten_state
 
 
 def test_all_that_a_state_may_hold_comes_back_through_json_with_its_types():
@@ -13,11 +13,11 @@ def test_all_that_a_state_may_hold_comes_back_through_json_with_its_types():
         7: [None, True, 2**70, 0.1, -math.inf, 1 + 2j, "tensor", b"\xff", ["tensor", "name", False]],
         ("a", 1): ({3}, torch.Size([2]), torch.bfloat16, torch.device("cpu"), Counter({5: 2}), OrderedDict(b=1, a=2)),
     }
-    outline, tensors = take_apart(
+    outline, tensors = flatten_state(
         {"plain": plain, "tied": [tied, tied.detach()], "sparse": tied.to_sparse(), "m": weights}
     )
 
-    back = put_together(json.loads(json.dumps(outline)), tensors)
+    back = unflatten_state(json.loads(json.dumps(outline)), tensors)
     assert repr(back["plain"]) == repr(plain)
     assert back["tied"][0] is back["tied"][1]
     assert back["sparse"].is_sparse

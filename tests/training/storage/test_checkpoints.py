@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.fencing import Claim
+from steadystep.training.storage.fencing import FencedWriter
 from steadystep.training.storage.step_log import StepLog
 from support.jobs import read_log
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
@@ -110,14 +110,14 @@ def test_a_writer_that_was_replaced_can_publish_nothing(tmp_path):
     def lines(writer, *steps):
         return [(step, json.dumps({"step": step, "by": writer}) + "\n") for step in steps]
 
-    old = Claim(tmp_path, "job", 1, 0, spare=[])
+    old = FencedWriter(tmp_path, "job", 1, 0, spare=[])
     old_log = StepLog(old, 0)
     old_log.catch_up(lines("old", 1, 2, 3))
 
     def publish_across_a_takeover():
         with old.publishing(tmp_path / "model.pt") as draft:
             draft.write_text("stale")
-            StepLog(Claim(tmp_path, "job", 2, 0, spare=[]), 2).catch_up(lines("new", 2, 3))
+            StepLog(FencedWriter(tmp_path, "job", 2, 0, spare=[]), 2).catch_up(lines("new", 2, 3))
 
     with pytest.raises(Fenced):
         publish_across_a_takeover()
@@ -125,7 +125,7 @@ def test_a_writer_that_was_replaced_can_publish_nothing(tmp_path):
     for stale_act in (
         lambda: old.remove(tmp_path / "steps.jsonl"),
         lambda: StepLog(old, 4),
-        lambda: Claim(tmp_path, "job", 1, 1, spare=[]),
+        lambda: FencedWriter(tmp_path, "job", 1, 1, spare=[]),
     ):
         with pytest.raises(Fenced):
             stale_act()

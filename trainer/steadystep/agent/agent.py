@@ -31,6 +31,8 @@ _FAREWELL_SECONDS = 2.0
 
 
 class Agent:
+    """A replica's first process: the parent of its workers, and the coordinator's peer."""
+
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._command = command
         self._env = variables
@@ -120,7 +122,7 @@ class Agent:
                 if isinstance(message, Report):
                     self._collect_notices(worker.report, message)
                     worker.report = message
-                    worker.silence.end()
+                    worker.hang_detector.end()
                     self._publish()
         finally:
             worker.hung_up.set()

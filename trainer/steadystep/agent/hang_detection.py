@@ -8,7 +8,7 @@ from steadystep.contract.messages import SILENCE_SECONDS
 _HUNG_SECONDS = 300.0
 
 
-class Silence:
+class HangDetector:
     def __init__(self) -> None:
         self._seconds = 0.0
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from steadystep.agent.hang_detection import Silence
+from steadystep.agent.hang_detection import HangDetector
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
@@ -36,7 +36,7 @@ class WorkerProcess:
         self.connection: asyncio.StreamWriter | None = None
         self.hung_up = asyncio.Event()
         self.script_pid: int | None = None  # differs from the process's own under a shell
-        self.silence = Silence()
+        self.hang_detector = HangDetector()
         self._process: asyncio.subprocess.Process | None = None
         self._reaped = False  # its id may then be given to another process
         self._stderr_tail = b""
@@ -74,7 +74,7 @@ class WorkerProcess:
     def has_hung_after(self, seconds: float) -> bool:
         """Call once a heartbeat, with the time since the last call."""
         should_report = self.connection is not None and not self.hung_up.is_set()
-        return self.silence.is_too_long_after(seconds, self.script_pid, should_report=should_report)
+        return self.hang_detector.is_too_long_after(seconds, self.script_pid, should_report=should_report)
 
     def _ending(self, code: int) -> Exit:
         if self.report.exit and code:

@@ -1,4 +1,4 @@
-"""How the samples of one step are dealt to workers and cut into passes."""
+"""How the samples of one step are dealt to workers and cut into micro-batches."""
 
 import heapq
 import math
@@ -28,10 +28,10 @@ class BatchPlan:
         return max(map(len, self.ranks))
 
     def micro_batches(self, rank: int) -> list[range]:
-        """The rank's passes, as offsets into the step."""
+        """The rank's micro-batches, as offsets into the step."""
         return _runs(self.ranks[rank], start=sum(self.shares[:rank]))
 
-    def pass_numbers(self) -> list[range]:
+    def micro_batch_numbers(self) -> list[range]:
         """For each rank, which of the step's passes it makes."""
         return _runs([len(sizes) for sizes in self.ranks])
 
@@ -83,7 +83,7 @@ def full_step_plan(
 
 
 def cut_share(share: range, limit: int | None) -> list[range]:
-    """The passes of a worker that has a limit of its own."""
+    """The micro-batches of a worker that has a limit of its own."""
     return _runs(_cut(len(share), limit), share.start)
 
 
@@ -108,7 +108,7 @@ def _split(total: int, parts: int) -> tuple[int, ...]:
 
 
 def _cut(samples: int, limit: int | None) -> tuple[int, ...]:
-    # Even pieces, not full ones and a remainder: a last pass of one sample would break BatchNorm.
+    # Even pieces, not full ones and a remainder: a last micro-batch of one sample would break BatchNorm.
     return _split(samples, -(-samples // (limit or samples))) if samples else ()
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from steadystep.contract.steptime import ExchangeTime, StepTimeModel, Timing, Timings, overlapped
 
 _OVERLAPS = (2.0, 1.5, 3.0, 1.0, 5.0)  # the first stands until another explains the timings better
-_UNSEEN_OVERHEAD = 0.1  # the part of a pass that does not grow with its size
-_UNSEEN_ACROSS = 0.5  # of a pass: enough that a job prefers one node, too little to keep it from growing
+_UNSEEN_OVERHEAD = 0.1  # the part of a micro-batch that does not grow with its size
+_UNSEEN_ACROSS = 0.5  # of a micro-batch: enough that a job prefers one node, too little to keep it from growing
 _ENOUGH_SPREAD = 1.2  # micro-batches closer than this say nothing about the slope
 
 

@@ -30,10 +30,10 @@ def batch_limits(experiment: Experiment, samples: int | None) -> BatchLimits:
     return BatchLimits(min(base, samples or base), min(largest, samples or largest), experiment.max_micro_batch_size)
 
 
-class Batch(NamedTuple):
+class BatchShape(NamedTuple):
     global_size: int
     micro_size: int  # the largest of any worker
-    passes: int
+    accumulation_steps: int
 
 
 def efficiency(noise_scale: float, base: int, batch: int) -> float:
@@ -51,25 +51,25 @@ def learning_rate_factor(rule: ScalingRule, noise_scale: float, base: int, batch
     return scale if rule in ("AdaScale", "Linear") else math.sqrt(scale)
 
 
-def split_batch(global_size: int, workers: int, largest_micro: int | None) -> Batch:
-    """The micro-batch and the passes of `plan_batch`'s even deal, without making the plan."""
+def split_batch(global_size: int, workers: int, largest_micro: int | None) -> BatchShape:
+    """The shape of `plan_batch`'s even shares, without making the plan."""
     share = -(-global_size // workers)
-    passes = -(-share // (largest_micro or share))
-    return Batch(global_size, -(-share // passes), passes)
+    accumulation_steps = -(-share // (largest_micro or share))
+    return BatchShape(global_size, -(-share // accumulation_steps), accumulation_steps)
 
 
-def goodput(model: StepTimeModel, placement: Placement, batch: Batch, noise_scale: float, base: int) -> float:
+def goodput(model: StepTimeModel, placement: Placement, batch: BatchShape, noise_scale: float, base: int) -> float:
     """Progress in a second."""
-    return gain(noise_scale, base, batch.global_size) / model.step_seconds(placement, batch.micro_size, batch.passes)
+    return gain(noise_scale, base, batch.global_size) / model.step_seconds(placement, batch.micro_size, batch.accumulation_steps)
 
 
 def choose_batch(
     model: StepTimeModel, placement: Placement, limits: BatchLimits, noise_scale: float, current: int | None = None
-) -> Batch:
+) -> BatchShape:
     """The batch of highest goodput. The `current` global size stays unless another is clearly better."""
     least = min(max(limits.base, limits.smallest_micro * placement.workers), limits.largest)
 
-    def worth(batch: Batch) -> float:
+    def worth(batch: BatchShape) -> float:
         return goodput(model, placement, batch, noise_scale, limits.base)
 
     sizes = {least} if least == limits.largest else _candidates(model, placement, limits, noise_scale, least)
@@ -83,26 +83,26 @@ def choose_batch(
 def _candidates(
     model: StepTimeModel, placement: Placement, limits: BatchLimits, noise_scale: float, least: int
 ) -> set[int]:
-    """For the few numbers of passes that can be best, the best global size."""
+    """For the few numbers of micro-batches that can be best, the best global size."""
     workers, network, overlap = placement.workers, model.network_seconds(placement), model.overlap
     full = min(limits.largest_micro or limits.largest, -(-limits.largest // workers))
     fewest, most = (-(-size // (workers * full)) for size in (least, limits.largest))
-    # With full passes, the cost of progress is (noise / batch + 1) * (passes * compute + wait), which is least here:
+    # With full micro-batches, the cost of progress is (noise / batch + 1) * (micro-batches * compute + wait), which is least here:
     compute = model.compute_seconds(full)
     wait = max(0.0, overlapped(compute, network, overlap) - compute)
     ideal = int(min(math.sqrt(noise_scale * wait / (workers * full * compute)), most))
 
-    def best_size(passes: int) -> int:
+    def best_size(accumulation_steps: int) -> int:
         def size(micro: int) -> int:
-            return min(max(micro * passes * workers, least), limits.largest)
+            return min(max(micro * accumulation_steps * workers, least), limits.largest)
 
         def worth(micro: int) -> float:
-            seconds = overlapped(model.compute_seconds(micro), network, overlap, passes)
+            seconds = overlapped(model.compute_seconds(micro), network, overlap, accumulation_steps)
             return gain(noise_scale, limits.base, size(micro)) / seconds
 
-        low, high = (min(-(-bound // (workers * passes)), full) for bound in (least, limits.largest))
+        low, high = (min(-(-bound // (workers * accumulation_steps)), full) for bound in (least, limits.largest))
         if low == high or worth(high) > worth(high - 1):
             return size(high)
         return size(low + bisect_left(range(low, high), True, key=lambda micro: worth(micro + 1) <= worth(micro)))
 
-    return {best_size(min(max(passes, fewest), most)) for passes in {min(ideal, most - 1), ideal + 1}}
+    return {best_size(min(max(accumulation_steps, fewest), most)) for accumulation_steps in {min(ideal, most - 1), ideal + 1}}

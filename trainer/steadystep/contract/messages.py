@@ -51,6 +51,8 @@ class Hello(JsonModel):
 
 
 class Seat(JsonModel):
+    """A replica's place in a generation, and the address of its rendezvous store."""
+
     name: Name
     host: Name
     store_port: Port

@@ -1,4 +1,4 @@
-"""The gradient noise scale, from the passes of single steps (McCandlish et al. 2018, appendix A.1)."""
+"""The gradient noise scale, from the micro-batches of single steps (McCandlish et al. 2018, appendix A.1)."""
 
 import math
 from typing import NamedTuple
@@ -13,8 +13,8 @@ _SHORTEST_MEMORY, _LONGEST_MEMORY = 8, 500
 class Measurement(NamedTuple):
     """Of one step. A gradient here is that of a summed loss, and its count that of the samples or tokens in the sum."""
 
-    passes: int  # with a count above 0
-    squares: float  # each pass's squared gradient norm over its count, added up
+    micro_batches: int  # with a count above 0
+    squares: float  # each micro-batch's squared gradient norm over its count, added up
     whole_square: float  # the squared norm of the step's gradient
     targets: float  # its count
     samples: int
@@ -38,9 +38,9 @@ class NoiseScale:
         return noise / max(self._signal, error, noise / MAX_GLOBAL_BATCH_SIZE)
 
     def add(self, step: Measurement) -> None:
-        """Takes a step of two passes or more."""
-        # The spread of the passes' means around the step's, each weighed by its count: so shares may be unequal.
-        spread = (step.squares - step.whole_square / step.targets) / (step.passes - 1)
+        """Takes a step of two micro-batches or more."""
+        # The spread of the micro-batches' means around the step's, each weighed by its count: so shares may be unequal.
+        spread = (step.squares - step.whole_square / step.targets) / (step.micro_batches - 1)
         noise = spread * step.samples / step.targets
         signal = step.whole_square / step.targets**2 - noise / step.samples
         if math.isfinite(signal * signal):  # not so after an overflow

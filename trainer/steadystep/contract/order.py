@@ -23,8 +23,8 @@ def sample_seed(seed: int, epoch: int, index: int) -> int:
     return derive_seed("sample", seed, epoch, index)
 
 
-def pass_seed(seed: int, step: int, offset: int) -> int:
-    """For the pass that starts at this offset into the step's samples."""
+def micro_batch_seed(seed: int, step: int, offset: int) -> int:
+    """For the micro-batch that starts at this offset into the step's samples."""
     return derive_seed("pass", seed, step, offset)
 
 

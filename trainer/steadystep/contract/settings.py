@@ -43,8 +43,10 @@ class Adaptive(JsonModel):
 
 
 class Experiment(JsonModel):
+    """The settings that decide the result, and so may not change when a run resumes."""
+
     global_batch_size: BatchSize
-    max_micro_batch_size: BatchSize | None = None  # None: a worker takes its whole share in one pass
+    max_micro_batch_size: BatchSize | None = None  # None: a worker takes its whole share in one micro-batch
     drop_last: bool = False
     samples: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
     seed: int = Field(default=0, ge=0, le=MAX_SEED)

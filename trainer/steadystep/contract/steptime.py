@@ -25,7 +25,7 @@ class Timing(JsonModel):
     nodes: int = Field(ge=1, le=2**20)
     micro_batch_size: int = Field(ge=1, le=2**24)
     pass_seconds: float = Field(ge=1e-9, le=_MOST_SECONDS)  # one forward and backward pass, with no exchange
-    sync_seconds: float = Field(ge=0, le=_MOST_SECONDS)  # what a step takes beyond its passes
+    sync_seconds: float = Field(ge=0, le=_MOST_SECONDS)  # what a step takes beyond its micro-batches
     steps: int = Field(default=1, ge=1, le=10**12)
 
     @property
@@ -88,12 +88,12 @@ class StepTimeModel(JsonModel):
         link = self.across_nodes if placement.nodes > 1 else self.within_node
         return link.seconds + link.seconds_per_worker * (placement.workers - 2) if placement.workers > 1 else 0.0
 
-    def step_seconds(self, placement: Placement, micro_batch_size: int, passes: int = 1) -> float:
+    def step_seconds(self, placement: Placement, micro_batch_size: int, accumulation_steps: int = 1) -> float:
         compute = self.compute_seconds(micro_batch_size)
-        return overlapped(compute, self.network_seconds(placement), self.overlap, passes)
+        return overlapped(compute, self.network_seconds(placement), self.overlap, accumulation_steps)
 
 
-def overlapped(compute: float, network: float, overlap: float, passes: int = 1) -> float:
-    """The seconds of a step, of which only the last pass runs beside the exchange."""
+def overlapped(compute: float, network: float, overlap: float, accumulation_steps: int = 1) -> float:
+    """The seconds of a step, of which only the last micro-batch runs beside the exchange."""
     last: float = (compute**overlap + network**overlap) ** (1 / overlap)
-    return (passes - 1) * compute + last
+    return (accumulation_steps - 1) * compute + last

@@ -10,13 +10,13 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import send_to_device
 from torch import nn
 
-from steadystep.integrations._core.feed import Place
-from steadystep.integrations._core.schedulers import Rates
+from steadystep.integrations._core.feed import ProcessRank
+from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import Session
 from steadystep.training.base.errors import Refusal
 from steadystep.training.data.loading import Collate
 from steadystep.training.loop.break_detection import conclude_after_break
-from steadystep.training.loop.iterator import Steps
+from steadystep.training.loop.iterator import StepIterator
 from steadystep.training.optim.update import SchedulerFactory
 
 __all__ = ["Run"]
@@ -57,14 +57,14 @@ class Run:
         }
         self._accelerator = accelerator
         self._session = session = Session(
-            dataset, collate_fn, place_of(accelerator), arguments, output_dir, loader_workers
+            dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader_workers
         )
-        accelerator.gradient_accumulation_steps = session.feed.passes_per_step
-        # Or a prepared DataLoader that was left at its last batch would make every later pass end a step.
+        accelerator.gradient_accumulation_steps = session.feed.accumulation_steps
+        # Or a prepared DataLoader that was left at its last batch would make every later micro-batch end a step.
         accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
         with session.refusals_reported():
             check_data_parallel(accelerator)
-            rates = Rates(
+            rates = SchedulerTracker(
                 getattr(optimizer, "optimizer", optimizer),
                 session.options.experiment.learning_rate,
                 self.total_steps,
@@ -84,19 +84,19 @@ class Run:
 
     def batches(self) -> Iterator[Any]:
         """This process's micro-batches, on its device, from where the run stands to the end of its last epoch."""
-        return Steps(self._batches(), self._session.refusals_reported)
+        return StepIterator(self._batches(), self._session.refusals_reported)
 
     def backward(self, loss: torch.Tensor | tuple[torch.Tensor, Any]) -> None:
         """In place of `accelerator.backward`. Takes the mean over the batch's samples, or (summed loss, count)."""
         weighed = self._session.weigh(loss, "The loss that is given to backward")
         self._accelerator.backward(weighed * self._accelerator.gradient_accumulation_steps)  # it divides by that
-        self._session.end_pass()
+        self._session.end_micro_batch()
 
     def _batches(self) -> Generator[Any, None, None]:
         session = self._session
         while not session.finished:
             for batch in session.rest_of_epoch():
-                session.begin_pass()
+                session.begin_micro_batch()
                 try:
                     yield send_to_device(batch, self._accelerator.device, non_blocking=True)
                 except GeneratorExit:
@@ -104,8 +104,8 @@ class Run:
                     raise
 
 
-def place_of(accelerator: Accelerator) -> Place:
-    return Place(accelerator.process_index, accelerator.num_processes, accelerator.device)
+def rank_of(accelerator: Accelerator) -> ProcessRank:
+    return ProcessRank(accelerator.process_index, accelerator.num_processes, accelerator.device)
 
 
 def check_data_parallel(accelerator: Accelerator) -> None:

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 
 from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
-from steadystep.integrations._core.epoch_loader import Epochs
-from steadystep.integrations._core.feed import Place
-from steadystep.integrations._core.schedulers import Rates
+from steadystep.integrations._core.epoch_loader import EpochLoader
+from steadystep.integrations._core.feed import ProcessRank
+from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import Session
 from steadystep.integrations.lightning_state import kept_state, lost_state, needs_validation
 from steadystep.training.base.errors import Refusal
@@ -39,7 +39,7 @@ class Trainer(pl.Trainer):
             options |= {"devices": int(os.environ["LOCAL_WORLD_SIZE"]), "num_nodes": int(os.environ[env.NUM_NODES])}
             rank_zero_only.rank = int(os.environ["RANK"])  # it was read at import, which may have been launches ago
         super().__init__(**options)
-        self._steps: _Steps | None = None
+        self._steps: _LightningHooks | None = None
 
     @property
     def estimated_stepping_batches(self) -> int | float:
@@ -62,7 +62,7 @@ class Trainer(pl.Trainer):
             _check(self, model, ckpt_path)
         source: Any = self.fit_loop._data_source
         strategy: Any = self.strategy
-        self._steps = steps = _Steps(self, source.dataloader)
+        self._steps = steps = _LightningHooks(self, source.dataloader)
         source.dataloader = steps.dataloader
         strategy.setup_optimizers = functools.partial(steps.set_up_optimizers, strategy.setup_optimizers)
         strategy.training_step = functools.partial(steps.weighed, strategy.training_step)
@@ -110,13 +110,13 @@ def _check_loader(loader: Any) -> None:
         )
 
 
-class _Steps(pl.Callback):
+class _LightningHooks(pl.Callback):
     session: Session
 
     def __init__(self, trainer: Trainer, stock: Callable[[], Any]) -> None:
         self._trainer, self._stock = trainer, stock
-        self._passes_behind = 0  # of the epoch in which this process took the run up
-        self._stock_passes = trainer.accumulate_grad_batches
+        self._micro_batches_behind = 0  # of the epoch in which this process took the run up
+        self._stock_accumulation = trainer.accumulate_grad_batches
 
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
         """By default they go to the logger's folder. That is new in each launch, so the best would be forgotten."""
@@ -124,37 +124,37 @@ class _Steps(pl.Callback):
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(Path(os.environ[env.OUTPUT_DIR], "lightning"))
 
-    def dataloader(self) -> Epochs:
+    def dataloader(self) -> EpochLoader:
         trainer, stock = self._trainer, self._stock()
         with refusals_reported():
             _check_loader(stock)
         self.session = session = Session(
             stock.dataset,
             stock.collate_fn,
-            Place(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
+            ProcessRank(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
             {} if env.SETTINGS in os.environ else self._experiment(stock),
             output_dir=None if env.OUTPUT_DIR in os.environ else trainer.log_dir,
             loader_workers=stock.num_workers,
         )
         timeline = session.timeline
-        trainer.accumulate_grad_batches = session.feed.passes_per_step
+        trainer.accumulate_grad_batches = session.feed.accumulation_steps
         trainer.fit_loop.epoch_loop.max_steps = timeline.total_steps
         trainer.fit_loop.max_epochs = timeline.span(timeline.total_steps).epoch
         # The default stays as it is, since ModelCheckpoint tells by it that it may wait for the epoch's end.
         if trainer._val_check_time_interval is None and not _is_whole_epoch(trainer.val_check_interval):
-            trainer.val_check_interval = self._steps_between_validations() * session.feed.passes_per_step
-        return Epochs(session, self._catch_up)
+            trainer.val_check_interval = self._steps_between_validations() * session.feed.accumulation_steps
+        return EpochLoader(session, self._catch_up)
 
     def set_up_optimizers(self, stock: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
         trainer.fit_loop.setup_data()  # first, since a schedule is often built from max_epochs or max_steps
         stock(trainer)
         for config in trainer.lr_scheduler_configs:
-            if config.interval == "step":  # its frequency counts passes, but is looked at only as a step ends
-                steps = config.frequency // math.gcd(config.frequency, self._stock_passes)
-                config.frequency = steps * self.session.feed.passes_per_step if steps > 1 else 1
+            if config.interval == "step":  # its frequency counts micro-batches, but is looked at only as a step ends
+                steps = config.frequency // math.gcd(config.frequency, self._stock_accumulation)
+                config.frequency = steps * self.session.feed.accumulation_steps if steps > 1 else 1
 
     def weighed(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.session.begin_pass()
+        self.session.begin_micro_batch()
         output = training_step(*args, **kwargs)
         if output is None:
             return None
@@ -168,7 +168,7 @@ class _Steps(pl.Callback):
         others = [one.scheduler for one in configs if one.scheduler not in stepwise]
         with session.refusals_reported():
             settings = session.options.experiment.learning_rate
-            rates = Rates(trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others)
+            rates = SchedulerTracker(trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         session.start(module, rates, scaler, kept_state(trainer), needs_evaluation=needs_validation(trainer))
         if lost := lost_state(trainer):
@@ -177,10 +177,10 @@ class _Steps(pl.Callback):
 
         done, loop = session.steps_done, trainer.fit_loop
         epochs, steps_in_epoch = divmod(done, session.timeline.steps_per_epoch)
-        self._passes_behind = steps_in_epoch * session.feed.passes_per_step
+        self._micro_batches_behind = steps_in_epoch * session.feed.accumulation_steps
         loop.epoch_loop._batches_that_stepped = done
         _set(loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total, done)
-        _set(loop.epoch_loop.batch_progress.total, done * session.feed.passes_per_step)
+        _set(loop.epoch_loop.batch_progress.total, done * session.feed.accumulation_steps)
         for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
             _set(tracker, epochs)
         for callback in trainer.checkpoint_callbacks:
@@ -188,7 +188,7 @@ class _Steps(pl.Callback):
         trainer.should_stop |= session.finished
 
     def on_after_backward(self, trainer: Any, module: pl.LightningModule) -> None:
-        self.session.end_pass()
+        self.session.end_micro_batch()
 
     def on_validation_start(self, trainer: Any, module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -200,18 +200,18 @@ class _Steps(pl.Callback):
     def _catch_up(self) -> None:
         """Not before the first batch is asked for: Lightning zeroes these counters as an epoch begins."""
         loop: Any = self._trainer.fit_loop
-        _set(loop.epoch_loop.batch_progress.current, self._passes_behind)
-        loop._data_fetcher.fetched, self._passes_behind = self._passes_behind, 0
+        _set(loop.epoch_loop.batch_progress.current, self._micro_batches_behind)
+        loop._data_fetcher.fetched, self._micro_batches_behind = self._micro_batches_behind, 0
 
     def _steps_between_validations(self) -> int:
-        """Lightning counts passes, of which a step has more or fewer at another size."""
+        """Lightning counts micro-batches, of which a step has more or fewer at another size."""
         trainer, epoch = self._trainer, self.session.timeline.steps_per_epoch
         interval = trainer.val_check_interval
-        steps = max(1, interval // self._stock_passes if isinstance(interval, int) else int(interval * epoch))
+        steps = max(1, interval // self._stock_accumulation if isinstance(interval, int) else int(interval * epoch))
         return steps if trainer.check_val_every_n_epoch is None else min(steps, epoch)
 
     def _experiment(self, stock: Any) -> dict[str, Any]:
-        trainer, batch = self._trainer, stock.batch_size * self._stock_passes * self._trainer.world_size
+        trainer, batch = self._trainer, stock.batch_size * self._stock_accumulation * self._trainer.world_size
         steps_per_epoch = steps_in_epoch(len(stock.dataset), batch, drop_last=stock.drop_last)
         epochs = trainer.max_epochs or 0
         ends_by_epochs = epochs > 0 and not 0 < trainer.max_steps < epochs * steps_per_epoch

@@ -13,10 +13,10 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
-from steadystep.integrations._core.epoch_loader import Epochs
-from steadystep.integrations._core.schedulers import Rates, follows_a_metric
+from steadystep.integrations._core.epoch_loader import EpochLoader
+from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric
 from steadystep.integrations._core.session import Session
-from steadystep.integrations.accelerate import check_data_parallel, place_of
+from steadystep.integrations.accelerate import check_data_parallel, rank_of
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.opening import refusals_reported
 from steadystep.training.optim.update import JobSchedule, step_scheduler
@@ -52,7 +52,7 @@ class Trainer(transformers.Trainer):
             if self.args.auto_find_batch_size or self.args.n_gpu > 1:
                 raise Refusal("auto_find_batch_size and several GPUs in one process are not supported.")
         # First, so that the user's callbacks see the counters of the job and not of this process.
-        self.callback_handler.callbacks.insert(0, steps := _Steps(self))
+        self.callback_handler.callbacks.insert(0, steps := _TransformersHooks(self))
         self._awaits_data = True
         try:
             outcome = super().train(None, *args, **kwargs)
@@ -75,16 +75,16 @@ class Trainer(transformers.Trainer):
         self._session = session = Session(
             stock.dataset,
             stock.collate_fn,
-            place_of(self.accelerator),
+            rank_of(self.accelerator),
             {} if env.SETTINGS in os.environ else self._experiment(len(stock.dataset)),
             output_dir=None if env.OUTPUT_DIR in os.environ else args.output_dir,
             loader_workers=args.dataloader_num_workers,
         )
         args.per_device_train_batch_size = self._train_batch_size = session.feed.plan(1).micro_batch_size
-        args.gradient_accumulation_steps = session.feed.passes_per_step
+        args.gradient_accumulation_steps = session.feed.accumulation_steps
         args.max_steps = session.timeline.total_steps
         args.average_tokens_across_devices = False  # the vote counts them, once a step
-        return Epochs(session)
+        return EpochLoader(session)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         settings = self.is_in_train and self._session.options.experiment.learning_rate
@@ -101,14 +101,14 @@ class Trainer(transformers.Trainer):
         def weighed_backward(mean: torch.Tensor, **options: Any) -> None:
             backward(session.weigh(mean if targets is None else (mean * targets, targets), "compute_loss"), **options)
 
-        session.begin_pass()
+        session.begin_micro_batch()
         self.accelerator.backward, self.current_gradient_accumulation_steps = weighed_backward, 1
         try:
             super().training_step(model, inputs, None if targets is None else torch.as_tensor(targets).clamp(min=1))
         finally:
             self.accelerator.backward = backward
-        session.end_pass()
-        return torch.tensor(session.loss, device=self.args.device)  # the Trainer adds up what the passes return
+        session.end_micro_batch()
+        return torch.tensor(session.loss, device=self.args.device)  # the Trainer adds up what the micro-batches return
 
     def _load_best_model(self) -> None:
         self._session.conclude()  # the run's checkpoint must hold the weights of its step
@@ -127,7 +127,7 @@ class Trainer(transformers.Trainer):
         }
 
 
-class _Steps(transformers.TrainerCallback):
+class _TransformersHooks(transformers.TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
@@ -135,7 +135,7 @@ class _Steps(transformers.TrainerCallback):
         trainer, session = self._trainer, self._trainer._session
         optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         settings = session.options.experiment.learning_rate
-        rates = Rates(optimizer, settings, session.timeline.total_steps, stepwise=[trainer.lr_scheduler])
+        rates = SchedulerTracker(optimizer, settings, session.timeline.total_steps, stepwise=[trainer.lr_scheduler])
         model = trainer.accelerator.unwrap_model(trainer.model)
         stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
         scaler, extras = trainer.accelerator.scaler, {"trainer": _History(trainer)}

@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 
-from steadystep.agent.hang_detection import Silence
+from steadystep.agent.hang_detection import HangDetector
 from steadystep.contract.messages import (
     MAX_MESSAGE_BYTES,
     SILENCE_SECONDS,
@@ -18,18 +18,18 @@ from steadystep.contract.messages import (
     decode,
     encode,
 )
-from steadystep.training.link.elastic import AgentLink
+from steadystep.training.link.elastic import ElasticLink
 
 _DRAIN_SECONDS = 1.0
 
 
-class Relay:
+class AgentProxy:
     """Makes the script's reports the standby's own."""
 
-    def __init__(self, link: AgentLink, generation: Generation) -> None:
+    def __init__(self, link: ElasticLink, generation: Generation) -> None:
         self.script_pid: int | None = None  # once it has connected
         self.handover: Handover | None = None
-        self.silence = Silence()
+        self.hang_detector = HangDetector()
         self._link, self._secret = link, secrets.token_hex(16)
         self._told: list[Message] = [generation]
         self._script: socket.socket | None = None
@@ -78,7 +78,7 @@ class Relay:
                 connection.sendall(b"".join(map(encode, self._told)))
             for line in lines:
                 if isinstance(report := decode(line), Report):
-                    self.silence.end()
+                    self.hang_detector.end()
                     self.handover = report.handover
                     self._link.stopping |= report.stopping
                     self._link.update(**{**dict(report), "handover": None})

@@ -13,7 +13,7 @@ from typing import NoReturn
 from steadystep.relaunch.script import become
 
 
-class Forker:
+class ForkServer:
     """A server that has no threads, and runs one command at a time. Its command dies when this process does."""
 
     def __init__(self) -> None:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Handover, Stop
-from steadystep.relaunch.agent_proxy import Relay
-from steadystep.relaunch.fork_server import Forker
+from steadystep.relaunch.agent_proxy import AgentProxy
+from steadystep.relaunch.fork_server import ForkServer
 from steadystep.relaunch.launch_env import launch_env
 from steadystep.training.base.errors import GroupBroken
-from steadystep.training.link.elastic import AgentLink, serve_store
+from steadystep.training.link.elastic import ElasticLink, serve_store
 
 _NEWS_SECONDS = 0.02
 _PATIENCE = timedelta(hours=1)  # for the group before to finish its step and its checkpoint
@@ -27,9 +27,11 @@ _FUTILE = f"The workers lost each other in {_MOST_FUTILE_LAUNCHES} launches in a
 
 
 class Standby:
-    def __init__(self, command: Sequence[str], forker: Forker) -> None:
-        self._command, self._forker = command, forker
-        self._link = AgentLink()
+    """Looks like a worker to the agent, and launches the script for each generation."""
+
+    def __init__(self, command: Sequence[str], fork_server: ForkServer) -> None:
+        self._command, self._fork_server = command, fork_server
+        self._link = ElasticLink()
         self._handover = Handover()
         self._futile_launches = 0
 
@@ -59,38 +61,38 @@ class Standby:
         # A framework's keys are the same in every launch, so each launch needs a store of its own.
         store = serve_store(self._link.host) if rank == 0 else None
         port = self._link.meet(generation, lambda shared: _agree_on_port(shared, store))
-        relay = Relay(self._link, generation)
+        proxy = AgentProxy(self._link, generation)
         variables = launch_env(generation, rank, port) | {
-            env.AGENT: relay.address,
+            env.AGENT: proxy.address,
             env.LAUNCH: self._link.report.model_copy(update={"handover": self._handover}).model_dump_json(),
         }
-        self._forker.start([expand(word, variables) for word in self._command], variables)
-        called_off = self._follow(generation, relay)
-        code = self._forker.wait()
-        relay.close()
+        self._fork_server.start([expand(word, variables) for word in self._command], variables)
+        called_off = self._follow(generation, proxy)
+        code = self._fork_server.wait()
+        proxy.close()
         if called_off:
             return None
-        if relay.handover:
-            return self._take_over(relay.handover, generation)
-        if code == 0 and relay.script_pid is None:
+        if proxy.handover:
+            return self._take_over(proxy.handover, generation)
+        if code == 0 and proxy.script_pid is None:
             return self._fail(Exit(code=1, message=_NOT_OURS, permanent=True))
         return code
 
-    def _follow(self, generation: Generation, relay: Relay) -> bool:
+    def _follow(self, generation: Generation, proxy: AgentProxy) -> bool:
         """Until the script ends. True if it was ended here, before it had anything to save."""
         link, beat = self._link, time.monotonic()
-        while not self._forker.connection.poll(_NEWS_SECONDS):
-            if relay.script_pid is None and (link.stopping or link.is_revoked(generation)):
-                self._forker.kill()
+        while not self._fork_server.connection.poll(_NEWS_SECONDS):
+            if proxy.script_pid is None and (link.stopping or link.is_revoked(generation)):
+                self._fork_server.kill()
                 return True
-            relay.tell(link.generation or generation)
+            proxy.tell(link.generation or generation)
             if link.stopping:
-                relay.tell(Stop())
+                proxy.tell(Stop())
             if time.monotonic() - beat >= HEARTBEAT_SECONDS:
-                beat, pid = time.monotonic(), relay.script_pid or self._forker.pid
-                should_report = relay.script_pid is not None and link.report.phase != "finished"
-                if relay.silence.is_too_long_after(HEARTBEAT_SECONDS, pid, should_report=should_report):
-                    self._forker.kill()
+                beat, pid = time.monotonic(), proxy.script_pid or self._fork_server.pid
+                should_report = proxy.script_pid is not None and link.report.phase != "finished"
+                if proxy.hang_detector.is_too_long_after(HEARTBEAT_SECONDS, pid, should_report=should_report):
+                    self._fork_server.kill()
         return False
 
     def _take_over(self, handover: Handover, generation: Generation) -> int | None:

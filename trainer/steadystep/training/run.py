@@ -14,20 +14,20 @@ from torch import nn
 from steadystep.contract import env
 from steadystep.contract.settings import Reproducibility
 from steadystep.contract.timeline import Timeline
-from steadystep.training.base.device import Placer, Precision, choose_device, pin_arithmetic
+from steadystep.training.base.device import ComputeDevice, Precision, choose_device, pin_arithmetic
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.options import resolve_options
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
 from steadystep.training.data.loading import Collate, Fetcher, Loader, loader_processes
-from steadystep.training.elastic.context import Recipe
+from steadystep.training.elastic.context import LoopContext
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
 from steadystep.training.loop.break_detection import conclude_after_break
 from steadystep.training.loop.evaluation import MetricFunction, evaluate
 from steadystep.training.loop.executor import LossFunction
-from steadystep.training.loop.iterator import Steps
+from steadystep.training.loop.iterator import StepIterator
 from steadystep.training.loop.loop import Loop
-from steadystep.training.optim.adaptive_batch import Adapter
+from steadystep.training.optim.adaptive_batch import BatchSizeTuner
 from steadystep.training.optim.update import SchedulerFactory, Updater, build_scheduler
 from steadystep.training.state.training_state import TrainingState
 from steadystep.training.storage.resuming import check_folder
@@ -89,35 +89,35 @@ class Run:
             samples = dataset_length(dataset)
             options = resolve_options(arguments, output_dir, samples)
             experiment, extras = options.experiment, state or {}
-            adapter = Adapter(experiment, samples, optimizer) if experiment.adaptive else None
-            timeline = adapter.timeline if adapter else Timeline(experiment, samples)
+            tuner = BatchSizeTuner(experiment, samples, optimizer) if experiment.adaptive else None
+            timeline = tuner.timeline if tuner else Timeline(experiment, samples)
             if options.output_dir and env.AGENT not in os.environ:  # in a job, one odd joiner must not fail it
                 check_folder(options.output_dir, experiment)
             if experiment.bitwise:
                 pin_arithmetic()
-            placer = Placer(model, choose_device(model), precision)
-            placer.move(model, optimizer, extras.values())
+            compute = ComputeDevice(model, choose_device(model), precision)
+            compute.move(model, optimizer, extras.values())
             built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
-            updater = Updater(optimizer, built, max_grad_norm, placer)
-            parts = updater.stateful_parts | ({"adaptive batch": timeline} if adapter else {})
-            self._recipe = Recipe(
+            updater = Updater(optimizer, built, max_grad_norm, compute)
+            parts = updater.stateful_parts | ({"adaptive batch": timeline} if tuner else {})
+            self._context = LoopContext(
                 options=options,
                 timeline=timeline,
-                device=placer.device,
+                device=compute.device,
                 model=model,
                 dataset=dataset,
                 fetcher=Fetcher(dataset, collate_fn, experiment.seed),
-                placer=placer,
+                compute=compute,
                 updater=updater,
                 state=TrainingState(model, optimizer, parts, extras),
-                loader_workers=loader_processes(loader_workers, placer.device),
-                adapter=adapter,
+                loader_workers=loader_processes(loader_workers, compute.device),
+                tuner=tuner,
             )
 
     @property
     def device(self) -> torch.device:
         """Where the model is, and where batches are put."""
-        return self._recipe.device
+        return self._context.device
 
     @property
     def is_main(self) -> bool:
@@ -129,7 +129,7 @@ class Run:
 
         `loss_fn(model, batch)` returns the mean loss over the batch's samples, or (summed loss, count).
         """
-        return Steps(self._train(loss_fn), self._refusals_reported)
+        return StepIterator(self._train(loss_fn), self._refusals_reported)
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
         """Average `metric_fn(model, batch)`, a dict of means or (sum, count) pairs, over a dataset.
@@ -139,9 +139,9 @@ class Run:
         with self._refusals_reported():
             if self._loop and self._training:
                 return self._loop.evaluate(dataset, metric_fn)
-            experiment = self._recipe.options.experiment
+            experiment = self._context.options.experiment
             limit = experiment.max_micro_batch_size or experiment.global_batch_size
-            return evaluate(self._recipe, dataset, metric_fn, limit, None)
+            return evaluate(self._context, dataset, metric_fn, limit, None)
 
     def _train(self, loss_fn: LossFunction) -> Generator[Step, None, None]:
         with self._refusals_reported(), self._started(loss_fn) as loop:
@@ -160,11 +160,11 @@ class Run:
             raise Refusal("A Run trains once: one loop over `train` covers all of its epochs.")
         with contextlib.ExitStack() as cleanup:
             # Forked first: a loader that inherited a peer's socket would hide this worker's death from that peer.
-            loader = Loader(self._recipe.fetcher, self._recipe.loader_workers, pin_memory=self.device.type == "cuda")
+            loader = Loader(self._context.fetcher, self._context.loader_workers, pin_memory=self.device.type == "cuda")
             cleanup.callback(loader.close)
             self._link = open_link()
             cleanup.callback(self._link.restore_signals)
-            self._loop = Loop(self._recipe, loss_fn, loader, self._link)
+            self._loop = Loop(self._context, loss_fn, loader, self._link)
             cleanup.callback(self._loop.close)
             self._training = True
             try:

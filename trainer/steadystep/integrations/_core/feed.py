@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.timeline import Timeline
-from steadystep.training.base.options import Options
-from steadystep.training.data.loading import Collate, Fetcher, Loader, Request
+from steadystep.training.base.options import RunOptions
+from steadystep.training.data.loading import Collate, Fetcher, Loader, FetchRequest
 
 
 @dataclass(frozen=True)
-class Place:
+class ProcessRank:
     """Where the framework has put this process."""
 
     rank: int
@@ -29,25 +29,25 @@ class Pass:
     samples: int  # in the batch, even a filler's
 
 
-class Feed:
-    """Every process makes as many passes as the busiest. One with fewer of its own is given fillers, which weigh 0."""
+class MicroBatchFeed:
+    """Every process makes as many micro-batches as the busiest. One with fewer of its own is given fillers, which weigh 0."""
 
     def __init__(
-        self, options: Options, timeline: Timeline, dataset: Any, collate: Collate | None, place: Place, processes: int
+        self, options: RunOptions, timeline: Timeline, dataset: Any, collate: Collate | None, process: ProcessRank, processes: int
     ) -> None:
-        self._timeline, self._place = timeline, place
+        self._timeline, self._process = timeline, process
         experiment = options.experiment
         own = options.job.device_micro_batch_size or experiment.max_micro_batch_size or experiment.global_batch_size
-        self._limit = _least_of_all(own, place)
-        self.passes_per_step = self.plan(1).accumulation_steps
+        self._limit = _least_of_all(own, process)
+        self.accumulation_steps = self.plan(1).accumulation_steps
         fetcher = Fetcher(dataset, collate, experiment.seed)
-        self._loader = Loader(fetcher, processes, pin_memory=place.device.type == "cuda")
+        self._loader = Loader(fetcher, processes, pin_memory=process.device.type == "cuda")
 
     def plan(self, step: int) -> BatchPlan:
-        return plan_batch(self._timeline.span(step).size, self._place.world_size, self._limit)
+        return plan_batch(self._timeline.span(step).size, self._process.world_size, self._limit)
 
     def start_at(self, step: int) -> None:
-        self._loader.aim(self._requests(step))
+        self._loader.serve(self._requests(step))
 
     def batches(self, step: int) -> Iterator[tuple[Pass, Any]]:
         for offsets, is_filler in self._passes(step):
@@ -59,18 +59,18 @@ class Feed:
 
     def _passes(self, step: int) -> list[tuple[range, bool]]:
         plan = self.plan(step)
-        own, filler = plan.micro_batches(self._place.rank), plan.micro_batches(0)[0]
-        return [(offsets, False) for offsets in own] + [(filler, True)] * (self.passes_per_step - len(own))
+        own, filler = plan.micro_batches(self._process.rank), plan.micro_batches(0)[0]
+        return [(offsets, False) for offsets in own] + [(filler, True)] * (self.accumulation_steps - len(own))
 
-    def _requests(self, first_step: int) -> Iterator[Request]:
+    def _requests(self, first_step: int) -> Iterator[FetchRequest]:
         for step in range(first_step, self._timeline.total_steps + 1):
             for offsets, _ in self._passes(step):
-                yield Request.within(self._timeline.span(step), offsets)
+                yield FetchRequest.within(self._timeline.span(step), offsets)
 
 
-def _least_of_all(number: int, place: Place) -> int:
-    if place.world_size == 1:
+def _least_of_all(number: int, process: ProcessRank) -> int:
+    if process.world_size == 1:
         return number
-    least = torch.tensor([number], device=place.device)
+    least = torch.tensor([number], device=process.device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
     return int(least)

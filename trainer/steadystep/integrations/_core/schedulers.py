@@ -17,7 +17,9 @@ def follows_a_metric(scheduler: object) -> bool:
     return hasattr(scheduler, "patience")
 
 
-class Rates:
+class SchedulerTracker:
+    """Counts a step's updates and scheduler steps. Moves the job's schedule if the script has none."""
+
     def __init__(
         self,
         optimizer: Optimizer,

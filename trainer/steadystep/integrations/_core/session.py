@@ -12,23 +12,23 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from steadystep.contract.order import pass_seed, update_seed
+from steadystep.contract.order import micro_batch_seed, update_seed
 from steadystep.contract.steplog import SkipReason
 from steadystep.contract.timeline import Timeline
 from steadystep.integrations._core.drift import StepFacts, drift
-from steadystep.integrations._core.feed import Feed, Pass, Place
-from steadystep.integrations._core.schedulers import Rates
+from steadystep.integrations._core.feed import MicroBatchFeed, Pass, ProcessRank
+from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.watchdog import Watchdog
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
-from steadystep.training.base.options import Options, resolve_options
+from steadystep.training.base.options import RunOptions, resolve_options
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Ballot, Tally, hold_vote
 from steadystep.training.data.loading import Collate, loader_processes
 from steadystep.training.data.seeding import CPU, seed_generators
-from steadystep.training.elastic.context import Subject
-from steadystep.training.elastic.worker import Course
+from steadystep.training.elastic.context import RunContext
+from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
 from steadystep.training.link.reporter import Reporter
@@ -40,24 +40,24 @@ _COMPLETED: dict[Path, Link] = {}  # by this process
 
 
 class Session:
-    """After `start`, for each batch: `begin_pass`, `weigh`, backward, `end_pass`. For each step: `end_step`."""
+    """After `start`, for each batch: `begin_micro_batch`, `weigh`, backward, `end_micro_batch`. For each step: `end_step`."""
 
     def __init__(
         self,
         dataset: Any,
         collate: Collate | None,
-        place: Place,
+        process: ProcessRank,
         arguments: Mapping[str, Any],
         output_dir: str | os.PathLike[str] | None,
         loader_workers: int | None,
     ) -> None:
         """`arguments` are the experiment outside a job. Collective."""
         self._link: Link | None = None
-        self.dataset, self._place = dataset, place
+        self.dataset, self._process = dataset, process
         with self.refusals_reported():
             samples = dataset_length(dataset)
             self.options = resolve_options(arguments, output_dir, samples)
-            _check_job(self.options, place)
+            _check_job(self.options, process)
             if (folder := self.options.output_dir) and folder in _COMPLETED:
                 self._link = _COMPLETED[folder]  # an agent hears a process only once
                 raise Refusal(
@@ -65,8 +65,8 @@ class Session:
                     "Each run needs an output folder of its own, and a job has only one."
                 )
             self.timeline = Timeline(self.options.experiment, samples)
-            processes = loader_processes(loader_workers, place.device)
-            self.feed = Feed(self.options, self.timeline, dataset, collate, place, processes)
+            processes = loader_processes(loader_workers, process.device)
+            self.feed = MicroBatchFeed(self.options, self.timeline, dataset, collate, process, processes)
         self.finished = False
         self._group: Group | None = None  # of the step that is under way
         self._waiting: deque[Pass] = deque()  # handed out, and not yet begun
@@ -82,14 +82,14 @@ class Session:
 
     @property
     def loss(self) -> float:
-        """Of the whole step, from its last pass to its end; otherwise 0."""
+        """Of the whole step, from its last micro-batch to its end; otherwise 0."""
         return self._tally.loss_sum / self._tally.count if self._tally and self._tally.count else 0.0
 
     def refusals_reported(self) -> AbstractContextManager[None]:
         return refusals_reported(lambda: self._link)
 
     def start(
-        self, model: nn.Module, rates: Rates, scaler: Any, extras: Mapping[str, Any], *, needs_evaluation: bool = False
+        self, model: nn.Module, rates: SchedulerTracker, scaler: Any, extras: Mapping[str, Any], *, needs_evaluation: bool = False
     ) -> None:
         """Join the job, and take up its state.
 
@@ -102,11 +102,11 @@ class Session:
             self._rates, self._scaler = rates, scaler
             parts = rates.stateful_parts | ({"loss_scale": scaler} if scaler else {})
             self._state = TrainingState(model, rates.optimizer, parts, extras)
-            self._link = open_link((self._place.rank, self._place.world_size))
+            self._link = open_link((self._process.rank, self._process.world_size))
             self._reporter = Reporter(self._link, self.timeline)
-            subject = Subject(self.options, self.timeline, self.dataset, self._state, self._place.device)
-            self._course = Course(subject, self._reporter, CPU)
-            self._watchdog = Watchdog(self._link, self._course.membership, self._place.device)
+            context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device)
+            self._worker = Worker(context, self._reporter, CPU)
+            self._watchdog = Watchdog(self._link, self._worker.membership, self._process.device)
         self._carry_on()
         self.feed.start_at(self.steps_done + 1)
 
@@ -126,14 +126,14 @@ class Session:
                 return  # what the framework does at an epoch's end comes before the checkpoint
             self._carry_on()
 
-    def begin_pass(self) -> None:
+    def begin_micro_batch(self) -> None:
         self._pass = self._waiting.popleft()
         self._begun += 1
-        seed = pass_seed(self.options.experiment.seed, self.steps_done + 1, self._pass.offset)
-        seed_generators(seed, self._place.device)
+        seed = micro_batch_seed(self.options.experiment.seed, self.steps_done + 1, self._pass.offset)
+        seed_generators(seed, self._process.device)
 
     def weigh(self, result: Any, source: str) -> torch.Tensor:
-        """The loss whose gradient, added up over the passes and averaged over the processes, is that of the step."""
+        """The loss whose gradient, added up over the micro-batches and averaged over the processes, is that of the step."""
         with self.refusals_reported():
             total, count = as_sum_and_count(result, self._pass.samples, source)
         value: torch.Tensor = result[0] if isinstance(result, tuple | list) else result
@@ -143,19 +143,19 @@ class Session:
             self._mutes = [p.register_hook(torch.zeros_like) for p in self._state.parameters if p.requires_grad]
         self._made.append((self._pass, total.detach(), count))
         # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
-        return (total * self._place.world_size / self.timeline.span(self.steps_done + 1).size).to(value.dtype)
+        return (total * self._process.world_size / self.timeline.span(self.steps_done + 1).size).to(value.dtype)
 
-    def end_pass(self) -> None:
+    def end_micro_batch(self) -> None:
         while self._mutes:
             self._mutes.pop().remove()
         if self._begun and self._tally is None:
             separate_gradients(self._state.parameters)
-            if self._begun == self.feed.passes_per_step:
+            if self._begun == self.feed.accumulation_steps:
                 self._vote()
 
     def end_step(self) -> None:
         """Once the optimizer and the framework's schedulers have stepped. Does nothing in the middle of a step."""
-        self.end_pass()
+        self.end_micro_batch()
         if (tally := self._tally) is None:
             return
         step = self.steps_done + 1
@@ -164,13 +164,13 @@ class Session:
         self._guard(step, tally, skipped=skipped is not None)
         self._rates.advance()
         self._state.step = step
-        with self._watchdog.steering(state_is_whole=not self._needs_evaluation):
-            self._course.record(tally.as_record(step, self.timeline.span(step).epoch, self._rate, skipped), tally)
+        with self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
+            self._worker.record(tally.as_record(step, self.timeline.span(step).epoch, self._rate, skipped), tally)
         self._tally, self._ended, self._made, self._begun = None, tally, [], 0
 
     def warn(self, reason: str, message: str) -> None:
         """Once for the job."""
-        if self._course.is_main and not self.steps_done:
+        if self._worker.is_main and not self.steps_done:
             self._reporter.warn(reason, message)
 
     def conclude(self) -> None:
@@ -178,7 +178,7 @@ class Session:
         if not self.finished:
             if self._tally or self._rates.updates:
                 self.end_step()
-            self._course.membership.concluding, self._ended = True, None
+            self._worker.membership.concluding, self._ended = True, None
             self._carry_on()
 
     @property
@@ -189,11 +189,11 @@ class Session:
         if self.finished:
             return
         try:
-            with self.refusals_reported(), self._watchdog.steering(state_is_whole=True):
+            with self.refusals_reported(), self._watchdog.suspended(state_is_whole=True):
                 if ended := self._ended:
                     self._ended = None
-                    self._course.after_body(ended)
-                turn = self._course.next_turn()
+                    self._worker.after_body(ended)
+                turn = self._worker.next_turn()
         except BaseException:
             self.feed.close()
             raise
@@ -203,7 +203,7 @@ class Session:
             if self.options.output_dir:
                 _COMPLETED[self.options.output_dir] = self._reporter.link
             self._reporter.link.restore_signals()
-            self._course.close()
+            self._worker.close()
             self.feed.close()
 
     def _vote(self) -> None:
@@ -222,10 +222,10 @@ class Session:
             indexes=list(dict.fromkeys(index for one_pass, _, _ in made for index in one_pass.indexes)),
         )
         tally = hold_vote(self._group, ballot, self.feed.plan(step))
-        with self._watchdog.steering(state_is_whole=False):
+        with self._watchdog.suspended(state_is_whole=False):
             self._tally, self._rate = tally, learning_rate(self._rates.optimizer)
         self._correct_gradients(self.timeline.span(step).size, tally.count)
-        seed_generators(update_seed(self.options.experiment.seed, step), self._place.device)
+        seed_generators(update_seed(self.options.experiment.seed, step), self._process.device)
 
     def _correct_gradients(self, samples: int, count: float) -> None:
         gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
@@ -250,20 +250,20 @@ class Session:
             has_unknown_scheduler=rates.has_unknown_scheduler,
             skipped=skipped,
             world_size=tally.world_size,
-            passes=self.feed.passes_per_step,
+            accumulation_steps=self.feed.accumulation_steps,
         )
-        if self._course.is_main and not self._reporter.link.report.drift and (message := drift(facts)):
+        if self._worker.is_main and not self._reporter.link.report.drift and (message := drift(facts)):
             self._reporter.warn("ScheduleDrift", message)
             self._reporter.link.update(drift=message)
 
 
-def _check_job(options: Options, place: Place) -> None:
+def _check_job(options: RunOptions, process: ProcessRank) -> None:
     if options.experiment.bitwise:
         raise Refusal("spec.reproducibility: Bitwise needs the loop of steadystep.Run, not a framework's.")
     if options.experiment.adaptive:
         raise Refusal("spec.batch.adaptive: an adaptive batch needs the loop of steadystep.Run, not a framework's.")
-    if (launched := int(os.environ.get("WORLD_SIZE", place.world_size))) != place.world_size:
+    if (launched := int(os.environ.get("WORLD_SIZE", process.world_size))) != process.world_size:
         raise Refusal(
-            f"{launched} processes were launched, but the framework sees {place.world_size}: each would train alone. "
+            f"{launched} processes were launched, but the framework sees {process.world_size}: each would train alone. "
             "Let it use DDP; without a GPU, set ACCELERATE_USE_CPU=true."
         )

@@ -21,16 +21,16 @@ class Watchdog:
 
     def __init__(self, link: Link, membership: Membership, device: torch.device) -> None:
         self._link, self._membership, self._device = link, membership, device
-        self._steering = threading.RLock()
+        self._lock = threading.RLock()
         self._state_is_whole = threading.Event()
         if link.relaunches:
             hand_over_on_peer_error(self._abandon)
             threading.Thread(target=self._watch, daemon=True).start()
 
     @contextlib.contextmanager
-    def steering(self, *, state_is_whole: bool) -> Iterator[None]:
+    def suspended(self, *, state_is_whole: bool) -> Iterator[None]:
         """Keeps the watchdog from saving meanwhile, and tells it whether it could afterwards."""
-        with self._steering:
+        with self._lock:
             (self._state_is_whole.set if state_is_whole else self._state_is_whole.clear)()
             yield
 
@@ -38,7 +38,7 @@ class Watchdog:
         while not self._is_revoked():
             time.sleep(_POLL_SECONDS)
         self._state_is_whole.wait(_UPDATE_SECONDS)
-        with contextlib.suppress(SystemExit), self._steering:
+        with contextlib.suppress(SystemExit), self._lock:
             if self._link.report.phase == "finished":
                 return
             self._abandon()
@@ -51,5 +51,5 @@ class Watchdog:
     def _abandon(self) -> None:
         # The framework's stream is stuck behind the dead collective, and so would be a copy of the state on it.
         stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        with self._steering, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        with self._lock, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             self._membership.abandon(intact=self._state_is_whole.is_set())

@@ -49,7 +49,7 @@ def await_copies(gpus: Iterable[torch.device]) -> None:
         torch.cuda.current_stream(gpu).synchronize()
 
 
-class Placer:
+class ComputeDevice:
     """Readies batches and the forward pass for one model on one device."""
 
     def __init__(self, model: nn.Module, device: torch.device, precision: Precision) -> None:

@@ -16,7 +16,7 @@ from steadystep.training.base.errors import Refusal
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     job: JobSettings  # its experiment has `samples` filled in
     output_dir: Path | None
     overridden: tuple[str, ...]  # the script's arguments that lost to the job's
@@ -26,7 +26,7 @@ class Options:
         return self.job.experiment
 
 
-def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int) -> Options:
+def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int) -> RunOptions:
     """`arguments` are named like the fields of Experiment; None means not given."""
     given = {name: value for name, value in arguments.items() if value is not None}
     if env.SETTINGS not in os.environ:
@@ -34,7 +34,7 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
         experiment = _validated({**given, "samples": samples})
         path = Path(folder).absolute() if folder else None
         alone = JobSettings(job_id=uuid.uuid4().hex, experiment=experiment, shared_output=False, balance=False)
-        return Options(alone, path, ())
+        return RunOptions(alone, path, ())
 
     job = env.job_settings(os.environ)
     if job.experiment.samples not in (None, samples):
@@ -48,7 +48,7 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
     job_folder = Path(os.environ[env.OUTPUT_DIR])
     if output_dir and Path(output_dir).absolute() != job_folder:
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
-    return Options(job.model_copy(update={"experiment": _validated(settings)}), job_folder, tuple(overridden))
+    return RunOptions(job.model_copy(update={"experiment": _validated(settings)}), job_folder, tuple(overridden))
 
 
 def _validated(settings: Mapping[str, Any]) -> Experiment:

@@ -27,7 +27,7 @@ _CHUNK_BYTES = 64 * 2**20
 _FEW_WORKERS, _WORTH_NOT_COPYING = 8, 2**20
 
 
-class Parcel(NamedTuple):
+class P2POp(NamedTuple):
     data: torch.Tensor  # on the host
     peer: int
     tag: int
@@ -54,7 +54,7 @@ class Group:
         if size == 1:
             return
         self._backends["cpu"] = _make_backend(dist.PrefixStore("cpu", store), rank, size, "cpu", host)
-        # NCCL would wait for ever for a worker whose GPU does not work. Its blueprint will give that one away.
+        # NCCL would wait for ever for a worker whose GPU does not work. Its fingerprint will give that one away.
         if self.gather(torch.tensor([device.type == "cuda"])).all():
             self._backends["cuda"] = _make_backend(dist.PrefixStore("cuda", store), rank, size, "cuda", host)
             # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
@@ -116,7 +116,7 @@ class Group:
             self.wait()
         return buffer
 
-    def trade(self, outgoing: Sequence[Parcel], incoming: Sequence[Parcel]) -> None:
+    def send_and_receive(self, outgoing: Sequence[P2POp], incoming: Sequence[P2POp]) -> None:
         """Send and receive between pairs of workers, all at once."""
         if not outgoing and not incoming:
             return

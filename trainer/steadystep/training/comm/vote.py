@@ -21,6 +21,8 @@ Loss = tuple[float, float]  # a sum, and the count that it is over
 
 
 class Action(IntEnum):
+    """What a worker can do between two steps that needs all of its peers."""
+
     STEP = 1
     EVALUATE = 2
     FINISH = 3
@@ -65,12 +67,12 @@ class Ballot:
     generation: int  # the newest that it has heard of
     stopping: bool
     out_of_memory: bool
-    seconds: float  # spent on its own passes
+    seconds: float  # spent on its own micro-batches
     micro_sizes: Sequence[int]
-    losses: Sequence[Loss]  # one for each pass
+    losses: Sequence[Loss]  # one for each micro-batch
     used: Sequence[bool]  # for each trainable parameter, whether it got a gradient
     indexes: Sequence[int]
-    squares: Sequence[float] = ()  # in a step that measures the noise: each pass's squared gradient norm over its count
+    squares: Sequence[float] = ()  # in a step that measures the noise: each micro-batch's squared gradient norm over its count
     # The main worker's word holds for all: two kinds of device might not agree on these to the last bit.
     noise_scale: float | None = None
     next_batch: int = 0
@@ -127,7 +129,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         "noise_scale": math.nan if ballot.noise_scale is None else ballot.noise_scale,
         "next_batch": ballot.next_batch,
     }
-    # Losses travel pass by pass, so that their exact sum is the same however the passes were dealt.
+    # Losses travel micro-batch by micro-batch, so that their exact sum is the same however the micro-batches were dealt.
     slots = plan.accumulation_steps
     losses = ballot.losses if len(ballot.losses) <= slots else [sum_losses(ballot.losses)]
     fields: list[tuple[Sequence[float], int]] = [

@@ -23,12 +23,12 @@ _MAX_PROCESSES = 256
 
 
 @dataclass(frozen=True)
-class Request:
+class FetchRequest:
     epoch: int
     positions: range  # in the epoch's order; empty for a step in which this worker has no sample
 
     @classmethod
-    def within(cls, span: StepSpan, offsets: range) -> "Request":
+    def within(cls, span: StepSpan, offsets: range) -> "FetchRequest":
         return cls(span.epoch, range(span.start + offsets.start, span.start + offsets.stop))
 
 
@@ -38,6 +38,8 @@ class MicroBatch(NamedTuple):
 
 
 class Fetcher:
+    """Reads samples from a dataset, each under its own seed, and collates them."""
+
     def __init__(self, dataset: Any, collate: Collate | None, seed: int) -> None:
         self._dataset = dataset
         self._collate = collate or default_collate
@@ -46,7 +48,7 @@ class Fetcher:
     def over(self, dataset: Any) -> "Fetcher":
         return Fetcher(dataset, self._collate, self._seed)
 
-    def in_training_order(self, request: Request) -> MicroBatch:
+    def in_training_order(self, request: FetchRequest) -> MicroBatch:
         order = EpochOrder(len(self._dataset), self._seed, request.epoch)
         return self.fetch([order[position] for position in request.positions], request.epoch)
 
@@ -67,17 +69,17 @@ def loader_processes(wanted: int | None, device: torch.device) -> int:
 
 
 class Loader:
-    """Serves a stream of requests. Its processes live on when `aim` swaps the stream for another."""
+    """Serves a stream of requests. Its processes live on when `serve` swaps the stream for another."""
 
     def __init__(self, fetcher: Fetcher, processes: int, *, pin_memory: bool) -> None:
         self._fetcher = fetcher
-        self._requests: Iterator[Request] = iter(())
+        self._requests: Iterator[FetchRequest] = iter(())
         self._serial = 0
         self._prefetched: Iterator[tuple[int, MicroBatch]] | None = None
         if processes:
             self._prefetched = iter(
                 DataLoader(
-                    _Answers(fetcher),
+                    _Prefetcher(fetcher),
                     batch_size=None,
                     sampler=self._numbered_requests(),
                     collate_fn=_unchanged,
@@ -89,7 +91,7 @@ class Loader:
                 )
             )
 
-    def aim(self, requests: Iterator[Request]) -> None:
+    def serve(self, requests: Iterator[FetchRequest]) -> None:
         self._requests = requests
         self._serial += 1
 
@@ -101,17 +103,17 @@ class Loader:
     def close(self) -> None:
         self._prefetched = None  # dropping the iterator stops its processes
 
-    def _numbered_requests(self) -> Iterator[tuple[int, Request]]:
+    def _numbered_requests(self) -> Iterator[tuple[int, FetchRequest]]:
         # Never ends: a DataLoader stops its processes when its sampler does.
         while True:
-            yield self._serial, next(self._requests, Request(0, range(0)))
+            yield self._serial, next(self._requests, FetchRequest(0, range(0)))
 
 
-class _Answers(Dataset[tuple[int, MicroBatch]]):
+class _Prefetcher(Dataset[tuple[int, MicroBatch]]):
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
 
-    def __getitem__(self, numbered: tuple[int, Request]) -> tuple[int, MicroBatch]:
+    def __getitem__(self, numbered: tuple[int, FetchRequest]) -> tuple[int, MicroBatch]:
         return numbered[0], self._fetcher.in_training_order(numbered[1])
 
 

@@ -7,19 +7,19 @@ import torch
 from torch import nn
 
 from steadystep.contract.timeline import Timeline
-from steadystep.training.base.device import Placer
-from steadystep.training.base.options import Options
+from steadystep.training.base.device import ComputeDevice
+from steadystep.training.base.options import RunOptions
 from steadystep.training.data.loading import Fetcher
-from steadystep.training.optim.adaptive_batch import Adapter
+from steadystep.training.optim.adaptive_batch import BatchSizeTuner
 from steadystep.training.optim.update import Updater
 from steadystep.training.state.training_state import TrainingState
 
 
 @dataclass(frozen=True)
-class Subject:
+class RunContext:
     """What is trained, whoever runs the loop."""
 
-    options: Options
+    options: RunOptions
     timeline: Timeline
     dataset: Any
     state: TrainingState
@@ -27,12 +27,12 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Recipe(Subject):
+class LoopContext(RunContext):
     """With what the library's own loop needs."""
 
     model: nn.Module
     fetcher: Fetcher
-    placer: Placer
+    compute: ComputeDevice
     updater: Updater
     loader_workers: int
-    adapter: Adapter | None
+    tuner: BatchSizeTuner | None

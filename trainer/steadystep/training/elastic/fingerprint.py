@@ -11,22 +11,22 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from steadystep.training.comm.group import Group
-from steadystep.training.elastic.context import Subject
+from steadystep.training.elastic.context import RunContext
 from steadystep.training.state.snapshot import tensor_bytes
 
 _PROBES = 16
 
 
-class Blueprint:
+class Fingerprint:
     """What this worker trains, as lines that can be compared and shown."""
 
-    def __init__(self, subject: Subject) -> None:
-        settings = subject.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
+    def __init__(self, context: RunContext) -> None:
+        settings = context.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
         self._lines = {
-            "datasets": [f"{subject.timeline.samples} samples", f"contents that hash to {_probe(subject.dataset)}"],
+            "datasets": [f"{context.timeline.samples} samples", f"contents that hash to {_probe(context.dataset)}"],
             "settings": [f"{name}={value}" for name, value in settings.items()],
-            "models": subject.state.layout(),
-            "devices": ["a GPU" if subject.device.type == "cuda" else "no GPU that torch can use"],
+            "models": context.state.layout(),
+            "devices": ["a GPU" if context.device.type == "cuda" else "no GPU that torch can use"],
         }
         self._json = json.dumps(self._lines).encode()
         self.digest = hashlib.sha256(self._json).hexdigest()

@@ -11,11 +11,11 @@ from steadystep.training.base.device import describe_hardware
 from steadystep.training.base.errors import Fenced, GroupBroken
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally
-from steadystep.training.elastic.context import Subject
-from steadystep.training.elastic.fingerprint import Blueprint
-from steadystep.training.elastic.state_sync import Outcome, Standing, reconcile
+from steadystep.training.elastic.context import RunContext
+from steadystep.training.elastic.fingerprint import Fingerprint
+from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
 from steadystep.training.link.reporter import Reporter, log
-from steadystep.training.storage.output import Output
+from steadystep.training.storage.output import OutputFolder
 
 # The coordinator usually knows why a group broke. Telling it too soon would get a generation with the dead in it.
 _GRACE_SECONDS = 0.25
@@ -24,13 +24,15 @@ _RESCUE_SECONDS = 5.0
 
 
 class Membership:
-    def __init__(self, subject: Subject, reporter: Reporter, output: Output | None, device: torch.device) -> None:
+    """A worker's seat in the job, and the process group that goes with it."""
+
+    def __init__(self, context: RunContext, reporter: Reporter, output: OutputFolder | None, device: torch.device) -> None:
         """`device` is that of the tensors which the group will carry."""
-        self._options, self._state, self._reporter, self._output = subject.options, subject.state, reporter, output
+        self._options, self._state, self._reporter, self._output = context.options, context.state, reporter, output
         self._device = device
         self._link = reporter.link
-        self._blueprint = Blueprint(subject)
-        self._hardware = describe_hardware(subject.device)
+        self._fingerprint = Fingerprint(context)
+        self._hardware = describe_hardware(context.device)
         self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
         self.group: Group | None = None
         self.rank: int | None = None
@@ -44,8 +46,8 @@ class Membership:
         self.rank, self._broken = rank, False
         self._reporter.forming(self.generation)
         self.group = self._link.connect(self.generation, rank, self._device)
-        own = Standing(
-            blueprint=self._blueprint.digest,
+        own = WorkerSummary(
+            fingerprint=self._fingerprint.digest,
             hardware=self._hardware,
             step=self._state.step if self._state.is_current else None,
             tally=tally,
@@ -53,8 +55,8 @@ class Membership:
             concluding=self.concluding,
         )
         if rank == 0 and self._output:
-            self._output.claim(self.generation.number, rank)
-        outcome = reconcile(self.group, own, self._state, self._blueprint, self._resume)
+            self._output.fence(self.generation.number, rank)
+        outcome = sync_state(self.group, own, self._state, self._fingerprint, self._resume)
         self.concluding = outcome.concluding
         self._check_storage_is_shared(self.group)
         if rank == 0:
@@ -167,9 +169,9 @@ class Membership:
                 "If it is lost, so are the checkpoints. Use a volume that all nodes share (ReadWriteMany).",
             )
 
-    def _warn_of_hardware(self, outcome: Outcome) -> None:
-        expected = outcome.standings[outcome.source].hardware
-        others = {standing.hardware for standing in outcome.standings} - {expected}
+    def _warn_of_hardware(self, outcome: SyncResult) -> None:
+        expected = outcome.summaries[outcome.source].hardware
+        others = {summary.hardware for summary in outcome.summaries} - {expected}
         if others and self._options.experiment.bitwise:
             self._reporter.warn_once(
                 "HardwareDiffers",

@@ -8,17 +8,17 @@ from pydantic import BaseModel, ConfigDict
 from steadystep.training.base.errors import GroupBroken, Refusal
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Tally
-from steadystep.training.elastic.fingerprint import Blueprint
-from steadystep.training.elastic.state_transfer import Roles, transfer
+from steadystep.training.elastic.fingerprint import Fingerprint
+from steadystep.training.elastic.state_transfer import TransferRoles, transfer
 from steadystep.training.state.training_state import TrainingState
 
 
-class Standing(BaseModel):
+class WorkerSummary(BaseModel):
     """What a worker brings to a new group."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
-    blueprint: str
+    fingerprint: str
     hardware: str
     step: int | None  # None without the job's state
     tally: Tally | None  # of that step
@@ -27,27 +27,27 @@ class Standing(BaseModel):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SyncResult:
     missed: Tally | None  # a step that a peer applied and this worker still has to
     concluding: bool
     source: int
-    standings: Sequence[Standing]
+    summaries: Sequence[WorkerSummary]
 
 
-def reconcile(
-    group: Group, own: Standing, state: TrainingState, blueprint: Blueprint, resume: Callable[[], bool]
-) -> Outcome:
+def sync_state(
+    group: Group, own: WorkerSummary, state: TrainingState, fingerprint: Fingerprint, resume: Callable[[], bool]
+) -> SyncResult:
     """If nobody has the job's state, rank 0 calls `resume`, which says whether the run is already complete."""
-    standings = [Standing.model_validate_json(text) for text in group.gather_bytes(own.model_dump_json().encode())]
-    source = max(range(group.size), key=lambda rank: _or_minus_one(standings[rank].step))
-    ahead = standings[source]
-    _check_alike(group, standings, source, blueprint)
+    summaries = [WorkerSummary.model_validate_json(text) for text in group.gather_bytes(own.model_dump_json().encode())]
+    source = max(range(group.size), key=lambda rank: _or_minus_one(summaries[rank].step))
+    ahead = summaries[source]
+    _check_alike(group, summaries, source, fingerprint)
 
-    def is_level(standing: Standing) -> bool:
-        return standing.step is not None and standing.step == ahead.step
+    def is_level(summary: WorkerSummary) -> bool:
+        return summary.step is not None and summary.step == ahead.step
 
-    def missed_one(standing: Standing) -> bool:
-        return standing.holds_gradient and ahead.tally is not None and _or_minus_one(standing.step) + 1 == ahead.step
+    def missed_one(summary: WorkerSummary) -> bool:
+        return summary.holds_gradient and ahead.tally is not None and _or_minus_one(summary.step) + 1 == ahead.step
 
     concluding = own.concluding
     if group.rank == source:
@@ -55,22 +55,22 @@ def reconcile(
     if ahead.step is None and group.rank == source:
         concluding = resume()
         state.is_current = True
-    receivers = [r for r, other in enumerate(standings) if r != source and not (is_level(other) or missed_one(other))]
-    holders = [rank for rank, other in enumerate(standings) if rank == source or is_level(other)]
+    receivers = [r for r, other in enumerate(summaries) if r != source and not (is_level(other) or missed_one(other))]
+    holders = [rank for rank, other in enumerate(summaries) if rank == source or is_level(other)]
     while receivers:
         # In waves, each of which helps to serve the next: or one worker would have to send to hundreds.
         wave = receivers[: len(holders) + 1]
-        concluding = transfer(group, Roles(source, holders, wave), state, concluding)
+        concluding = transfer(group, TransferRoles(source, holders, wave), state, concluding)
         holders, receivers = holders + wave, receivers[len(wave) :]
-    return Outcome(ahead.tally if missed_one(own) else None, concluding, source, standings)
+    return SyncResult(ahead.tally if missed_one(own) else None, concluding, source, summaries)
 
 
-def _check_alike(group: Group, standings: Sequence[Standing], source: int, blueprint: Blueprint) -> None:
-    odd = [rank for rank, standing in enumerate(standings) if standing.blueprint != standings[source].blueprint]
+def _check_alike(group: Group, summaries: Sequence[WorkerSummary], source: int, fingerprint: Fingerprint) -> None:
+    odd = [rank for rank, summary in enumerate(summaries) if summary.fingerprint != summaries[source].fingerprint]
     if not odd:
         return
-    difference = blueprint.explain(group, source, group.rank if group.rank in odd else odd[0])
-    if standings[source].step is None:
+    difference = fingerprint.explain(group, source, group.rank if group.rank in odd else odd[0])
+    if summaries[source].step is None:
         raise Refusal(difference)
     # A job that is under way is not failed outright for one bad joiner: that costs it a retry.
     raise RuntimeError(difference) if group.rank in odd else GroupBroken(difference)

@@ -14,8 +14,8 @@ import torch
 from steadystep.training.base.device import await_copies
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.base.memory_layout import dense_strides, memory_of
-from steadystep.training.comm.group import Group, Parcel
-from steadystep.training.state.serialization import dtype_named, identity, put_together, take_apart
+from steadystep.training.comm.group import Group, P2POp
+from steadystep.training.state.serialization import dtype_named, identity, unflatten_state, flatten_state
 from steadystep.training.state.training_state import TrainingState
 
 _SMALL_BYTES = 2**16  # smaller tensors travel together, since each message has its cost
@@ -26,14 +26,14 @@ _ALIKE_ON_ALL = tuple(json.dumps(["'parts'", repr(part)])[:-1] for part in ("mod
 
 
 @dataclass(frozen=True)
-class Roles:
+class TransferRoles:
     source: int
     holders: Sequence[int]  # those at the source's step, and the source itself
     receivers: Sequence[int]
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _TensorSpec:
     name: str
     dtype: str
     shape: Sequence[int]
@@ -58,106 +58,106 @@ class _Slot:
         )
 
     def bytes_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """On the host. They are the tensor's own if it lies there as the slot says. From a GPU, await them."""
+        """On the host. They are the tensor's own if it lies there as the spec says. From a GPU, await them."""
         if not (tensor.is_cpu and self.fits(tensor)):
             tensor = self.new(pinned=tensor.is_cuda).copy_(tensor, non_blocking=tensor.is_cuda)
         return memory_of(tensor)
 
 
-def transfer(group: Group, roles: Roles, state: TrainingState, concluding: bool) -> bool:
+def transfer(group: Group, roles: TransferRoles, state: TrainingState, concluding: bool) -> bool:
     """Collective. Returns whether the run is concluding: as the source has it, for a receiver."""
-    outline, own = take_apart(state.snapshot(copy_tensors=False))
+    outline, own = flatten_state(state.snapshot(copy_tensors=False))
     text = None
     if group.rank == roles.source:
         layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
         text = memoryview(bytearray(json.dumps([outline, layouts, list(state.recent_lines), concluding]).encode()))
     outline, layouts, lines, source_concludes = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
-    slots = [_Slot(*layout) for layout in layouts]
+    specs = [_TensorSpec(*layout) for layout in layouts]
     if group.rank not in roles.receivers:
-        _send(group, roles, slots, own)
+        _send(group, roles, specs, own)
         return concluding
 
     spare, state.spare, state.is_current = state.spare, [], False
     weights = {identity(parameter) for parameter in state.parameters}
     try:
         tensors = _receive(
-            group, roles, slots, {name: one for name, one in own.items() if identity(one) in weights}, spare
+            group, roles, specs, {name: one for name, one in own.items() if identity(one) in weights}, spare
         )
     except GroupBroken:
         for parameter in state.parameters:  # a peer that was only frozen may yet write to where they lay
             parameter.data = parameter.data.clone()
         raise
-    state.load(put_together(outline, tensors))
+    state.load(unflatten_state(outline, tensors))
     state.recent_lines.clear()
     state.recent_lines.extend(map(tuple, lines))
     state.is_current = True
     return bool(source_concludes)
 
 
-def _send(group: Group, roles: Roles, slots: Sequence[_Slot], own: Mapping[str, torch.Tensor]) -> None:
+def _send(group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], own: Mapping[str, torch.Tensor]) -> None:
     gpus = {tensor.device for tensor in own.values() if tensor.is_cuda}
-    if group.rank == roles.source and (small := _small(slots)):
-        pieces = [slot.bytes_of(own[slot.name]) for slot in small]
+    if group.rank == roles.source and (small := _small(specs)):
+        pieces = [spec.bytes_of(own[spec.name]) for spec in small]
         await_copies(gpus)
         bundle = torch.cat(pieces)
-        group.trade([Parcel(bundle, receiver, 0) for receiver in roles.receivers], [])
-    for batch in _batches(roles, slots):
-        parcels = []
-        for tag, slot, senders in batch:
+        group.send_and_receive([P2POp(bundle, receiver, 0) for receiver in roles.receivers], [])
+    for batch in _batches(roles, specs):
+        operations = []
+        for tag, spec, senders in batch:
             if receivers := [receiver for receiver, sender in senders.items() if sender == group.rank]:
-                data = slot.bytes_of(own[slot.name])
-                parcels += [Parcel(data, receiver, tag) for receiver in receivers]
+                data = spec.bytes_of(own[spec.name])
+                operations += [P2POp(data, receiver, tag) for receiver in receivers]
         await_copies(gpus)
-        group.trade(parcels, [])
+        group.send_and_receive(operations, [])
 
 
 def _receive(
-    group: Group, roles: Roles, slots: Sequence[_Slot], weights: Mapping[str, torch.Tensor], spare: list[torch.Tensor]
+    group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], weights: Mapping[str, torch.Tensor], spare: list[torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     tensors = {}
-    if small := _small(slots):
-        bundle = torch.empty(sum(slot.size for slot in small), dtype=torch.uint8)
-        group.trade([], [Parcel(bundle, roles.source, 0)])
-        for slot, part in zip(small, bundle.split([slot.size for slot in small]), strict=True):
-            tensors[slot.name] = slot.new()
-            slot.bytes_of(tensors[slot.name]).copy_(part)
-    for batch in _batches(roles, slots):
-        parcels = []
-        for tag, slot, senders in batch:
-            weight = weights.get(slot.name)
+    if small := _small(specs):
+        bundle = torch.empty(sum(spec.size for spec in small), dtype=torch.uint8)
+        group.send_and_receive([], [P2POp(bundle, roles.source, 0)])
+        for spec, part in zip(small, bundle.split([spec.size for spec in small]), strict=True):
+            tensors[spec.name] = spec.new()
+            spec.bytes_of(tensors[spec.name]).copy_(part)
+    for batch in _batches(roles, specs):
+        operations = []
+        for tag, spec, senders in batch:
+            weight = weights.get(spec.name)
             if weight is not None and weight.is_cuda:
-                tensors[slot.name] = slot.new(pinned=True)
+                tensors[spec.name] = spec.new(pinned=True)
             else:
-                tensors[slot.name] = weight if weight is not None and slot.fits(weight) else slot.taken_from(spare)
-            parcels.append(Parcel(slot.bytes_of(tensors[slot.name]), senders[group.rank], tag))
-        group.trade([], parcels)
-        for _, slot, _ in batch:
-            if (weight := weights.get(slot.name)) is not None and weight.is_cuda:
-                tensors[slot.name] = weight.copy_(tensors[slot.name], non_blocking=True)  # while the next batch comes
-    return tensors | {slot.name: slot.new() for slot in slots if not slot.size}
+                tensors[spec.name] = weight if weight is not None and spec.fits(weight) else spec.taken_from(spare)
+            operations.append(P2POp(spec.bytes_of(tensors[spec.name]), senders[group.rank], tag))
+        group.send_and_receive([], operations)
+        for _, spec, _ in batch:
+            if (weight := weights.get(spec.name)) is not None and weight.is_cuda:
+                tensors[spec.name] = weight.copy_(tensors[spec.name], non_blocking=True)  # while the next batch comes
+    return tensors | {spec.name: spec.new() for spec in specs if not spec.size}
 
 
-def _small(slots: Sequence[_Slot]) -> list[_Slot]:
-    return [slot for slot in slots if 0 < slot.size < _SMALL_BYTES]
+def _small(specs: Sequence[_TensorSpec]) -> list[_TensorSpec]:
+    return [spec for spec in specs if 0 < spec.size < _SMALL_BYTES]
 
 
-def _batches(roles: Roles, slots: Sequence[_Slot]) -> Iterator[list[tuple[int, _Slot, dict[int, int]]]]:
+def _batches(roles: TransferRoles, specs: Sequence[_TensorSpec]) -> Iterator[list[tuple[int, _TensorSpec, dict[int, int]]]]:
     """The large tensors, each with a tag and with its sender by receiver. All workers work out the same."""
     batch, size = [], 0
     loads = [0] * min(_MOST_SENDERS, len(roles.holders))
-    for tag, slot in enumerate(slots, start=1):
-        if slot.size < _SMALL_BYTES:
+    for tag, spec in enumerate(specs, start=1):
+        if spec.size < _SMALL_BYTES:
             continue
         lane = loads.index(min(loads))
-        loads[lane] += slot.size
+        loads[lane] += spec.size
         senders = {
             receiver: roles.holders[(turn * len(loads) + lane) % len(roles.holders)]
             for turn, receiver in enumerate(roles.receivers)
         }
         batch.append(
-            (tag, slot, senders if slot.name.startswith(_ALIKE_ON_ALL) else dict.fromkeys(senders, roles.source))
+            (tag, spec, senders if spec.name.startswith(_ALIKE_ON_ALL) else dict.fromkeys(senders, roles.source))
         )
-        if (size := size + slot.size) >= _BYTES_AT_ONCE:
+        if (size := size + spec.size) >= _BYTES_AT_ONCE:
             yield batch
             batch, size = [], 0
     yield batch

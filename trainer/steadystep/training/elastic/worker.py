@@ -8,23 +8,23 @@ from steadystep.contract.steptime import Placement
 from steadystep.training.base.errors import Fenced, GroupBroken, Refusal
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally
-from steadystep.training.elastic.context import Subject
+from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.link.reporter import Reporter
-from steadystep.training.storage.output import Output
+from steadystep.training.storage.output import OutputFolder
 
 
-class Course:
+class Worker:
     """For each step: `next_turn`, `record` once it is applied, and `after_body`. A worker that leaves exits in here."""
 
-    def __init__(self, subject: Subject, reporter: Reporter, device: torch.device) -> None:
+    def __init__(self, context: RunContext, reporter: Reporter, device: torch.device) -> None:
         """`device` is that of the tensors which the group will carry."""
-        self._state, self._timeline = subject.state, subject.timeline
+        self._state, self._timeline = context.state, context.timeline
         self._reporter, self._link = reporter, reporter.link
-        folder = subject.options.output_dir
-        self._output = Output(folder, subject.options, subject.state, reporter) if folder else None
-        self.membership = Membership(subject, reporter, self._output, device)
-        self._group_sizes = subject.state.group_sizes
+        folder = context.options.output_dir
+        self._output = OutputFolder(folder, context.options, context.state, reporter) if folder else None
+        self.membership = Membership(context, reporter, self._output, device)
+        self._group_sizes = context.state.group_sizes
         self._tally: Tally | None = None  # of the last step applied
         self.catching_up = False  # the peers have already been through this step's body
 
@@ -73,9 +73,9 @@ class Course:
         self._tally = tally
         self._state.recent_lines.append((record.step, record.to_line()))
         placement = Placement(tally.world_size, self.generation.nodes)
-        self._state.stopwatch.step_finished(tally, self.generation.number, placement)
+        self._state.step_timer.step_finished(tally, self.generation.number, placement)
         if self.is_main:
-            self._reporter.progressed(record, tally, self._state.stopwatch.model, placement)
+            self._reporter.progressed(record, tally, self._state.step_timer.model, placement)
         self._reporter.step_finished(record, self.generation, is_main=self.is_main)
         if self.is_main and self._output:
             try:

@@ -17,6 +17,8 @@ from steadystep.training.comm.group import Group
 
 
 class Link(ABC):
+    """Brings a worker the generations, and takes its reports away."""
+
     generation: Generation | None = None  # the newest heard of
     elastic = True  # whether another generation can follow
     relaunches = False  # whether that takes another process, which knows only what is on storage

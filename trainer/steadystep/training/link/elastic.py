@@ -24,7 +24,7 @@ _SIGNAL_POLL_SECONDS = 0.1
 T = TypeVar("T")
 
 
-class AgentLink(Link):
+class ElasticLink(Link):
     def __init__(self, report: Report | None = None) -> None:
         """Given a `report` to carry on from, the store that it names is already being served."""
         super().__init__()

@@ -10,14 +10,14 @@ from steadystep.contract.messages import MAX_TEXT, Exit
 from steadystep.contract.settings import SettingError
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.base import FixedLink, Link
-from steadystep.training.link.elastic import AgentLink
+from steadystep.training.link.elastic import ElasticLink
 from steadystep.training.link.relaunch import RelaunchLink
 
 
 def open_link(seat: tuple[int, int] | None = None) -> Link:
     if env.LAUNCH in os.environ:
         return RelaunchLink()
-    return AgentLink() if env.AGENT in os.environ else FixedLink(seat)
+    return ElasticLink() if env.AGENT in os.environ else FixedLink(seat)
 
 
 @contextlib.contextmanager

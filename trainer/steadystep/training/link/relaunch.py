@@ -6,12 +6,12 @@ from typing import NoReturn
 
 from steadystep.contract import env
 from steadystep.contract.messages import Generation, Handover, Report
-from steadystep.training.link.elastic import AgentLink
+from steadystep.training.link.elastic import ElasticLink
 
 _TRY_AGAIN = 75  # not 0, or a shell would go on to the commands that follow training
 
 
-class RelaunchLink(AgentLink):
+class RelaunchLink(ElasticLink):
     relaunches = True
 
     def __init__(self) -> None:

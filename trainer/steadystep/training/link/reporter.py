@@ -21,6 +21,8 @@ _SKIPPED = {
 
 
 class Reporter:
+    """Puts progress, resizes and warnings into the report. Any thread may warn."""
+
     def __init__(self, link: Link, timeline: Timeline) -> None:
         self.link = link
         self._timeline = timeline
@@ -95,8 +97,8 @@ class Reporter:
         if tally.samples >= timeline.batch:  # an epoch's short step says nothing of the limit
             self._micro_limit = tally.micro_batch_size if tally.accumulation_steps > 1 else None
         if model:
-            _, micro_size, passes = split_batch(timeline.batch, placement.workers, self._micro_limit)
-            seconds = model.step_seconds(placement, micro_size, passes) * (timeline.total_steps - record.step)
+            _, micro_size, accumulation_steps = split_batch(timeline.batch, placement.workers, self._micro_limit)
+            seconds = model.step_seconds(placement, micro_size, accumulation_steps) * (timeline.total_steps - record.step)
             figures["seconds_left"] = min(round(seconds), 2**62)
         progress = self._progress(record.step, record.world_size, tally.micro_batch_size, tally.accumulation_steps)
         self.link.update(progress=progress.model_copy(update=figures))

@@ -18,7 +18,7 @@ from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Loss, sum_losses
 from steadystep.training.data.loading import Fetcher
 from steadystep.training.data.seeding import generators_preserved, seed_generators
-from steadystep.training.elastic.context import Recipe
+from steadystep.training.elastic.context import LoopContext
 from steadystep.training.optim.losses import as_sum_and_count
 
 MetricFunction = Callable[[Any, Any], Mapping[str, Any]]
@@ -28,16 +28,16 @@ _EPOCH = 0  # not an epoch of training, and the same at every evaluation
 
 
 def evaluate(
-    recipe: Recipe, dataset: Any, metric_fn: MetricFunction, limit: int, group: Group | None
+    context: LoopContext, dataset: Any, metric_fn: MetricFunction, limit: int, group: Group | None
 ) -> dict[str, float]:
     """The batches are the same at any size and their sum is exact, so the result does not depend on the group."""
     samples, rank, size = dataset_length(dataset), group.rank if group else 0, group.size if group else 1
     if group:
-        Intent(group, Action.EVALUATE, recipe.state.step, samples).check()
-    fetcher = recipe.fetcher.over(dataset)
-    with generators_preserved(recipe.placer.device), _in_eval_mode(recipe.model), torch.no_grad():
+        Intent(group, Action.EVALUATE, context.state.step, samples).check()
+    fetcher = context.fetcher.over(dataset)
+    with generators_preserved(context.compute.device), _in_eval_mode(context.model), torch.no_grad():
         batches = plan_batch(samples, size, limit, fixed_cuts=True).micro_batches(rank)
-        scores = [score for indexes in batches for score in _score(recipe, fetcher, indexes, metric_fn)]
+        scores = [score for indexes in batches for score in _score(context, fetcher, indexes, metric_fn)]
     if group:
         scores = [score for text in group.gather_bytes(json.dumps(scores).encode()) for score in json.loads(text)]
     by_name = defaultdict(list)
@@ -47,15 +47,15 @@ def evaluate(
     return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
 
 
-def _score(recipe: Recipe, fetcher: Fetcher, indexes: range, metric_fn: MetricFunction) -> Scores:
-    placer = recipe.placer
+def _score(context: LoopContext, fetcher: Fetcher, indexes: range, metric_fn: MetricFunction) -> Scores:
+    compute = context.compute
     try:
-        batch = placer.place(fetcher.fetch(indexes, _EPOCH).batch)
-        seed_generators(derive_seed("evaluate", recipe.options.experiment.seed, indexes.start), placer.device)
-        with placer.autocast():
-            metrics = metric_fn(recipe.model, batch)
+        batch = compute.place(fetcher.fetch(indexes, _EPOCH).batch)
+        seed_generators(derive_seed("evaluate", context.options.experiment.seed, indexes.start), compute.device)
+        with compute.autocast():
+            metrics = metric_fn(context.model, batch)
     except torch.OutOfMemoryError:
-        if len(indexes) == 1 or recipe.options.experiment.bitwise:
+        if len(indexes) == 1 or context.options.experiment.bitwise:
             raise
     else:
         if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
@@ -63,7 +63,7 @@ def _score(recipe: Recipe, fetcher: Fetcher, indexes: range, metric_fn: MetricFu
         pairs = {name: as_sum_and_count(value, len(indexes), f"The metric {name!r}") for name, value in metrics.items()}
         return [(name, (total.item(), count)) for name, (total, count) in pairs.items()]
     halves = cut_share(indexes, -(-len(indexes) // 2))
-    return [score for half in halves for score in _score(recipe, fetcher, half, metric_fn)]
+    return [score for half in halves for score in _score(context, fetcher, half, metric_fn)]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One step on one worker: its passes, the reduction, the vote and the update."""
+"""One step on one worker: its micro-batches, the reduction, the vote and the update."""
 
 import contextlib
 import time
@@ -10,17 +10,17 @@ from torch import nn
 
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.noise import Measurement
-from steadystep.contract.order import pass_seed, update_seed
+from steadystep.contract.order import micro_batch_seed, update_seed
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.steptime import Placement
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Ballot, Intent, Loss, Tally, hold_vote
-from steadystep.training.data.loading import Loader, MicroBatch, Request
+from steadystep.training.data.loading import Loader, MicroBatch, FetchRequest
 from steadystep.training.data.seeding import generators_preserved, seed_generators, torch_generator_state
-from steadystep.training.elastic.context import Recipe
+from steadystep.training.elastic.context import LoopContext
 from steadystep.training.link.reporter import Reporter
-from steadystep.training.loop.micro_batches import Deal, Dealer
+from steadystep.training.loop.micro_batches import Assignment, MicroBatchPlanner
 from steadystep.training.optim.gradient_norms import GradientNorms, add_up
 from steadystep.training.optim.losses import as_sum_and_count, read_losses
 from steadystep.training.reduction.base import Reduction
@@ -39,34 +39,36 @@ class _Passes(NamedTuple):
     squares: list[float]
 
 
-class Stepper:
-    def __init__(self, recipe: Recipe, loss_fn: LossFunction, loader: Loader, reporter: Reporter) -> None:
-        self._recipe, self._loss_fn, self._loader, self._reporter = recipe, loss_fn, loader, reporter
-        self._state, self._device = recipe.state, recipe.placer.device
-        self._experiment = recipe.options.experiment
-        self._buffers = Buffers(recipe.model)
+class StepExecutor:
+    """Computes and applies steps with the script's loss function."""
+
+    def __init__(self, context: LoopContext, loss_fn: LossFunction, loader: Loader, reporter: Reporter) -> None:
+        self._context, self._loss_fn, self._loader, self._reporter = context, loss_fn, loader, reporter
+        self._state, self._device = context.state, context.compute.device
+        self._experiment = context.options.experiment
+        self._buffers = Buffers(context.model)
         self._trainable: list[nn.Parameter] = []
         self._reduction = self._new_reduction()
-        self._aimed_at: tuple[int, Deal] | None = None
-        self.dealer = Dealer(recipe)
+        self._prefetched_for: tuple[int, Assignment] | None = None
+        self.planner = MicroBatchPlanner(context)
         self.holds_gradient = False  # the whole gradient of the next step, which a peer may have applied
-        self.drew_random_numbers: bool | None = None  # in its first pass
+        self.drew_random_numbers: bool | None = None  # in its first micro-batch
 
     def warm_up(self, world_size: int) -> None:
-        """Compile kernels and touch memory with throwaway passes, so that the job does not wait for that."""
-        compiled = self._recipe.placer.compiled
+        """Compile kernels and touch memory with throwaway micro-batches, so that the job does not wait for that."""
+        compiled = self._context.compute.compiled
         is_small = sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES
         if self._device.type == "cpu" and is_small and not compiled:
             return
-        deal = self.dealer.even_deal(world_size)
-        size = len(deal.passes(1, deal.plan(deal.batch))[0])
+        assignment = self.planner.even_assignment(world_size)
+        size = len(assignment.micro_batches(1, assignment.plan(assignment.batch))[0])
         # A second size makes torch.compile treat the batch as variable now, and not at the first resize.
         sizes = (max(size, 3), max(size, 3) - 1) if compiled else (size,)
         self._buffers.remember()
         try:
             with generators_preserved(self._device):
                 for size in sizes:
-                    self._rehearse(min(size, self._recipe.timeline.samples))
+                    self._rehearse(min(size, self._context.timeline.samples))
         except torch.OutOfMemoryError:
             self._drop_gradient()
         self._buffers.restore()
@@ -77,17 +79,17 @@ class Stepper:
         if self.holds_gradient:
             self._drop_gradient()  # the buffers are restored already, and may since have come from a peer
         step = self._state.step + 1
-        deal = self.dealer.deal_in(group)
-        plan = deal.plan(self._recipe.timeline.span(step).size)
-        passes = deal.passes(step, plan)
+        assignment = self.planner.assignment_in(group)
+        plan = assignment.plan(self._context.timeline.span(step).size)
+        micro_batches = assignment.micro_batches(step, plan)
         try:
             intent = Intent(group, Action.STEP, self._state.step)
-            self._begin(step, group, plan, deal)
+            self._begin(step, group, plan, assignment)
             started = time.perf_counter()
-            made = self._make_passes(step, passes)
+            made = self._make_passes(step, micro_batches)
             seconds = time.perf_counter() - started
             if made is None:
-                self._make_room(step, passes)
+                self._make_room(step, micro_batches)
             intent.check()
             used = self._reduction.finish()
         except GroupBroken:
@@ -101,7 +103,7 @@ class Stepper:
             stopping=link.stopping,
             out_of_memory=made is None,
             seconds=seconds,
-            micro_sizes=[len(offsets) for offsets in deal.usual_passes(plan)],
+            micro_sizes=[len(offsets) for offsets in assignment.usual_micro_batches(plan)],
             losses=losses,
             used=used,
             indexes=indexes,
@@ -111,73 +113,73 @@ class Stepper:
         )
         tally = hold_vote(group, ballot, plan)
         if not tally.redo:
-            self.dealer.observe(deal, plan, tally.seconds)
+            self.planner.observe(assignment, plan, tally.seconds)
         return tally
 
     def apply(self, tally: Tally) -> StepRecord:
-        step, updater = self._state.step + 1, self._recipe.updater
-        timeline, adapter = self._recipe.timeline, self._recipe.adapter
+        step, updater = self._state.step + 1, self._context.updater
+        timeline, tuner = self._context.timeline, self._context.tuner
         span, progress = timeline.span(step), timeline.progress_after(step - 1)
         self._reduction.install(tally.used)
         if tally.measured_passes > 1:
             whole = self._norms.of_step() / self._gradient_factor(step) ** 2
             self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
         seed_generators(update_seed(self._experiment.seed, step), self._device)
-        with adapter.scaled_optimizer(tally) if adapter else contextlib.nullcontext():
+        with tuner.scaled_optimizer(tally) if tuner else contextlib.nullcontext():
             rate = updater.learning_rate
             skipped = updater.update(timeline.weight_of(step) * span.size / tally.count if tally.count else None)
         if skipped == "overflow":
             self._buffers.restore()
         self._state.step, self.holds_gradient = step, False
         record = tally.as_record(step, span.epoch, rate, skipped)
-        if adapter:
-            record = adapter.advance(record, tally)
+        if tuner:
+            record = tuner.advance(record, tally)
         updater.move_schedule(progress, timeline.progress_after(step))
         return record
 
     def _rehearse(self, size: int) -> None:
         """Through the reduction too, so that its buckets exist."""
         self._reduction.begin(Group.alone(self._device), plan_batch(size, 1, None))
-        total, _ = self._forward(self._recipe.fetcher.in_training_order(Request(1, range(size))))
+        total, _ = self._forward(self._context.fetcher.in_training_order(FetchRequest(1, range(size))))
         self._reduction.backward(total.double(), last=True)
         self._reduction.finish()
         self._clear_gradients()
 
     def _batch_after(self, step: int, placement: Placement) -> int:
-        if (adapter := self._recipe.adapter) is None:
+        if (tuner := self._context.tuner) is None:
             return 0
-        limit = self.dealer.largest_pass
-        return adapter.batch_after(step, self._state.noise.value, self._state.stopwatch.model, placement, limit)
+        limit = self.planner.micro_batch_limit
+        return tuner.batch_after(step, self._state.noise.value, self._state.step_timer.model, placement, limit)
 
     def _gradient_factor(self, step: int) -> float:
         """Dividing by the step's samples is right for means. For counts, `apply` corrects it once they are known."""
-        return self._recipe.updater.loss_scale / self._recipe.timeline.span(step).size
+        return self._context.updater.loss_scale / self._context.timeline.span(step).size
 
-    def _begin(self, step: int, group: Group, plan: BatchPlan, deal: Deal) -> None:
+    def _begin(self, step: int, group: Group, plan: BatchPlan, assignment: Assignment) -> None:
         if list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]:
             self._reduction.discard()
             self._reduction = self._new_reduction()
         self._clear_gradients()
         self._buffers.remember()
         self._reduction.begin(group, plan)
-        self._norms = GradientNorms(self._recipe.updater.optimizer)
-        if self._aimed_at != (step, deal):
-            self._loader.aim(deal.requests(self._recipe.timeline, step))
-        self._aimed_at = step + 1, deal
+        self._norms = GradientNorms(self._context.updater.optimizer)
+        if self._prefetched_for != (step, assignment):
+            self._loader.serve(assignment.requests(self._context.timeline, step))
+        self._prefetched_for = step + 1, assignment
 
-    def _make_passes(self, step: int, passes: list[range]) -> _Passes | None:
+    def _make_passes(self, step: int, micro_batches: list[range]) -> _Passes | None:
         """None if memory ran out."""
-        factor, measures = self._gradient_factor(step), step % self.dealer.noise_interval == 0
+        factor, measures = self._gradient_factor(step), step % self.planner.noise_interval == 0
         sums, indexes, norms = [], list[int](), []
-        if not passes:
+        if not micro_batches:
             self._loader.take()
         try:
-            for offsets in passes:
+            for offsets in micro_batches:
                 micro_batch = self._loader.take()
-                seed_generators(pass_seed(self._experiment.seed, step, offsets.start), self._device)
+                seed_generators(micro_batch_seed(self._experiment.seed, step, offsets.start), self._device)
                 total, count = self._forward(micro_batch)
                 with self._norms.of_backward() if measures and count else contextlib.nullcontext() as parts:
-                    self._reduction.backward(total.double() * factor, last=offsets is passes[-1])
+                    self._reduction.backward(total.double() * factor, last=offsets is micro_batches[-1])
                 if parts is not None:
                     norms.append((parts, count))
                 sums.append((total.detach(), count))
@@ -188,16 +190,16 @@ class Stepper:
         return _Passes(read_losses(sums), indexes, squares)
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
-        placer = self._recipe.placer
+        compute = self._context.compute
         generator = torch_generator_state(self._device) if self.drew_random_numbers is None else None
-        with torch.enable_grad(), placer.autocast():
-            result = self._loss_fn(self._recipe.model, placer.place(micro_batch.batch))
+        with torch.enable_grad(), compute.autocast():
+            result = self._loss_fn(self._context.model, compute.place(micro_batch.batch))
         if generator is not None:
             self.drew_random_numbers = not torch.equal(generator, torch_generator_state(self._device))
         return as_sum_and_count(result, len(micro_batch.indexes), "The loss function")
 
-    def _make_room(self, step: int, passes: list[range]) -> None:
-        self._reporter.warn("OutOfMemory", self.dealer.halve(step, max(map(len, passes))))
+    def _make_room(self, step: int, micro_batches: list[range]) -> None:
+        self._reporter.warn("OutOfMemory", self.planner.halve(step, max(map(len, micro_batches))))
         self._undo()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -209,7 +211,7 @@ class Stepper:
     def _drop_gradient(self) -> None:
         self._reduction.discard()
         self._clear_gradients()
-        self.holds_gradient, self._aimed_at = False, None
+        self.holds_gradient, self._prefetched_for = False, None
 
     def _clear_gradients(self) -> None:
         for parameter in self._state.parameters:

@@ -15,7 +15,7 @@ from steadystep.training.loop.break_detection import loop_frame
 T = TypeVar("T")
 
 
-class Steps(Iterator[T]):
+class StepIterator(Iterator[T]):
     """Closes the generator when a loop over it is left, even though a variable or a progress bar still refers to it."""
 
     def __init__(

@@ -10,84 +10,86 @@ from steadystep.training.base.errors import GroupBroken
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Tally
 from steadystep.training.data.loading import Loader
-from steadystep.training.elastic.context import Recipe
-from steadystep.training.elastic.worker import Course
+from steadystep.training.elastic.context import LoopContext
+from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.loop.evaluation import MetricFunction, evaluate
-from steadystep.training.loop.executor import LossFunction, Stepper
+from steadystep.training.loop.executor import LossFunction, StepExecutor
 
 
 class Loop:
-    def __init__(self, recipe: Recipe, loss_fn: LossFunction, loader: Loader, link: Link) -> None:
-        self._recipe = recipe
-        self._reporter = Reporter(link, recipe.timeline)
-        self._stepper = Stepper(recipe, loss_fn, loader, self._reporter)
-        self._course = Course(recipe, self._reporter, recipe.device)
+    """Drives a worker and its executor from step to step."""
+
+    def __init__(self, context: LoopContext, loss_fn: LossFunction, loader: Loader, link: Link) -> None:
+        self._context = context
+        self._reporter = Reporter(link, context.timeline)
+        self._executor = StepExecutor(context, loss_fn, loader, self._reporter)
+        self._worker = Worker(context, self._reporter, context.device)
         self._advised = False
-        self._stepper.warm_up(int(os.environ.get(env.WORLD_SIZE) or os.environ.get("WORLD_SIZE", "1")))
+        self._executor.warm_up(int(os.environ.get(env.WORLD_SIZE) or os.environ.get("WORLD_SIZE", "1")))
         if not link.relaunches:  # there, the standby has said so before the launch
             link.update(phase="ready")
 
     @property
     def is_main(self) -> bool:
-        return self._course.is_main
+        return self._worker.is_main
 
     def steps(self) -> Iterator[StepRecord]:
         """Yields each finished step, and ends when the run is complete. A worker that leaves exits in here."""
         while tally := self._next_tally():
-            record = self._stepper.apply(tally)
-            self._course.record(record, tally)
+            record = self._executor.apply(tally)
+            self._worker.record(record, tally)
             if self.is_main:
                 self._advise()
             yield record
-            self._course.after_body(tally)
+            self._worker.after_body(tally)
 
     def conclude(self) -> None:
-        self._course.conclude()
+        self._worker.conclude()
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
-        limit = self._stepper.dealer.job_limit or self._recipe.options.experiment.global_batch_size
-        membership = self._course.membership
-        if membership.group and not self._course.catching_up:
+        limit = self._executor.planner.job_limit or self._context.options.experiment.global_batch_size
+        membership = self._worker.membership
+        if membership.group and not self._worker.catching_up:
             try:
-                return evaluate(self._recipe, dataset, metric_fn, limit, membership.group)
+                return evaluate(self._context, dataset, metric_fn, limit, membership.group)
             except GroupBroken as fault:
                 # With no agent that would save and stop in the middle of the body. The next step finds the fault again.
                 if self._reporter.link.elastic:
                     membership.drop_group(fault)
         # Groups form only between steps. Alone, a worker reaches the same result, more slowly.
-        return evaluate(self._recipe, dataset, metric_fn, limit, None)
+        return evaluate(self._context, dataset, metric_fn, limit, None)
 
     def close(self) -> None:
-        self._course.close()
+        self._worker.close()
 
     def _next_tally(self) -> Tally | None:
         while isinstance(turn := self._next_turn(), Group):
             try:
-                if not (tally := self._stepper.compute(turn, self._course.generation.nodes)).redo:
+                if not (tally := self._executor.compute(turn, self._worker.generation.nodes)).redo:
                     return tally
             except GroupBroken as fault:
-                self._course.membership.drop_group(fault)
+                self._worker.membership.drop_group(fault)
         return turn
 
     def _next_turn(self) -> Group | Tally | None:
-        turn = self._course.next_turn(holds_gradient=self._stepper.holds_gradient)
-        dealer = self._stepper.dealer
-        dealer.job_limit = self._course.generation.max_micro_batch_size or dealer.job_limit
+        turn = self._worker.next_turn(holds_gradient=self._executor.holds_gradient)
+        planner = self._executor.planner
+        planner.job_limit = self._worker.generation.max_micro_batch_size or planner.job_limit
         return turn
 
     def _advise(self) -> None:
         """Said once for the job, not once for each worker."""
-        if self._advised or not self._course.membership.started_the_run:
+        if self._advised or not self._worker.membership.started_the_run:
             return
-        self._advised, options = True, self._recipe.options
+        self._advised, options = True, self._context.options
         if options.overridden:
             self._reporter.warn("SettingsOverridden", f"The job's settings win over {', '.join(options.overridden)}.")
         if not options.output_dir:
             self._reporter.warn("NoOutput", "No output_dir is set, so no log, checkpoint or model is saved.")
-        causes = ["BatchNorm"] if self._stepper.dealer.has_batch_norm else []
-        causes += ["dropout or other randomness"] if self._stepper.drew_random_numbers else []
+        causes = ["BatchNorm"] if self._executor.planner.has_batch_norm else []
+        causes += ["dropout or other randomness"] if self._executor.drew_random_numbers else []
         if causes and not options.experiment.bitwise:
             self._reporter.warn(
                 "DependsOnSplit",

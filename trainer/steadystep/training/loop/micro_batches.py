@@ -1,4 +1,4 @@
-"""Which passes this worker makes in each step."""
+"""Which micro-batches this worker makes in each step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +10,16 @@ from steadystep.contract.batch import BatchPlan, cut_share, plan_batch
 from steadystep.contract.timeline import Timeline
 from steadystep.training.base.errors import Refusal
 from steadystep.training.comm.group import Group
-from steadystep.training.data.loading import Request
-from steadystep.training.elastic.context import Recipe
+from steadystep.training.data.loading import FetchRequest
+from steadystep.training.elastic.context import LoopContext
 
-_FEWEST_TO_SPLIT = 4  # a pass of one sample would break BatchNorm
+_FEWEST_TO_SPLIT = 4  # a micro-batch of one sample would break BatchNorm
 _NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 32, 8  # steps between two that measure the noise
 
 
 @dataclass(frozen=True)
-class Deal:
-    """Two that are equal deal every step alike, so what was prefetched for one serves the other."""
+class Assignment:
+    """What fixes a worker's micro-batches in any step. What was prefetched for one serves any that is equal."""
 
     rank: int
     world_size: int
@@ -28,54 +28,54 @@ class Deal:
     own_limit: int | None  # this worker's, in place of the job's
     fixed_cuts: bool
     speeds: Speeds = None
-    splits_every: int | None = None  # so many steps, a step of one pass is made in two
+    splits_every: int | None = None  # so many steps, a step of one micro-batch is made in two
 
     def plan(self, samples: int) -> BatchPlan:
         return plan_batch(samples, self.world_size, self.job_limit, fixed_cuts=self.fixed_cuts, speeds=self.speeds)
 
-    def usual_passes(self, plan: BatchPlan) -> list[range]:
-        passes = plan.micro_batches(self.rank)
-        if passes and self.own_limit:
-            return cut_share(range(passes[0].start, passes[-1].stop), self.own_limit)
-        return passes
+    def usual_micro_batches(self, plan: BatchPlan) -> list[range]:
+        micro_batches = plan.micro_batches(self.rank)
+        if micro_batches and self.own_limit:
+            return cut_share(range(micro_batches[0].start, micro_batches[-1].stop), self.own_limit)
+        return micro_batches
 
-    def passes(self, step: int, plan: BatchPlan) -> list[range]:
-        passes = self.usual_passes(plan)
-        if self.splits_every and step % self.splits_every == 0 and self.world_size == len(passes) == 1:
-            size = len(passes[0])
-            return cut_share(passes[0], -(-size // 2)) if size >= _FEWEST_TO_SPLIT else passes
-        return passes
+    def micro_batches(self, step: int, plan: BatchPlan) -> list[range]:
+        micro_batches = self.usual_micro_batches(plan)
+        if self.splits_every and step % self.splits_every == 0 and self.world_size == len(micro_batches) == 1:
+            size = len(micro_batches[0])
+            return cut_share(micro_batches[0], -(-size // 2)) if size >= _FEWEST_TO_SPLIT else micro_batches
+        return micro_batches
 
-    def requests(self, timeline: Timeline, first_step: int) -> Iterator[Request]:
+    def requests(self, timeline: Timeline, first_step: int) -> Iterator[FetchRequest]:
         for step in range(first_step, timeline.base_steps + 1):
             span = timeline.span(step)
-            for offsets in self.passes(step, self.plan(span.size)) or [range(0)]:
-                yield Request.within(span, offsets)
+            for offsets in self.micro_batches(step, self.plan(span.size)) or [range(0)]:
+                yield FetchRequest.within(span, offsets)
 
 
-class Dealer:
-    """Keeps what a deal depends on: the limits on a pass, and the workers' speeds."""
+class MicroBatchPlanner:
+    """Keeps what an assignment depends on: the limits on a micro-batch, and the workers' speeds."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._job, self._experiment, self._timeline = recipe.options.job, recipe.options.experiment, recipe.timeline
+    def __init__(self, context: LoopContext) -> None:
+        self._job, self._experiment, self._timeline = context.options.job, context.options.experiment, context.timeline
         self.job_limit = self._experiment.max_micro_batch_size
         self._device_limit = None if self._experiment.bitwise else self._job.device_micro_batch_size
         self._memory_limit: int | None = None  # found by running out of it
         self._group: Group | None = None
         self._balancer = Balancer(1)
-        self.noise_interval = _ADAPTIVE_NOISE_INTERVAL if recipe.adapter else _NOISE_INTERVAL
-        self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in recipe.model.modules())
+        self.noise_interval = _ADAPTIVE_NOISE_INTERVAL if context.tuner else _NOISE_INTERVAL
+        self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in context.model.modules())
 
     @property
-    def largest_pass(self) -> int | None:
+    def micro_batch_limit(self) -> int | None:
         return min(filter(None, (self.job_limit, self._memory_limit)), default=None)
 
-    def even_deal(self, world_size: int) -> Deal:
+    def even_assignment(self, world_size: int) -> Assignment:
         """That of the first worker."""
         bitwise, limits = self._experiment.bitwise, (self._device_limit or self.job_limit, self._memory_limit)
-        # Splitting a pass would change the bits, or what BatchNorm computes. An adaptive run has to know the noise.
+        # Splitting a micro-batch would change the bits, or what BatchNorm computes. An adaptive run has to know the noise.
         may_split = not bitwise and (self._experiment.adaptive is not None or not self.has_batch_norm)
-        return Deal(
+        return Assignment(
             rank=0,
             world_size=world_size,
             batch=self._timeline.batch,
@@ -85,17 +85,17 @@ class Dealer:
             splits_every=self.noise_interval if may_split else None,
         )
 
-    def deal_in(self, group: Group) -> Deal:
+    def assignment_in(self, group: Group) -> Assignment:
         if group is not self._group:  # each starts afresh, so that all of its members know the same timings
             self._group, self._balancer = group, Balancer(group.size)
-        return replace(self.even_deal(group.size), rank=group.rank, speeds=self._balancer.speeds)
+        return replace(self.even_assignment(group.size), rank=group.rank, speeds=self._balancer.speeds)
 
-    def observe(self, deal: Deal, plan: BatchPlan, seconds: Sequence[float]) -> None:
+    def observe(self, assignment: Assignment, plan: BatchPlan, seconds: Sequence[float]) -> None:
         if self._job.balance:
-            self._balancer.observe(plan.shares, seconds, lambda speeds: replace(deal, speeds=speeds).plan(deal.batch))
+            self._balancer.observe(plan.shares, seconds, lambda speeds: replace(assignment, speeds=speeds).plan(assignment.batch))
 
     def halve(self, step: int, size: int) -> str:
-        """After a pass of this size has run out of memory. Returns what to tell the user."""
+        """After a micro-batch of this size has run out of memory. Returns what to tell the user."""
         problem = f"Out of memory in step {step}, with a micro-batch of {size}"
         if self._experiment.bitwise:
             raise Refusal(f"{problem}. Bitwise cannot cut a step differently: start again with a lower maxMicroSize.")

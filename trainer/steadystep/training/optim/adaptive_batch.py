@@ -19,7 +19,9 @@ _STEPS_A_CHOICE = 16
 _LARGEST_LEAP = 2  # the model is surest near the sizes that it has seen
 
 
-class Adapter:
+class BatchSizeTuner:
+    """Chooses the global batch by goodput, and scales the learning rate to it."""
+
     def __init__(self, experiment: Experiment, samples: int, optimizer: torch.optim.Optimizer) -> None:
         assert experiment.adaptive is not None
         self.timeline = AdaptiveTimeline(experiment, samples)

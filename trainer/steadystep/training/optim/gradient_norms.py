@@ -15,7 +15,7 @@ def is_adam_like(optimizer: torch.optim.Optimizer) -> bool:
     return "betas" in optimizer.defaults and "eps" in optimizer.defaults
 
 
-class Part(NamedTuple):
+class ParameterNorm(NamedTuple):
     norm: torch.Tensor  # of one parameter's gradient
     weight: float  # of its square
 
@@ -28,9 +28,9 @@ class GradientNorms:
         self._scales: dict[int, tuple[torch.Tensor, float]] = {}  # by id of the parameter: its floor and its weight
 
     @contextlib.contextmanager
-    def of_backward(self) -> Iterator[list[Part]]:
+    def of_backward(self) -> Iterator[list[ParameterNorm]]:
         """Yields a list that gets the parts of the squared norm of this backward pass alone."""
-        parts: list[Part] = []
+        parts: list[ParameterNorm] = []
 
         def note(parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor | None) -> None:
             if gradient is not None:
@@ -47,7 +47,7 @@ class GradientNorms:
     def _trained(self) -> Iterator[tuple[nn.Parameter, dict[str, object]]]:
         return ((p, group) for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad)
 
-    def _part(self, parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor) -> Part:
+    def _part(self, parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor) -> ParameterNorm:
         wide = torch.promote_types(gradient.dtype, torch.float32)
         state = self._optimizer.state.get(parameter, {})
         second, betas = state.get("exp_avg_sq"), group.get("betas")
@@ -61,9 +61,9 @@ class GradientNorms:
         else:
             # A weight that Adam has not yet seen has no scale to be measured in.
             weight = 0 if not state and is_adam_like(self._optimizer) else 1
-        return Part(torch.linalg.vector_norm(gradient, dtype=wide), weight)
+        return ParameterNorm(torch.linalg.vector_norm(gradient, dtype=wide), weight)
 
 
-def add_up(parts: list[Part]) -> float:
+def add_up(parts: list[ParameterNorm]) -> float:
     norms = torch.stack([part.norm for part in parts]).tolist() if parts else []
     return sum(norm * norm * part.weight for norm, part in zip(norms, parts, strict=True))

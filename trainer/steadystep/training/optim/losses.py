@@ -24,7 +24,7 @@ def as_sum_and_count(result: Any, samples: int, source: str) -> tuple[torch.Tens
 
 
 def read_losses(sums: Sequence[tuple[torch.Tensor, float]]) -> list[tuple[float, float]]:
-    """Brings the passes' sums to the host in one copy, since each copy waits for the device."""
+    """Brings the micro-batches' sums to the host in one copy, since each copy waits for the device."""
     on_device = [total.double() for total, _ in sums if not total.is_cpu]
     copied = iter(torch.stack(on_device).tolist() if on_device else ())
     return [(total.item() if total.is_cpu else next(copied), count) for total, count in sums]

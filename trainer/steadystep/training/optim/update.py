@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
 from steadystep.contract.steplog import SkipReason
-from steadystep.training.base.device import Placer
+from steadystep.training.base.device import ComputeDevice
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.loss_scale import LossScale
 
@@ -85,19 +85,21 @@ def step_scheduler(scheduler: JobSchedule | LRScheduler) -> None:
 
 
 class Updater:
+    """The optimizer with its scheduler, its clipping and its loss scale."""
+
     def __init__(
         self,
         optimizer: Optimizer,
         scheduler: JobSchedule | LRScheduler | None,
         max_grad_norm: float | None,
-        placer: Placer,
+        compute: ComputeDevice,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
         self.optimizer = optimizer
         self._scheduler = scheduler
         self._max_grad_norm = max_grad_norm
-        self._scale = LossScale(placer.device) if placer.precision == "fp16" else None
+        self._scale = LossScale(compute.device) if compute.precision == "fp16" else None
 
     @property
     def stateful_parts(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from steadystep.training.comm.group import Group
 
 
 class Reduction(Protocol):
-    """A step calls begin, backward for each pass, finish; and after the vote, install."""
+    """A step calls begin, backward for each micro-batch, finish; and after the vote, install."""
 
     def begin(self, group: Group, plan: BatchPlan) -> None: ...
 

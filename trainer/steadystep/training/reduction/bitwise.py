@@ -1,4 +1,4 @@
-"""Bitwise: each pass's gradient is a leaf of one fixed tree."""
+"""Bitwise: each micro-batch's gradient is a leaf of one fixed tree."""
 
 from collections.abc import Sequence
 
@@ -28,30 +28,30 @@ class BitwiseReduction:
 
     def begin(self, group: Group, plan: BatchPlan) -> None:
         self._group = group
-        self._passes_of = plan.pass_numbers()
-        self._own_passes = iter(self._passes_of[group.rank])
+        self._numbers_of = plan.micro_batch_numbers()
+        self._own_numbers = iter(self._numbers_of[group.rank])
         self._used = [False] * len(self._parameters)
         self._totals = []
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         if loss.requires_grad:
             torch.autograd.backward(loss)
-        number = next(self._own_passes)
+        number = next(self._own_numbers)
         leaves = [_gradients_of(same) for same in self._by_type.values()]
         if self._statistics.length:
-            leaves.append([self._statistics.term(number, self._passes_of[-1].stop)])
+            leaves.append([self._statistics.term(number, self._numbers_of[-1].stop)])
         for tree, parts in zip(self._trees, leaves, strict=True):
             tree.add(Subtree(number, 1), parts)
         for index, parameter in enumerate(self._parameters):
             self._used[index] |= parameter.grad is not None
             parameter.grad = None
         if not last:
-            self._buffers.restore()  # no pass may depend on which ran before it on this worker
+            self._buffers.restore()  # no micro-batch may depend on which ran before it on this worker
 
     def finish(self) -> list[bool]:
-        # Buffers other than running statistics keep what the step's last pass made of them.
-        self._buffers.start_sharing(self._group, source=max(r for r, own in enumerate(self._passes_of) if own))
-        self._totals = [tree.across(self._group, self._passes_of) for tree in self._trees]
+        # Buffers other than running statistics keep what the step's last micro-batch made of them.
+        self._buffers.start_sharing(self._group, source=max(r for r, own in enumerate(self._numbers_of) if own))
+        self._totals = [tree.across(self._group, self._numbers_of) for tree in self._trees]
         self._group.wait()
         return self._used
 

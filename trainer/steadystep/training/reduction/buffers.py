@@ -12,6 +12,8 @@ _ADVICE = "Register a constant or a cache with persistent=False, and pass anythi
 
 
 class Buffers:
+    """The model's persistent buffers, and a copy of them from before the step."""
+
     def __init__(self, model: nn.Module) -> None:
         # Looked up by name each time, since a layer may assign a new tensor instead of changing the old.
         self.slots = [

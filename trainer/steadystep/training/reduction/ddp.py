@@ -26,14 +26,14 @@ class DdpReduction:
     def __init__(self, parameters: Sequence[nn.Parameter], buffers: Buffers, device: torch.device) -> None:
         self._parameters = parameters
         self._buffers = buffers
-        self._gate = _Gate(parameters, device)
+        self._holder = _ParameterHolder(parameters, device)
         self._solo = _GroupOfOne()
         self._ddp: DistributedDataParallel | None = None
         self._sums: dict[int, torch.Tensor] = {}  # by id of the parameter: its part of a bucket
         self._buckets_sent = 0
         self._complete = False
         self._has_made_a_step = False
-        self._overlaps: bool | None = None  # the reduction with the backward pass; the first pass decides
+        self._overlaps: bool | None = None  # the reduction with the backward pass; the first micro-batch decides
 
     def begin(self, group: Group, plan: BatchPlan) -> None:
         self._group = group
@@ -84,7 +84,7 @@ class DdpReduction:
 
     def _wrap(self) -> DistributedDataParallel:
         self._ddp = DistributedDataParallel(
-            self._gate,
+            self._holder,
             process_group=self._solo,
             init_sync=False,
             # Also keeps DDP from rearranging its buckets, which each worker would do differently.
@@ -120,7 +120,7 @@ def _has_inner_backward(loss: torch.Tensor) -> bool:
     return False
 
 
-class _Gate(nn.Module):
+class _ParameterHolder(nn.Module):
     """What DDP wraps, in place of the model: it owns the same parameters, and passes a finished loss through."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], device: torch.device) -> None:

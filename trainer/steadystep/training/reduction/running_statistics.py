@@ -1,6 +1,6 @@
-"""BatchNorm's running statistics under Bitwise: as if one worker had made all of a step's passes in order.
+"""BatchNorm's running statistics under Bitwise: as if one worker had made all of a step's micro-batches in order.
 
-Every pass starts from the step's first values r, and moves them by d. With momentum m, passes 0..n-1 made one after
+Every micro-batch starts from the step's first values r, and moves them by d. With momentum m, micro-batches 0..n-1 made one after
 another would end on r + sum(d[i] * (1 - m) ** (n - 1 - i)). Each worker can weigh its own terms of that sum.
 """
 
@@ -25,16 +25,16 @@ class RunningStatistics:
         self._lengths = [now[index].numel() for _, indexes in self._layers for index in indexes]
         self.length = sum(self._lengths)
 
-    def term(self, number: int, passes: int) -> torch.Tensor:
-        """The weighed change that the pass just made."""
+    def term(self, number: int, micro_batches: int) -> torch.Tensor:
+        """The weighed change that the micro-batch just made."""
         before, now, parts = self._buffers.before, self._buffers.now, []
         for layer, indexes in self._layers:
             mean, variance, calls = (now[index].double() - before[index].double() for index in indexes)
             if layer.momentum is None:  # a plain average over all batches so far
                 seen = before[indexes[-1]].double()
-                weight = (seen + calls) / (seen + calls * passes).clamp(min=1)
+                weight = (seen + calls) / (seen + calls * micro_batches).clamp(min=1)
             else:
-                weight = (1 - layer.momentum) ** (calls.clamp(min=1) * (passes - 1 - number))
+                weight = (1 - layer.momentum) ** (calls.clamp(min=1) * (micro_batches - 1 - number))
             parts += [mean * weight, variance * weight, calls.reshape(1)]
         return torch.cat(parts)
 

@@ -12,7 +12,7 @@ _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
 
-def take_apart(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+def flatten_state(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     """Takes what `plain` gives. The tensors are named by their paths, and one that occurs twice by its first."""
     tensors: dict[str, torch.Tensor] = {}
     names: dict[object, str] = {}
@@ -36,16 +36,16 @@ def take_apart(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     return outline(value, ()), tensors
 
 
-def put_together(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def unflatten_state(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     match outline:
         case ["tensor", name, is_sparse]:
             return tensors[name].to_sparse() if is_sparse else tensors[name]
         case [kind, items] if kind in _SEQUENCES:
-            return _SEQUENCES[kind]([put_together(item, tensors) for item in items])
+            return _SEQUENCES[kind]([unflatten_state(item, tensors) for item in items])
         case [kind, items, metadata]:
-            mapping = _MAPPINGS[kind]({put_together(key, tensors): put_together(item, tensors) for key, item in items})
+            mapping = _MAPPINGS[kind]({unflatten_state(key, tensors): unflatten_state(item, tensors) for key, item in items})
             if metadata:
-                vars(mapping)["_metadata"] = put_together(metadata, tensors)
+                vars(mapping)["_metadata"] = unflatten_state(metadata, tensors)
             return mapping
         case ["bytes", text]:
             return base64.b64decode(text)

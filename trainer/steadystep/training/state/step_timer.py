@@ -11,7 +11,7 @@ _MOST_SECONDS = 1e6
 _STEPS_A_FIT, _SECONDS_A_FIT = 8, 0.2  # both must have passed, so that fitting costs next to nothing
 
 
-class Stopwatch:
+class StepTimer:
     """Every worker has one, since any may become the main one."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Stopwatch:
         self._steps += 1
         if self._steps > 0:
             self._seconds += seconds
-            self._passes_seconds += max(tally.seconds)
+            self._compute_seconds += max(tally.seconds)
         if self._steps >= _STEPS_A_FIT and (self._seconds >= _SECONDS_A_FIT or self.model is None):
             self._note()
 
@@ -45,13 +45,13 @@ class Stopwatch:
 
     def _note(self) -> None:
         if self._steps > 0 and self._tally.micro_batch_size:
-            passes = self._passes_seconds / self._steps
+            compute = self._compute_seconds / self._steps
             timing = Timing(
                 workers=self._placement.workers,
                 nodes=self._placement.nodes,
                 micro_batch_size=self._tally.micro_batch_size,
-                pass_seconds=min(max(passes / self._tally.accumulation_steps, 1e-9), _MOST_SECONDS),
-                sync_seconds=min(max(self._seconds / self._steps - passes, 0), _MOST_SECONDS),
+                pass_seconds=min(max(compute / self._tally.accumulation_steps, 1e-9), _MOST_SECONDS),
+                sync_seconds=min(max(self._seconds / self._steps - compute, 0), _MOST_SECONDS),
                 steps=self._steps,
             )
             self._timings = self._timings.merged([timing])
@@ -59,4 +59,4 @@ class Stopwatch:
         self._restart(0)
 
     def _restart(self, steps: int) -> None:
-        self._steps, self._seconds, self._passes_seconds = steps, 0.0, 0.0
+        self._steps, self._seconds, self._compute_seconds = steps, 0.0, 0.0

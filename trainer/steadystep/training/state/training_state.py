@@ -11,7 +11,7 @@ from steadystep.contract.noise import NoiseScale
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like
 from steadystep.training.state.snapshot import plain
-from steadystep.training.state.step_timer import Stopwatch
+from steadystep.training.state.step_timer import StepTimer
 
 Snapshot = dict[str, Any]
 
@@ -35,7 +35,7 @@ class TrainingState:
         self.parameters: list[nn.Parameter] = self._model_parameters + self._other_parameters
         self.step = 0
         self.spare: list[torch.Tensor] = []
-        self.noise, self.stopwatch = NoiseScale(), Stopwatch()
+        self.noise, self.step_timer = NoiseScale(), StepTimer()
         self.is_current = False  # whether this is the job's state, not just what the script built
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
@@ -52,7 +52,7 @@ class TrainingState:
         return {
             "step": self.step,
             "noise": self.noise.state_dict(),
-            "stopwatch": self.stopwatch.state_dict(),
+            "stopwatch": self.step_timer.state_dict(),
             "trainable": [parameter.requires_grad for parameter in self.parameters],
             "other_parameters": plain(others, "parameters", copy_tensors=copy_tensors),
             "parts": {name: plain(p.state_dict(), name, copy_tensors=copy_tensors) for name, p in self._parts.items()},
@@ -76,7 +76,7 @@ class TrainingState:
         for parameter, trainable in zip(self.parameters, snapshot["trainable"], strict=True):
             parameter.requires_grad_(trainable)
         self.noise.load_state_dict(snapshot["noise"])
-        self.stopwatch.load_state_dict(snapshot["stopwatch"])
+        self.step_timer.load_state_dict(snapshot["stopwatch"])
         self.step = snapshot["step"]
 
     @property

@@ -5,17 +5,17 @@ from collections import deque
 from collections.abc import Callable
 
 from steadystep.training.state.training_state import TrainingState
-from steadystep.training.storage.fencing import Claim
+from steadystep.training.storage.fencing import FencedWriter
 from steadystep.training.storage.step_log import StepLog
 
 _HELD_LINES = 100_000  # about 35 MB
 _WAIT_FACTOR = 10  # times as long as a failed attempt took
 
 
-class LogKeeper:
-    def __init__(self, state: TrainingState, claim: Callable[[], Claim], prepare: Callable[[Claim], None]) -> None:
+class BufferedStepLog:
+    def __init__(self, state: TrainingState, writer: Callable[[], FencedWriter], prepare: Callable[[FencedWriter], None]) -> None:
         """`prepare` is called before each new copy of the log is made."""
-        self._state, self._claim, self._prepare = state, claim, prepare
+        self._state, self._writer, self._prepare = state, writer, prepare
         self._log: StepLog | None = None
         self._cut_back_to: int | None = None  # until the log has been taken over
         self._held: deque[tuple[int, str]] = deque(maxlen=_HELD_LINES)  # since a write failed, by step
@@ -58,12 +58,12 @@ class LogKeeper:
         self._log = None
 
     def _write(self) -> None:
-        claim = self._claim()
-        claim.check()
+        writer = self._writer()
+        writer.check()
         if self._cut_back_to is not None and not (self._log and self._log.is_published()):
-            self._prepare(claim)
+            self._prepare(writer)
             self.close()
-            self._log = StepLog(claim, self._cut_back_to)
+            self._log = StepLog(writer, self._cut_back_to)
         self._cut_back_to = None
         if self._held:
             self._hold_lines()

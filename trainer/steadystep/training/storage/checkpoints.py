@@ -13,13 +13,13 @@ from steadystep.contract.output import CHECKPOINTS, MANIFEST, Manifest
 from steadystep.contract.settings import Experiment
 from steadystep.training.base.errors import Refusal
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.fencing import Claim, durable_file
+from steadystep.training.storage.fencing import FencedWriter, durable_file
 
 _STATE = "state.pt"
 _NAME = re.compile(r"step-(\d+)")
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A checkpoint that is not what its manifest says."""
 
 
@@ -29,18 +29,18 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted(((int(name[1]), path) for name, path in named if name), reverse=True))
 
 
-def write_checkpoint(claim: Claim, snapshot: Snapshot, experiment: Experiment, keep: int) -> None:
-    destination = claim.folder / CHECKPOINTS / f"step-{snapshot['step']:08d}"
-    with claim.publishing(destination) as draft:
+def write_checkpoint(writer: FencedWriter, snapshot: Snapshot, experiment: Experiment, keep: int) -> None:
+    destination = writer.folder / CHECKPOINTS / f"step-{snapshot['step']:08d}"
+    with writer.publishing(destination) as draft:
         draft.mkdir()
         save_tensors(snapshot, draft / _STATE)
         manifest = Manifest(step=snapshot["step"], experiment=experiment, sha256={_STATE: _sha256(draft / _STATE)})
         with durable_file(draft / MANIFEST) as file:
             file.write(manifest.model_dump_json(indent=2).encode())
-        claim.remove(destination)
-    for step, old in list(list_checkpoints(claim.folder).items())[keep:]:
+        writer.remove(destination)
+    for step, old in list(list_checkpoints(writer.folder).items())[keep:]:
         if step != snapshot["step"]:
-            claim.remove(old)
+            writer.remove(old)
 
 
 def save_tensors(value: Any, path: Path) -> None:
@@ -59,12 +59,12 @@ def read_checkpoint(path: Path) -> tuple[Manifest, Snapshot]:
             raise Refusal(f"{path} has format version {version}. Upgrade steadystep to resume from it.")
         manifest = Manifest.model_validate(fields)
         if manifest.sha256.get(_STATE) != _sha256(path / _STATE):
-            raise Damaged(f"{_STATE} does not match its checksum")
+            raise DamagedCheckpoint(f"{_STATE} does not match its checksum")
     except Refusal:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:
         # Any other OSError may pass, and must not cost a good checkpoint.
-        raise Damaged(f"its {MANIFEST} or {_STATE} is missing or unreadable") from error
+        raise DamagedCheckpoint(f"its {MANIFEST} or {_STATE} is missing or unreadable") from error
     return manifest, torch.load(path / _STATE, map_location="cpu", weights_only=True)
 
 

@@ -17,13 +17,15 @@ from steadystep.training.base.errors import Fenced
 _WRITERS = ".writers"
 
 
-class Claim:
-    def __init__(self, folder: Path, job_id: str, generation: int, rank: int, *, spare: list["Claim"]) -> None:
+class FencedWriter:
+    """Publishes files atomically, until a later writer takes the folder over."""
+
+    def __init__(self, folder: Path, job_id: str, generation: int, rank: int, *, spare: list["FencedWriter"]) -> None:
         """Fences every other writer but `spare`. Raises Fenced if a later one of the same job got there first."""
         self.folder = folder
         self.staging = folder / _WRITERS / f"{job_id}.{generation}.{rank}"
         self.staging.mkdir(parents=True, exist_ok=True)
-        spared = {self.staging, *(claim.staging for claim in spare)}
+        spared = {self.staging, *(writer.staging for writer in spare)}
         others = [path for path in self.staging.parent.iterdir() if path not in spared]
         for other in others:
             job, _, seniority = other.name.partition(".")
@@ -56,7 +58,7 @@ class Claim:
             file.write(text.encode())
 
     def remove(self, path: Path) -> None:
-        """At once, and only while this claim holds."""
+        """At once, and only until this writer is fenced."""
         doomed = self._new_path()
         try:
             path.rename(doomed)
@@ -71,7 +73,7 @@ class Claim:
         return self.staging / uuid.uuid4().hex
 
 
-def is_claimed_by(folder: Path, job_id: str) -> bool:
+def has_writer_of(folder: Path, job_id: str) -> bool:
     """Lists, and does not look a name up: a network file system may remember that a name was missing."""
     return any((folder / _WRITERS).glob(f"{job_id}.*"))
 

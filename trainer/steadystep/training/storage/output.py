@@ -7,23 +7,23 @@ from pathlib import Path
 
 from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
 from steadystep.training.base.errors import Fenced, Refusal
-from steadystep.training.base.options import Options
+from steadystep.training.base.options import RunOptions
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.snapshot import weights_sha256
 from steadystep.training.state.training_state import Snapshot, TrainingState
-from steadystep.training.storage.buffered_log import LogKeeper
+from steadystep.training.storage.buffered_log import BufferedStepLog
 from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
-from steadystep.training.storage.fencing import Claim, is_claimed_by
+from steadystep.training.storage.fencing import FencedWriter, has_writer_of
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 
 
-class Output:
-    def __init__(self, folder: Path, options: Options, state: TrainingState, reporter: Reporter) -> None:
+class OutputFolder:
+    def __init__(self, folder: Path, options: RunOptions, state: TrainingState, reporter: Reporter) -> None:
         self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
-        self._claims: list[Claim] = []  # the last is current; a checkpoint may still be using an earlier one
-        self._unclaimed: tuple[int, int] | None = None  # the generation and rank of a claim that is still to be made
-        self._log = LogKeeper(state, self._current_claim, self._prepare_takeover)
-        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
+        self._writers: list[FencedWriter] = []  # the last is current; a checkpoint may still be using an earlier one
+        self._pending_fence: tuple[int, int] | None = None  # the generation and rank of the next writer
+        self._log = BufferedStepLog(state, self._current_writer, self._prepare_takeover)
+        self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
         self._writing: Future[None] | None = None
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
@@ -32,14 +32,14 @@ class Output:
         return completed_step(self._folder) == self._state.step
 
     def seems_unshared(self) -> bool:
-        """Ask once the main worker has made its claim."""
-        return self._options.job.shared_output and not is_claimed_by(self._folder, self._options.job.job_id)
+        """Ask once the main worker has fenced the folder."""
+        return self._options.job.shared_output and not has_writer_of(self._folder, self._options.job.job_id)
 
-    def claim(self, generation: int, rank: int) -> None:
+    def fence(self, generation: int, rank: int) -> None:
         """A worker that holds the job's state outlives a full disk, and tries again with each line of the log."""
-        self._unclaimed = generation, rank
+        self._pending_fence = generation, rank
         try:
-            self._current_claim()
+            self._current_writer()
         except OSError as error:
             if self._state.is_current:
                 return
@@ -55,7 +55,7 @@ class Output:
             self._saved_step = self._state.step
             self._reporter.link.update(last_checkpoint=self._saved_step)
         if not self.is_complete():
-            self._claims[-1].remove(self._folder / COMPLETED)
+            self._writers[-1].remove(self._folder / COMPLETED)
 
     def open_log(self) -> None:
         """Take the log over, cut back to this worker's step."""
@@ -83,64 +83,64 @@ class Output:
         if self._saved_step != self._state.step and not self._log.awaits_takeover:
             self._saved_at = time.monotonic()
             snapshot = self._state.snapshot(copy_tensors=True)
-            self._writing = self._writer.submit(self._save_or_warn, self._claims[-1], snapshot)
+            self._writing = self._background.submit(self._save_or_warn, self._writers[-1], snapshot)
 
     def save(self) -> None:
         self._wait()
         self._log.catch_up()
         self._reporter.storage_works("StepLogFailed")
         if self._saved_step != self._state.step:
-            self._save(self._claims[-1], self._state.snapshot(copy_tensors=True))
+            self._save(self._writers[-1], self._state.snapshot(copy_tensors=True))
 
     def rescue(self, generation: int, rank: int) -> None:
         """Save without a group, unless a peer has saved this step or a later generation has taken over."""
         self._wait()
         if self._state.step > max(list_checkpoints(self._folder), default=0):
             with contextlib.suppress(Fenced):
-                self.claim(generation, rank)
+                self.fence(generation, rank)
                 self.open_log()
                 self.save()
 
     def complete(self) -> None:
         self.save()
-        claim, weights = self._claims[-1], self._state.weights()
-        with claim.publishing(self._folder / MODEL) as draft:
+        writer, weights = self._writers[-1], self._state.weights()
+        with writer.publishing(self._folder / MODEL) as draft:
             save_tensors(weights, draft)
         completion = Completion(step=self._state.step, weights_sha256=weights_sha256(weights))
-        claim.write_text(COMPLETED, completion.model_dump_json(indent=2))
+        writer.write_text(COMPLETED, completion.model_dump_json(indent=2))
 
     def close(self) -> None:
-        """The claim stays on storage: it is what fences earlier generations."""
-        self._writer.shutdown()
+        """The staging folder stays on storage: it is what fences earlier generations."""
+        self._background.shutdown()
         self._log.close()
 
-    def _current_claim(self) -> Claim:
-        if self._unclaimed:
+    def _current_writer(self) -> FencedWriter:
+        if self._pending_fence:
             busy = self._writing is not None and not self._writing.done()
-            spare = self._claims if busy else []
-            claim = Claim(self._folder, self._options.job.job_id, *self._unclaimed, spare=spare)
-            self._claims, self._unclaimed = [*spare, claim], None
-        return self._claims[-1]
+            spare = self._writers if busy else []
+            writer = FencedWriter(self._folder, self._options.job.job_id, *self._pending_fence, spare=spare)
+            self._writers, self._pending_fence = [*spare, writer], None
+        return self._writers[-1]
 
-    def _prepare_takeover(self, claim: Claim) -> None:
+    def _prepare_takeover(self, writer: FencedWriter) -> None:
         self._wait()  # a checkpoint may still be syncing the log that is about to be replaced
-        claim.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
+        writer.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
 
     def _wait(self) -> None:
         if self._writing:
             wait([self._writing])
             self._writing.result()
 
-    def _save(self, claim: Claim, snapshot: Snapshot) -> None:
+    def _save(self, writer: FencedWriter, snapshot: Snapshot) -> None:
         self._log.sync_through(snapshot["step"])
-        write_checkpoint(claim, snapshot, self._options.experiment, self._options.job.checkpoint.keep)
+        write_checkpoint(writer, snapshot, self._options.experiment, self._options.job.checkpoint.keep)
         self._saved_step = snapshot["step"]
         self._reporter.storage_works("CheckpointFailed")
         self._reporter.link.update(last_checkpoint=self._saved_step)
 
-    def _save_or_warn(self, claim: Claim, snapshot: Snapshot) -> None:
+    def _save_or_warn(self, writer: FencedWriter, snapshot: Snapshot) -> None:
         try:
-            self._save(claim, snapshot)
+            self._save(writer, snapshot)
         except Fenced:
             pass  # the successor saves from here on
         except OSError as error:

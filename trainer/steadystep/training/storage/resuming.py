@@ -9,7 +9,7 @@ from steadystep.contract.settings import Experiment
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.checkpoints import Damaged, list_checkpoints, read_checkpoint, set_aside
+from steadystep.training.storage.checkpoints import DamagedCheckpoint, list_checkpoints, read_checkpoint, set_aside
 from steadystep.training.storage.step_log import last_logged_step
 
 
@@ -38,7 +38,7 @@ def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter) ->
     for step in sorted(checkpoints, key=lambda step: step > logged):
         try:
             manifest, snapshot = read_checkpoint(checkpoints[step])
-        except Damaged as damage:
+        except DamagedCheckpoint as damage:
             kept = set_aside(checkpoints[step])
             reporter.warn(
                 "CheckpointDamaged", f"Passing over the checkpoint of step {step}: {damage}. It is in {kept}."

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Reversible
 from pathlib import Path
 
 from steadystep.contract.steplog import STEP_LOG
-from steadystep.training.storage.fencing import Claim
+from steadystep.training.storage.fencing import FencedWriter
 
 _WHOLE_LINE = re.compile(rb'\{[^\n\0]*"step": ?(\d+)[^\n\0]*\}\r?\n')
 
@@ -22,10 +22,10 @@ class StepLog:
     no longer has a name.
     """
 
-    def __init__(self, claim: Claim, through_step: int) -> None:
-        self._path = claim.folder / STEP_LOG
+    def __init__(self, writer: FencedWriter, through_step: int) -> None:
+        self._path = writer.folder / STEP_LOG
         self.last_step = 0
-        with claim.publishing(self._path) as draft:
+        with writer.publishing(self._path) as draft:
             self._file = draft.open("ab", buffering=0)
             with draft.open("ab") as copy:
                 for step, line in _lines(self._path):

@@ -28,6 +28,8 @@ _MARK = "\ufeff"
 
 @dataclass(frozen=True)
 class Split:
+    """A corpus, divided into what is trained on and what is evaluated."""
+
     training: memoryview
     held_out: memoryview
 
