@@ -18,7 +18,7 @@ from tqdm import tqdm
 import steadystep
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.comm.group import Group
-from steadystep.training.loop import executor
+from steadystep.training.elastic import transaction
 from steadystep.training.storage import checkpoints
 
 script = json.loads(os.environ["SCRIPT"])
@@ -77,7 +77,7 @@ def metric_fn(model, batch):
     return {"loss": problem.loss(model, batch), "even": (batch[batch % 2 == 0].sum(), (batch % 2 == 0).sum())}
 
 
-def vote_that_may_not_arrive(*arguments, hold_vote=executor.hold_vote):
+def vote_that_may_not_arrive(*arguments, hold_vote=transaction.hold_vote):
     tally = hold_vote(*arguments)
     if mishap("vote") == "miss":
         raise GroupBroken("the connection was lost before the last message")
@@ -122,7 +122,7 @@ if "device_limit" in script:  # as the operator would set it for this pod's GPU 
     settings = json.loads(os.environ["STEADYSTEP_INTERNAL_SETTINGS"]) | {"deviceMicroBatchSize": script["device_limit"]}
     os.environ["STEADYSTEP_INTERNAL_SETTINGS"] = json.dumps(settings)
 note("started", member=os.environ.get("STEADYSTEP_INTERNAL_MEMBER"))
-executor.hold_vote = vote_that_may_not_arrive
+transaction.hold_vote = vote_that_may_not_arrive
 model = problem.model
 if script["problem"] == "Wide":
     model[0].weight.register_hook(lambda gradient: mishap("first layer"))

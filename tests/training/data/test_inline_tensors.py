@@ -1,6 +1,6 @@
 import torch
 
-from steadystep.training.data.loading import Fetcher, Loader, FetchRequest
+from steadystep.training.data.loading import Fetcher, FetchRequest, Loader
 
 NUMBERS = torch.arange(24.0).view(2, 3, 4)
 SMALL = {

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 
 import torch
 
-from steadystep.training.state.serialization import unflatten_state, flatten_state
+from steadystep.training.state.serialization import flatten_state, unflatten_state
 
 
 def test_all_that_a_state_may_hold_comes_back_through_json_with_its_types():

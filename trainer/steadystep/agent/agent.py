@@ -14,9 +14,7 @@ from steadystep.agent.summary import as_termination_message, summarize
 from steadystep.agent.worker_process import WorkerProcess, worker_env
 from steadystep.contract import env
 from steadystep.contract.messages import (
-    HEARTBEAT_SECONDS,
     MAX_MESSAGE_BYTES,
-    MAX_RECENT,
     Exit,
     Generation,
     Hello,
@@ -25,6 +23,7 @@ from steadystep.contract.messages import (
     Report,
     Stop,
     encode,
+    with_notice,
 )
 
 _FAREWELL_SECONDS = 2.0
@@ -35,9 +34,9 @@ class Agent:
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._command = command
-        self._env = variables
+        self._env, self._timeouts = variables, env.timeouts(variables)
         _, workers = env.replica_shape(variables)
-        self._workers = [WorkerProcess() for _ in range(workers)]
+        self._workers = [WorkerProcess(self._timeouts) for _ in range(workers)]
         self._coordinator: asyncio.StreamWriter | None = None
         self._generation: Generation | None = None
         self._notices: tuple[Notice, ...] = ()
@@ -50,8 +49,8 @@ class Agent:
         self._listen_for_stops()
         secret, inner = secrets.token_hex(16), socket.create_server(("127.0.0.1", 0))
         servers = [
-            await serve(inner, secret, self._serve_worker),
-            await serve(self._outer_socket(), self._env[env.TOKEN], self._serve_coordinator),
+            await serve(inner, secret, self._serve_worker, self._timeouts.silence),
+            await serve(self._outer_socket(), self._env[env.TOKEN], self._serve_coordinator, self._timeouts.silence),
         ]
         heartbeat = asyncio.create_task(self._beat())
         self._exit = await self._run_workers(f"{inner.getsockname()[1]}:{secret}")
@@ -122,7 +121,7 @@ class Agent:
                 if isinstance(message, Report):
                     self._collect_notices(worker.report, message)
                     worker.report = message
-                    worker.hang_detector.end()
+                    worker.hang_detector.reset()
                     self._publish()
         finally:
             worker.hung_up.set()
@@ -155,14 +154,12 @@ class Agent:
     def _collect_notices(self, before: Report, now: Report) -> None:
         for notice in now.notices:
             if notice not in before.notices:
-                number = self._notices[-1].number + 1 if self._notices else 1
-                self._notices = (*self._notices, notice.model_copy(update={"number": number}))[-MAX_RECENT:]
+                self._notices = with_notice(self._notices, notice.reason, notice.message)
 
     def _report(self) -> Report:
         summary = summarize([worker.report for worker in self._workers])
-        return summary.model_copy(
-            update={"stopping": summary.stopping or self._stopping, "notices": self._notices, "exit": self._exit}
-        )
+        stopping = summary.stopping or self._stopping
+        return summary.updated(Report(stopping=stopping, notices=self._notices, exit=self._exit))
 
     def _publish(self, *, even_if_unchanged: bool = False) -> None:
         report = self._report()
@@ -176,8 +173,8 @@ class Agent:
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(self._timeouts.heartbeat)
             self._publish(even_if_unchanged=True)
             for worker in self._workers:
-                if worker.has_hung_after(HEARTBEAT_SECONDS):
+                if worker.has_hung():
                     worker.signal(signal.SIGKILL)

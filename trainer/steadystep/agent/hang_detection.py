@@ -2,23 +2,22 @@
 
 from pathlib import Path
 
-from steadystep.contract.messages import SILENCE_SECONDS
-
-# A process that is silent but not suspended may only be in a long call that holds Python's lock.
-_HUNG_SECONDS = 300.0
+from steadystep.contract.timeouts import Timeouts
 
 
 class HangDetector:
-    def __init__(self) -> None:
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts, self._seconds = timeouts, 0.0
+
+    def reset(self) -> None:
         self._seconds = 0.0
 
-    def end(self) -> None:
-        self._seconds = 0.0
-
-    def is_too_long_after(self, seconds: float, pid: int | None, *, should_report: bool) -> bool:
+    def has_hung(self, pid: int | None, *, should_report: bool) -> bool:
+        """Call once a heartbeat."""
         suspended = _is_suspended(pid)
-        self._seconds = self._seconds + seconds if suspended or should_report else 0
-        return self._seconds >= (SILENCE_SECONDS if suspended else _HUNG_SECONDS)
+        self._seconds = self._seconds + self._timeouts.heartbeat if suspended or should_report else 0
+        # One that is silent but not suspended may only be in a long call that holds Python's lock.
+        return self._seconds >= (self._timeouts.silence if suspended else self._timeouts.hang)
 
 
 def _is_suspended(pid: int | None) -> bool:

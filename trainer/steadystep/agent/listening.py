@@ -6,17 +6,17 @@ import hmac
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from steadystep.contract.messages import MAX_MESSAGE_BYTES, SILENCE_SECONDS, Hello, Message, decode
+from steadystep.contract.messages import MAX_MESSAGE_BYTES, Hello, Message, decode
 
 Handler = Callable[[Hello, AsyncIterator[Message], asyncio.StreamWriter], Awaitable[None]]
 
 
-async def serve(listener: socket.socket, token: str, handler: Handler) -> asyncio.Server:
+async def serve(listener: socket.socket, token: str, handler: Handler, hello_seconds: float) -> asyncio.Server:
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # A malformed or oversized line ends its own connection and nothing else.
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.CancelledError):
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            hello = decode(await asyncio.wait_for(reader.readline(), SILENCE_SECONDS))
+            hello = decode(await asyncio.wait_for(reader.readline(), hello_seconds))
             if isinstance(hello, Hello) and hmac.compare_digest(hello.token.encode(), token.encode()):
                 await handler(hello, _messages(reader), writer)
 

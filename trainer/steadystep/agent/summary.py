@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from steadystep.contract.messages import Phase, Report
+from steadystep.contract.messages import Exit, Phase, Report
 
 _LEAST_ADVANCED_FIRST: tuple[Phase, ...] = (
     "starting",
@@ -20,20 +20,16 @@ _TERMINATION_MESSAGE_BYTES = 4000
 def summarize(reports: Sequence[Report]) -> Report:
     """A replica is as far as its slowest worker. The first worker speaks for it in all else."""
     slowest = min(reports, key=lambda report: (report.generation, _LEAST_ADVANCED_FIRST.index(report.phase)))
-    return reports[0].model_copy(
-        update={
-            "phase": slowest.phase,
-            "generation": slowest.generation,
-            "holds_state": any(report.holds_state for report in reports),
-            "stopping": any(report.stopping for report in reports),
-        }
+    holds_state, stopping = any(one.holds_state for one in reports), any(one.stopping for one in reports)
+    return reports[0].updated(
+        Report(phase=slowest.phase, generation=slowest.generation, holds_state=holds_state, stopping=stopping)
     )
 
 
 def as_termination_message(report: Report) -> bytes:
     """The report as JSON, cut down until the kubelet will keep it whole."""
-    report = report.model_copy(update={"notices": (), "storage_problem": None, "drift": None})
+    report = report.updated(Report(notices=(), storage_problem=None, drift=None))
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
-        shorter = report.exit.model_copy(update={"message": report.exit.message[100:]})
-        report = report.model_copy(update={"exit": shorter})
+        shorter = Exit(code=report.exit.code, message=report.exit.message[100:], permanent=report.exit.permanent)
+        report = report.updated(Report(exit=shorter))
     return text

@@ -13,6 +13,7 @@ from steadystep.agent.hang_detection import HangDetector
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
+from steadystep.contract.timeouts import Timeouts
 
 _TRACEBACK = "Traceback (most recent call last):"
 _DRAIN_SECONDS = 1.0
@@ -31,12 +32,12 @@ def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, timeouts: Timeouts) -> None:
         self.report = Report()
         self.connection: asyncio.StreamWriter | None = None
         self.hung_up = asyncio.Event()
         self.script_pid: int | None = None  # differs from the process's own under a shell
-        self.hang_detector = HangDetector()
+        self.hang_detector = HangDetector(timeouts)
         self._process: asyncio.subprocess.Process | None = None
         self._reaped = False  # its id may then be given to another process
         self._stderr_tail = b""
@@ -71,10 +72,10 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
 
-    def has_hung_after(self, seconds: float) -> bool:
-        """Call once a heartbeat, with the time since the last call."""
+    def has_hung(self) -> bool:
+        """Call once a heartbeat."""
         should_report = self.connection is not None and not self.hung_up.is_set()
-        return self.hang_detector.is_too_long_after(seconds, self.script_pid, should_report=should_report)
+        return self.hang_detector.has_hung(self.script_pid, should_report=should_report)
 
     def _ending(self, code: int) -> Exit:
         if self.report.exit and code:

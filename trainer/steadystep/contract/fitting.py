@@ -28,7 +28,8 @@ def fit(timings: Timings) -> StepTimeModel | None:
     fits = [(overlap, _link(within, overlap), _link(across, overlap)) for overlap in _OVERLAPS]
     overlap, (near, _), (far, _) = min(fits, key=lambda fit: round(fit[1][1] + fit[2][1], 6))
     if not across:
-        far = near.model_copy(update={"seconds": near.seconds + _UNSEEN_ACROSS * entries[-1].pass_seconds})
+        seconds = near.seconds + _UNSEEN_ACROSS * entries[-1].pass_seconds
+        far = ExchangeTime(seconds=seconds, seconds_per_worker=near.seconds_per_worker)
     return StepTimeModel(
         pass_seconds=pass_seconds, sample_seconds=sample_seconds, within_node=near, across_nodes=far, overlap=overlap
     )

@@ -60,7 +60,8 @@ def split_batch(global_size: int, workers: int, largest_micro: int | None) -> Ba
 
 def goodput(model: StepTimeModel, placement: Placement, batch: BatchShape, noise_scale: float, base: int) -> float:
     """Progress in a second."""
-    return gain(noise_scale, base, batch.global_size) / model.step_seconds(placement, batch.micro_size, batch.accumulation_steps)
+    seconds = model.step_seconds(placement, batch.micro_size, batch.accumulation_steps)
+    return gain(noise_scale, base, batch.global_size) / seconds
 
 
 def choose_batch(
@@ -87,7 +88,7 @@ def _candidates(
     workers, network, overlap = placement.workers, model.network_seconds(placement), model.overlap
     full = min(limits.largest_micro or limits.largest, -(-limits.largest // workers))
     fewest, most = (-(-size // (workers * full)) for size in (least, limits.largest))
-    # With full micro-batches, the cost of progress is (noise / batch + 1) * (micro-batches * compute + wait), which is least here:
+    # With n full micro-batches, the cost of progress is (noise / batch + 1) * (n * compute + wait), and least at:
     compute = model.compute_seconds(full)
     wait = max(0.0, overlapped(compute, network, overlap) - compute)
     ideal = int(min(math.sqrt(noise_scale * wait / (workers * full * compute)), most))
@@ -105,4 +106,4 @@ def _candidates(
             return size(high)
         return size(low + bisect_left(range(low, high), True, key=lambda micro: worth(micro + 1) <= worth(micro)))
 
-    return {best_size(min(max(accumulation_steps, fewest), most)) for accumulation_steps in {min(ideal, most - 1), ideal + 1}}
+    return {best_size(min(max(count, fewest), most)) for count in {min(ideal, most - 1), ideal + 1}}

@@ -15,8 +15,6 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 512 * 1024
 MAX_TEXT = 2000
 MAX_RECENT = 8
-HEARTBEAT_SECONDS = 1.0
-SILENCE_SECONDS = 10.0
 
 Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Field(min_length=1, max_length=253)]
@@ -103,7 +101,7 @@ class Resize(JsonModel):
     after_step: Count
     from_world_size: Count
     to_world_size: Count
-    pause_seconds: float = Field(ge=0)  # from the last step before to the first after, so with one ordinary step
+    pause_seconds: float = Field(ge=0)  # from the loop's body before to the end of the first step after
 
 
 class Notice(JsonModel):
@@ -112,6 +110,11 @@ class Notice(JsonModel):
     number: Count
     reason: str = Field(pattern=r"^[A-Za-z]{1,64}$")
     message: Text
+
+
+def with_notice(notices: tuple[Notice, ...], reason: str, message: str) -> tuple[Notice, ...]:
+    number = notices[-1].number + 1 if notices else 1
+    return (*notices, Notice(number=number, reason=reason, message=message[:MAX_TEXT]))[-MAX_RECENT:]
 
 
 class Exit(JsonModel):
@@ -157,6 +160,10 @@ class Report(JsonModel):
     resizes: tuple[Resize, ...] = Field(default=(), max_length=MAX_RECENT)
     notices: tuple[Notice, ...] = Field(default=(), max_length=MAX_RECENT)
     exit: Exit | None = None
+
+    def updated(self, changes: "Report") -> "Report":
+        """With those fields of `changes` that it was given when it was made."""
+        return Report(**dict(self) | {name: getattr(changes, name) for name in changes.model_fields_set})
 
 
 Message = Hello | Generation | Stop | Report

@@ -68,6 +68,9 @@ class Experiment(JsonModel):
     def bitwise(self) -> bool:
         return self.reproducibility == "Bitwise"
 
+    def with_micro_limit(self, limit: int | None) -> Self:
+        return type(self)(**dict(self) | {"max_micro_batch_size": limit})
+
 
 DEFAULT_CHECKPOINT_MINUTES = 10.0
 
@@ -93,7 +96,10 @@ class JobSettings(JsonModel):
     experiment: Experiment
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     shared_output: bool = True  # False when each replica has an output folder of its own
-    balance: bool = True  # deal each step by the workers' measured speeds
+    balance: bool = True  # share each step out by the workers' measured speeds
     device_micro_batch_size: BatchSize | None = None  # this replica's limit, in place of the job's; not for Bitwise
     resize_strategy: ResizeStrategy = "InPlace"
     derived_env: tuple[tuple[str, str], ...] = ()  # the user's variables that refer to others, as written
+
+    def with_experiment(self, experiment: Experiment) -> Self:
+        return type(self)(**dict(self) | {"experiment": experiment})

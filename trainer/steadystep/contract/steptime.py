@@ -53,12 +53,13 @@ class Timings(JsonModel):
 def _mean(old: Timing, new: Timing) -> Timing:
     steps = min(old.steps, _MOST_STEPS_REMEMBERED) + new.steps
     share = new.steps / steps
-    return new.model_copy(
-        update={
-            "pass_seconds": old.pass_seconds + share * (new.pass_seconds - old.pass_seconds),
-            "sync_seconds": old.sync_seconds + share * (new.sync_seconds - old.sync_seconds),
-            "steps": min(steps, _MOST_STEPS_REMEMBERED),
-        }
+    return Timing(
+        workers=new.workers,
+        nodes=new.nodes,
+        micro_batch_size=new.micro_batch_size,
+        pass_seconds=old.pass_seconds + share * (new.pass_seconds - old.pass_seconds),
+        sync_seconds=old.sync_seconds + share * (new.sync_seconds - old.sync_seconds),
+        steps=min(steps, _MOST_STEPS_REMEMBERED),
     )
 
 

@@ -168,7 +168,9 @@ class _LightningHooks(pl.Callback):
         others = [one.scheduler for one in configs if one.scheduler not in stepwise]
         with session.refusals_reported():
             settings = session.options.experiment.learning_rate
-            rates = SchedulerTracker(trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others)
+            rates = SchedulerTracker(
+                trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others
+            )
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         session.start(module, rates, scaler, kept_state(trainer), needs_evaluation=needs_validation(trainer))
         if lost := lost_state(trainer):

@@ -7,17 +7,7 @@ import socket
 import threading
 
 from steadystep.agent.hang_detection import HangDetector
-from steadystep.contract.messages import (
-    MAX_MESSAGE_BYTES,
-    SILENCE_SECONDS,
-    Generation,
-    Handover,
-    Hello,
-    Message,
-    Report,
-    decode,
-    encode,
-)
+from steadystep.contract.messages import MAX_MESSAGE_BYTES, Generation, Handover, Hello, Message, Report, decode, encode
 from steadystep.training.link.elastic import ElasticLink
 
 _DRAIN_SECONDS = 1.0
@@ -29,7 +19,7 @@ class AgentProxy:
     def __init__(self, link: ElasticLink, generation: Generation) -> None:
         self.script_pid: int | None = None  # once it has connected
         self.handover: Handover | None = None
-        self.hang_detector = HangDetector()
+        self.hang_detector = HangDetector(link.timeouts)
         self._link, self._secret = link, secrets.token_hex(16)
         self._told: list[Message] = [generation]
         self._script: socket.socket | None = None
@@ -67,7 +57,7 @@ class AgentProxy:
                     self._hear(connection)
 
     def _hear(self, connection: socket.socket) -> None:
-        connection.settimeout(SILENCE_SECONDS)
+        connection.settimeout(self._link.timeouts.silence)
         with connection.makefile("rb") as lines:
             hello = decode(lines.readline(MAX_MESSAGE_BYTES))
             if not (isinstance(hello, Hello) and hmac.compare_digest(hello.token.encode(), self._secret.encode())):
@@ -78,7 +68,7 @@ class AgentProxy:
                 connection.sendall(b"".join(map(encode, self._told)))
             for line in lines:
                 if isinstance(report := decode(line), Report):
-                    self.hang_detector.end()
+                    self.hang_detector.reset()
                     self.handover = report.handover
                     self._link.stopping |= report.stopping
-                    self._link.update(**{**dict(report), "handover": None})
+                    self._link.update(report.updated(Report(handover=None)))

@@ -16,12 +16,12 @@ def launch_env(generation: Generation, rank: int, store_port: int) -> dict[str, 
     replicas, workers = len(generation.seats), int(os.environ["LOCAL_WORLD_SIZE"])
     node_rank, local_rank = divmod(rank, workers)
     limit = generation.max_micro_batch_size or job.experiment.max_micro_batch_size
-    experiment = job.experiment.model_copy(update={"max_micro_batch_size": limit})
-    on_device = experiment.model_copy(update={"max_micro_batch_size": job.device_micro_batch_size or limit})
+    experiment = job.experiment.with_micro_limit(limit)
+    on_device = experiment.with_micro_limit(job.device_micro_batch_size or limit)
     variables = {
         **_defaults(),
         **os.environ,
-        env.SETTINGS: job.model_copy(update={"experiment": experiment}).model_dump_json(),
+        env.SETTINGS: job.with_experiment(experiment).model_dump_json(),
         **env.plan_env(on_device, replicas, workers, node_rank),
         **env.rank_env(replicas, workers, node_rank, local_rank),
         "MASTER_ADDR": generation.seats[0].host,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
-from steadystep.contract.messages import HEARTBEAT_SECONDS, Exit, Generation, Handover, Stop
+from steadystep.contract.messages import Exit, Generation, Handover, Report, Stop
 from steadystep.relaunch.agent_proxy import AgentProxy
 from steadystep.relaunch.fork_server import ForkServer
 from steadystep.relaunch.launch_env import launch_env
@@ -38,22 +38,22 @@ class Standby:
     def run(self) -> int:
         """Returns the worker's exit code; negative for a signal."""
         link, heard = self._link, 0
-        link.update(phase="ready")
+        link.update(Report(phase="ready"))
         while not link.stopping and (generation := link.wait_for_generation(heard, math.inf)):
             heard, rank = generation.number, link.rank_in(generation)
             if rank is None and not link.report.generation:
                 continue
             if rank is None:
                 break
-            link.update(phase="forming", generation=heard)
+            link.update(Report(phase="forming", generation=heard))
             if generation.halt:
                 break  # the last launch has saved all that there is
             try:
                 if (code := self._launch(generation, rank)) is not None:
                     return code
             except GroupBroken:
-                link.update(phase="broken")
-        link.update(phase="left")
+                link.update(Report(phase="broken"))
+        link.update(Report(phase="left"))
         return 0
 
     def _launch(self, generation: Generation, rank: int) -> int | None:
@@ -64,7 +64,7 @@ class Standby:
         proxy = AgentProxy(self._link, generation)
         variables = launch_env(generation, rank, port) | {
             env.AGENT: proxy.address,
-            env.LAUNCH: self._link.report.model_copy(update={"handover": self._handover}).model_dump_json(),
+            env.LAUNCH: self._link.report.updated(Report(handover=self._handover)).model_dump_json(),
         }
         self._fork_server.start([expand(word, variables) for word in self._command], variables)
         called_off = self._follow(generation, proxy)
@@ -88,10 +88,10 @@ class Standby:
             proxy.tell(link.generation or generation)
             if link.stopping:
                 proxy.tell(Stop())
-            if time.monotonic() - beat >= HEARTBEAT_SECONDS:
+            if time.monotonic() - beat >= link.timeouts.heartbeat:
                 beat, pid = time.monotonic(), proxy.script_pid or self._fork_server.pid
                 should_report = proxy.script_pid is not None and link.report.phase != "finished"
-                if proxy.hang_detector.is_too_long_after(HEARTBEAT_SECONDS, pid, should_report=should_report):
+                if proxy.hang_detector.has_hung(pid, should_report=should_report):
                     self._fork_server.kill()
         return False
 
@@ -105,7 +105,7 @@ class Standby:
         return self._fail(Exit(code=1, message=_FUTILE)) if self._futile_launches >= _MOST_FUTILE_LAUNCHES else None
 
     def _fail(self, ending: Exit) -> int:
-        self._link.update(exit=ending)
+        self._link.update(Report(exit=ending))
         return ending.code
 
 

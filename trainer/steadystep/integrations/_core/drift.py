@@ -31,7 +31,9 @@ def drift(step: StepFacts) -> str | None:
             "the script skips batches, or their backward pass does not go through Steadystep."
         )
     if step.updates != 1 and not step.skipped:
-        cause = "gradients are not being accumulated" if step.updates == step.accumulation_steps else "it should step once"
+        cause = (
+            "gradients are not being accumulated" if step.updates == step.accumulation_steps else "it should step once"
+        )
         return f"In step {step.number} the optimizer stepped {step.updates} times: {cause}."
     if step.planned_rate is not None:
         if math.isclose(step.rate, step.planned_rate, rel_tol=1e-6, abs_tol=1e-12):
@@ -51,7 +53,11 @@ def _scheduler_fault(step: StepFacts) -> str | None:
     if step.has_unknown_scheduler:
         return "the optimizer has a scheduler that Steadystep was not given, and that starts over at each resize"
     count = step.scheduler_steps
-    if count == 1 and step.accumulation_steps > 1 and step.scheduler_length == step.total_steps * step.accumulation_steps:
+    if (
+        count == 1
+        and step.accumulation_steps > 1
+        and step.scheduler_length == step.total_steps * step.accumulation_steps
+    ):
         return f"the scheduler is built for the run's {step.scheduler_length} passes, not its {step.total_steps} steps"
     if count is None or count == 1 or step.skipped:
         return None

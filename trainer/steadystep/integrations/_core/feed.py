@@ -10,7 +10,7 @@ import torch.distributed as dist
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.timeline import Timeline
 from steadystep.training.base.options import RunOptions
-from steadystep.training.data.loading import Collate, Fetcher, Loader, FetchRequest
+from steadystep.training.data.loading import Collate, Fetcher, FetchRequest, Loader
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,25 @@ class ProcessRank:
 
 
 @dataclass(frozen=True)
-class Pass:
+class FedMicroBatch:
+    """What is known of a batch that the framework was given."""
+
     offset: int  # of its first sample in the step
     indexes: tuple[int, ...]  # none for a filler
     samples: int  # in the batch, even a filler's
 
 
 class MicroBatchFeed:
-    """Every process makes as many micro-batches as the busiest. One with fewer of its own is given fillers, which weigh 0."""
+    """Every process gets as many as the busiest. One with fewer of its own is given fillers, which weigh 0."""
 
     def __init__(
-        self, options: RunOptions, timeline: Timeline, dataset: Any, collate: Collate | None, process: ProcessRank, processes: int
+        self,
+        options: RunOptions,
+        timeline: Timeline,
+        dataset: Any,
+        collate: Collate | None,
+        process: ProcessRank,
+        processes: int,
     ) -> None:
         self._timeline, self._process = timeline, process
         experiment = options.experiment
@@ -49,22 +57,22 @@ class MicroBatchFeed:
     def start_at(self, step: int) -> None:
         self._loader.serve(self._requests(step))
 
-    def batches(self, step: int) -> Iterator[tuple[Pass, Any]]:
-        for offsets, is_filler in self._passes(step):
+    def batches(self, step: int) -> Iterator[tuple[FedMicroBatch, Any]]:
+        for offsets, is_filler in self._micro_batches(step):
             indexes, batch = self._loader.take()
-            yield Pass(offsets.start, () if is_filler else tuple(indexes), len(indexes)), batch
+            yield FedMicroBatch(offsets.start, () if is_filler else tuple(indexes), len(indexes)), batch
 
     def close(self) -> None:
         self._loader.close()
 
-    def _passes(self, step: int) -> list[tuple[range, bool]]:
+    def _micro_batches(self, step: int) -> list[tuple[range, bool]]:
         plan = self.plan(step)
         own, filler = plan.micro_batches(self._process.rank), plan.micro_batches(0)[0]
         return [(offsets, False) for offsets in own] + [(filler, True)] * (self.accumulation_steps - len(own))
 
     def _requests(self, first_step: int) -> Iterator[FetchRequest]:
         for step in range(first_step, self._timeline.total_steps + 1):
-            for offsets, _ in self._passes(step):
+            for offsets, _ in self._micro_batches(step):
                 yield FetchRequest.within(self._timeline.span(step), offsets)
 
 

@@ -12,27 +12,26 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from steadystep.contract.order import micro_batch_seed, update_seed
-from steadystep.contract.steplog import SkipReason
+from steadystep.contract.messages import Report
+from steadystep.contract.steplog import StepRecord
 from steadystep.contract.timeline import Timeline
 from steadystep.integrations._core.drift import StepFacts, drift
-from steadystep.integrations._core.feed import MicroBatchFeed, Pass, ProcessRank
+from steadystep.integrations._core.feed import FedMicroBatch, MicroBatchFeed, ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.watchdog import Watchdog
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.base.options import RunOptions, resolve_options
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
-from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Ballot, Tally, hold_vote
 from steadystep.training.data.loading import Collate, loader_processes
-from steadystep.training.data.seeding import CPU, seed_generators
+from steadystep.training.data.seeding import CPU
 from steadystep.training.elastic.context import RunContext
+from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
 from steadystep.training.link.reporter import Reporter
-from steadystep.training.optim.losses import as_sum_and_count, read_losses
+from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import learning_rate
 from steadystep.training.state.training_state import TrainingState
 
@@ -40,7 +39,9 @@ _COMPLETED: dict[Path, Link] = {}  # by this process
 
 
 class Session:
-    """After `start`, for each batch: `begin_micro_batch`, `weigh`, backward, `end_micro_batch`. For each step: `end_step`."""
+    """After `start`: `begin_micro_batch`, `weigh`, backward and `end_micro_batch`; and for each step, `end_step`."""
+
+    _step: StepTransaction  # the one that is under way
 
     def __init__(
         self,
@@ -68,13 +69,11 @@ class Session:
             processes = loader_processes(loader_workers, process.device)
             self.feed = MicroBatchFeed(self.options, self.timeline, dataset, collate, process, processes)
         self.finished = False
-        self._group: Group | None = None  # of the step that is under way
-        self._waiting: deque[Pass] = deque()  # handed out, and not yet begun
-        self._made: list[tuple[Pass, torch.Tensor, float]] = []  # with each one's summed loss and count
+        self._waiting: deque[FedMicroBatch] = deque()  # handed out, and not yet begun
         self._begun = 0
         self._mutes: list[RemovableHandle] = []
-        self._tally: Tally | None = None  # of the step that is under way
-        self._ended: Tally | None = None  # of a step whose checkpoint or resize is still due
+        self._voted = False  # on the step that is under way
+        self._body_is_open = False  # a step has ended, and its checkpoint or resize is still due
 
     @property
     def steps_done(self) -> int:
@@ -83,13 +82,20 @@ class Session:
     @property
     def loss(self) -> float:
         """Of the whole step, from its last micro-batch to its end; otherwise 0."""
-        return self._tally.loss_sum / self._tally.count if self._tally and self._tally.count else 0.0
+        tally = self._step.tally if self._voted else None
+        return tally.loss_sum / tally.count if tally and tally.count else 0.0
 
     def refusals_reported(self) -> AbstractContextManager[None]:
         return refusals_reported(lambda: self._link)
 
     def start(
-        self, model: nn.Module, rates: SchedulerTracker, scaler: Any, extras: Mapping[str, Any], *, needs_evaluation: bool = False
+        self,
+        model: nn.Module,
+        rates: SchedulerTracker,
+        scaler: Any,
+        extras: Mapping[str, Any],
+        *,
+        needs_evaluation: bool = False,
     ) -> None:
         """Join the job, and take up its state.
 
@@ -118,8 +124,8 @@ class Session:
             step = self.steps_done + 1
             self._rates.begin(step)
             self._started, self._first_scale = time.perf_counter(), self._loss_scale
-            for one_pass, batch in self.feed.batches(step):
-                self._waiting.append(one_pass)
+            for fed, batch in self.feed.batches(step):
+                self._waiting.append(fed)
                 yield batch
             self.end_step()
             if step % self.timeline.steps_per_epoch == 0:
@@ -127,28 +133,25 @@ class Session:
             self._carry_on()
 
     def begin_micro_batch(self) -> None:
-        self._pass = self._waiting.popleft()
+        self._fed = self._waiting.popleft()
         self._begun += 1
-        seed = micro_batch_seed(self.options.experiment.seed, self.steps_done + 1, self._pass.offset)
-        seed_generators(seed, self._process.device)
+        self._step.begin_micro_batch(self._fed.offset, self._fed.indexes)
 
     def weigh(self, result: Any, source: str) -> torch.Tensor:
-        """The loss whose gradient, added up over the micro-batches and averaged over the processes, is that of the step."""
+        """The loss whose gradient, added up over micro-batches and averaged over processes, is that of the step."""
         with self.refusals_reported():
-            total, count = as_sum_and_count(result, self._pass.samples, source)
+            total, count = as_sum_and_count(result, self._fed.samples, source)
         value: torch.Tensor = result[0] if isinstance(result, tuple | list) else result
-        if not (count and self._pass.indexes):
+        if not (count and self._fed.indexes):
             # Its peers still await this backward pass. A factor of 0 alone would let through the NaN of 0 / 0.
             total, count = value.reshape(()).nan_to_num() * 0, 0
             self._mutes = [p.register_hook(torch.zeros_like) for p in self._state.parameters if p.requires_grad]
-        self._made.append((self._pass, total.detach(), count))
-        # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
-        return (total * self._process.world_size / self.timeline.span(self.steps_done + 1).size).to(value.dtype)
+        return self._step.weigh(total, count, self._process.world_size).to(value.dtype)
 
     def end_micro_batch(self) -> None:
         while self._mutes:
             self._mutes.pop().remove()
-        if self._begun and self._tally is None:
+        if self._begun and not self._voted:
             separate_gradients(self._state.parameters)
             if self._begun == self.feed.accumulation_steps:
                 self._vote()
@@ -156,17 +159,15 @@ class Session:
     def end_step(self) -> None:
         """Once the optimizer and the framework's schedulers have stepped. Does nothing in the middle of a step."""
         self.end_micro_batch()
-        if (tally := self._tally) is None:
+        if not self._voted:
             return
-        step = self.steps_done + 1
-        overflowed = self._loss_scale < self._first_scale  # a fused optimizer is stepped even so, and skips by itself
-        skipped: SkipReason | None = "no-targets" if not tally.count else "overflow" if overflowed else None
-        self._guard(step, tally, skipped=skipped is not None)
+        # A fused optimizer is stepped even after an overflow, and skips by itself.
+        record = self._step.commit(self._rate, overflowed=self._loss_scale < self._first_scale)
+        self._check_for_drift(record)
         self._rates.advance()
-        self._state.step = step
         with self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
-            self._worker.record(tally.as_record(step, self.timeline.span(step).epoch, self._rate, skipped), tally)
-        self._tally, self._ended, self._made, self._begun = None, tally, [], 0
+            self._worker.record(record)
+        self._voted, self._body_is_open, self._begun = False, True, 0
 
     def warn(self, reason: str, message: str) -> None:
         """Once for the job."""
@@ -176,9 +177,9 @@ class Session:
     def conclude(self) -> None:
         """Complete the run at the last step that was made. One that has only begun is dropped."""
         if not self.finished:
-            if self._tally or self._rates.updates:
+            if self._voted or self._rates.updates:
                 self.end_step()
-            self._worker.membership.concluding, self._ended = True, None
+            self._state.concluding, self._body_is_open = True, False
             self._carry_on()
 
     @property
@@ -190,71 +191,53 @@ class Session:
             return
         try:
             with self.refusals_reported(), self._watchdog.suspended(state_is_whole=True):
-                if ended := self._ended:
-                    self._ended = None
-                    self._worker.after_body(ended)
-                turn = self._worker.next_turn()
+                if self._body_is_open:
+                    self._body_is_open = False
+                    self._worker.after_body()
+                step = self._worker.next_step()  # never a late one: a process is in only one generation
         except BaseException:
             self.feed.close()
             raise
-        assert not isinstance(turn, Tally), "a process is in one generation, so it never has to catch up"
-        self._group, self.finished = turn, turn is None
-        if self.finished:
-            if self.options.output_dir:
-                _COMPLETED[self.options.output_dir] = self._reporter.link
-            self._reporter.link.restore_signals()
-            self._worker.close()
-            self.feed.close()
+        if step:
+            self._step = step
+            return
+        self.finished = True
+        if self.options.output_dir:
+            _COMPLETED[self.options.output_dir] = self._reporter.link
+        self._reporter.link.restore_signals()
+        self._worker.close()
+        self.feed.close()
 
     def _vote(self) -> None:
-        assert self._group is not None
-        step, link = self.steps_done + 1, self._reporter.link
-        made = [(one_pass, total, count) for one_pass, total, count in self._made if one_pass.indexes]
-        ballot = Ballot(
-            generation=link.newest_number,
-            stopping=link.stopping,
-            out_of_memory=False,
-            seconds=time.perf_counter() - self._started,
-            micro_sizes=[one_pass.samples for one_pass, _, _ in made],
-            losses=read_losses([(total, count) for _, total, count in made]),
-            used=(),
-            # Each once, however many backward passes it had.
-            indexes=list(dict.fromkeys(index for one_pass, _, _ in made for index in one_pass.indexes)),
-        )
-        tally = hold_vote(self._group, ballot, self.feed.plan(step))
+        step = self._step
+        tally = step.vote(step.ballot(time.perf_counter() - self._started), self.feed.plan(step.number))
         with self._watchdog.suspended(state_is_whole=False):
-            self._tally, self._rate = tally, learning_rate(self._rates.optimizer)
-        self._correct_gradients(self.timeline.span(step).size, tally.count)
-        seed_generators(update_seed(self.options.experiment.seed, step), self._process.device)
-
-    def _correct_gradients(self, samples: int, count: float) -> None:
-        gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
-        if count and count != samples and gradients:
-            torch._foreach_mul_(gradients, samples / count)
-        elif not count and not self._scaler:  # a loss scaler insists on gradients
+            self._voted, self._rate = True, learning_rate(self._rates.optimizer)
+        step.prepare_update(self._state.parameters)
+        if not tally.count and not self._scaler:  # a loss scaler insists on gradients
             for parameter in self._state.parameters:
                 parameter.grad = None
 
-    def _guard(self, step: int, tally: Tally, *, skipped: bool) -> None:
+    def _check_for_drift(self, record: StepRecord) -> None:
         rates = self._rates
         facts = StepFacts(
-            number=step,
-            samples=tally.samples,
-            planned_samples=self.timeline.span(step).size,
-            rate=self._rate,
+            number=record.step,
+            samples=record.samples,
+            planned_samples=self._step.span.size,
+            rate=record.lr,
             planned_rate=rates.planned,
             updates=rates.updates,
             scheduler_steps=rates.scheduler_steps,
             scheduler_length=rates.scheduler_length,
             total_steps=self.timeline.total_steps,
             has_unknown_scheduler=rates.has_unknown_scheduler,
-            skipped=skipped,
-            world_size=tally.world_size,
+            skipped=record.skipped is not None,
+            world_size=record.world_size,
             accumulation_steps=self.feed.accumulation_steps,
         )
         if self._worker.is_main and not self._reporter.link.report.drift and (message := drift(facts)):
             self._reporter.warn("ScheduleDrift", message)
-            self._reporter.link.update(drift=message)
+            self._reporter.link.update(Report(drift=message))
 
 
 def _check_job(options: RunOptions, process: ProcessRank) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -57,9 +58,7 @@ class ComputeDevice:
             raise Refusal(f"precision must be one of {', '.join(_AUTOCAST)}, not {precision!r}.")
         self.device = device
         self.precision = precision
-        self.compiled = any(
-            hasattr(module, "_orig_mod") or module._compiled_call_impl is not None for module in model.modules()
-        )
+        self.compiled = any(map(torch_private.is_compiled, model.modules()))
 
     def move(self, model: nn.Module, optimizer: torch.optim.Optimizer, extras: Iterable[object]) -> None:
         """In place, so that all stay the user's own objects."""
@@ -99,5 +98,5 @@ class ComputeDevice:
     def _place_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to(self.device, non_blocking=True)
         if self.compiled and tensor.dim():
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)  # so that a resize does not compile again
+            torch_private.mark_batch_dynamic(tensor)  # so that a resize does not compile again
         return tensor

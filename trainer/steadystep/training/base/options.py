@@ -26,7 +26,9 @@ class RunOptions:
         return self.job.experiment
 
 
-def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int) -> RunOptions:
+def resolve_options(
+    arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int
+) -> RunOptions:
     """`arguments` are named like the fields of Experiment; None means not given."""
     given = {name: value for name, value in arguments.items() if value is not None}
     if env.SETTINGS not in os.environ:
@@ -48,7 +50,7 @@ def resolve_options(arguments: Mapping[str, Any], output_dir: str | os.PathLike[
     job_folder = Path(os.environ[env.OUTPUT_DIR])
     if output_dir and Path(output_dir).absolute() != job_folder:
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
-    return RunOptions(job.model_copy(update={"experiment": _validated(settings)}), job_folder, tuple(overridden))
+    return RunOptions(job.with_experiment(_validated(settings)), job_folder, tuple(overridden))
 
 
 def _validated(settings: Mapping[str, Any]) -> Experiment:

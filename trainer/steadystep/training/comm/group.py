@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
+from steadystep.contract import env
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import GroupBroken
 
-CONNECT_TIMEOUT = timedelta(seconds=120)
-# Long, because a peer may be busy in the loop's body. Dead peers are found by heartbeat, not by this.
-_COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _GLOO_POLL = timedelta(milliseconds=20)
 _NCCL_POLL_SECONDS = 1e-4
 _CHUNK_BYTES = 64 * 2**20
@@ -48,15 +46,17 @@ class Group:
         """Blocks until all have connected. `host` is the address to listen on, or None to let gloo choose."""
         self.rank, self.size = rank, size
         self._revoked = revoked
+        self._timeouts = env.timeouts(os.environ)
+        self._timeout = timedelta(seconds=self._timeouts.collective)
         self._backends: dict[str, Any] = {}
         self._in_flight: list[tuple[Any, bool]] = []
         self._fault: str | None = None
         if size == 1:
             return
-        self._backends["cpu"] = _make_backend(dist.PrefixStore("cpu", store), rank, size, "cpu", host)
+        self._backends["cpu"] = self._gloo(dist.PrefixStore("cpu", store), host)
         # NCCL would wait for ever for a worker whose GPU does not work. Its fingerprint will give that one away.
         if self.gather(torch.tensor([device.type == "cuda"])).all():
-            self._backends["cuda"] = _make_backend(dist.PrefixStore("cuda", store), rank, size, "cuda", host)
+            self._backends["cuda"] = self._nccl(dist.PrefixStore("cuda", store), host)
             # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
             with torch.cuda.device(device):
                 self.start_sum(torch.zeros(1, device=device))
@@ -67,10 +67,10 @@ class Group:
         return cls(dist.HashStore(), 0, 1, device, None, lambda: False)
 
     def start_sum(self, tensor: torch.Tensor) -> None:
-        self._start("allreduce", tensor, [tensor], _patient(c10d.AllreduceOptions()))
+        self._start("allreduce", tensor, [tensor], self._patient(dist.AllreduceOptions()))
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        options = _patient(c10d.BroadcastOptions())
+        options = self._patient(dist.BroadcastOptions())
         options.rootRank = source
         self._start("broadcast", tensor, [tensor], options)
 
@@ -79,14 +79,16 @@ class Group:
         if self.size == 1:
             return row.unsqueeze(0)
         rows = row.new_empty((self.size, *row.shape))
-        self._start("allgather", row, [list(rows.unbind())], [row], _patient(c10d.AllgatherOptions()))
+        self._start("allgather", row, [list(rows.unbind())], [row], self._patient(torch_private.AllgatherOptions()))
         return rows
 
     def start_exchange(self, outgoing: torch.Tensor, incoming: torch.Tensor, senders: Sequence[bool]) -> None:
         """Each of the senders sends outgoing[r] to rank r. `incoming` gets a row from each, in rank order."""
         rows_from, rows_to = list(map(int, senders)), [int(senders[self.rank])] * self.size
         outgoing = outgoing[: sum(rows_to)]
-        self._start("alltoall_base", outgoing, incoming, outgoing, rows_from, rows_to, _patient(c10d.AllToAllOptions()))
+        self._start(
+            "alltoall_base", outgoing, incoming, outgoing, rows_from, rows_to, self._patient(dist.AllToAllOptions())
+        )
 
     def gather_into(self, rows: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
         """As `gather`, but it may use the memory of `rows`."""
@@ -126,7 +128,7 @@ class Group:
             works += [gloo.send([data], peer, tag) for data, peer, tag in outgoing]
         except RuntimeError as error:
             raise GroupBroken(str(error)) from None
-        self._in_flight.append((_Waiter(works, gloo), False))
+        self._in_flight.append((_Waiter(works, gloo, self._timeout), False))
         self.wait()
 
     def wait(self, operations: int | None = None) -> None:
@@ -157,53 +159,46 @@ class Group:
         except RuntimeError as error:
             self._fault = str(error)  # for `wait` to raise: this may be running inside the user's backward pass
 
+    def _gloo(self, store: dist.Store, host: str | None) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        timeout = timedelta(seconds=self._timeouts.rendezvous)
+        return gloo(store, self.rank, self.size, torch_private.gloo_options(host, timeout) if host else timeout)
 
-class _Waiter:
-    """A timed wait for one of gloo's sends or receives would close its connection, so a thread waits without one."""
-
-    def __init__(self, works: list[Any], backend: Any) -> None:
-        self._outcome: futures.Future[None] = futures.Future()
-        threading.Thread(target=self._wait_for, args=(works, backend), daemon=True).start()
-
-    def is_completed(self) -> bool:
-        return self._outcome.done()
-
-    def wait(self, timeout: timedelta = _COLLECTIVE_TIMEOUT) -> bool:
-        if futures.wait([self._outcome], timeout.total_seconds()).done:
-            self._outcome.result()
-        return self._outcome.done() and self._outcome.exception() is None
-
-    def _wait_for(self, works: list[Any], _kept_alive: Any) -> None:
-        try:
-            for work in works:
-                work.wait(_COLLECTIVE_TIMEOUT)
-        except RuntimeError as error:
-            self._outcome.set_exception(RuntimeError(str(error)))  # with no traceback, which would hold the sockets
-        else:
-            self._outcome.set_result(None)
-
-
-def _make_backend(store: dist.Store, rank: int, size: int, device_type: str, host: str | None) -> Any:
-    if device_type == "cuda":
+    def _nccl(self, store: dist.Store, host: str | None) -> Any:
         # By default NCCL's watchdog ends the process when a peer fails; 2 only aborts the communicator.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         if host == "127.0.0.1":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        nccl_options: Any = dist.ProcessGroupNCCL.Options()
-        nccl_options._timeout = _COLLECTIVE_TIMEOUT
-        return dist.ProcessGroupNCCL(store, rank, size, nccl_options)
-    gloo: Any = dist.ProcessGroupGloo
-    if host is None:
-        return gloo(store, rank, size, CONNECT_TIMEOUT)
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=host)]
-    options._timeout = CONNECT_TIMEOUT
-    return gloo(store, rank, size, options)
+        return dist.ProcessGroupNCCL(store, self.rank, self.size, torch_private.nccl_options(self._timeout))
+
+    def _patient(self, options: Any) -> Any:
+        options.timeout = self._timeout
+        return options
 
 
-def _patient(options: Any) -> Any:
-    options.timeout = _COLLECTIVE_TIMEOUT
-    return options
+class _Waiter:
+    """A timed wait for one of gloo's sends or receives would close its connection, so a thread waits without one."""
+
+    def __init__(self, works: list[Any], backend: Any, limit: timedelta) -> None:
+        self._outcome: futures.Future[None] = futures.Future()
+        threading.Thread(target=self._wait_for, args=(works, backend, limit), daemon=True).start()
+
+    def is_completed(self) -> bool:
+        return self._outcome.done()
+
+    def wait(self, timeout: timedelta = _GLOO_POLL) -> bool:
+        if futures.wait([self._outcome], timeout.total_seconds()).done:
+            self._outcome.result()
+        return self._outcome.done() and self._outcome.exception() is None
+
+    def _wait_for(self, works: list[Any], _kept_alive: Any, limit: timedelta) -> None:
+        try:
+            for work in works:
+                work.wait(limit)
+        except RuntimeError as error:
+            self._outcome.set_exception(RuntimeError(str(error)))  # with no traceback, which would hold the sockets
+        else:
+            self._outcome.set_result(None)
 
 
 def _is_done(work: Any, on_cuda: bool) -> bool:

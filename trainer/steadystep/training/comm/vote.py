@@ -1,7 +1,6 @@
 """The two small exchanges around each round of collective work."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,7 +12,6 @@ from pydantic import BaseModel, ConfigDict
 
 from steadystep.contract.batch import BatchPlan
 from steadystep.contract.order import data_digest
-from steadystep.contract.steplog import SkipReason, StepRecord
 from steadystep.training.base.errors import Refusal
 from steadystep.training.comm.group import Group
 
@@ -66,13 +64,14 @@ class Ballot:
 
     generation: int  # the newest that it has heard of
     stopping: bool
-    out_of_memory: bool
     seconds: float  # spent on its own micro-batches
     micro_sizes: Sequence[int]
     losses: Sequence[Loss]  # one for each micro-batch
-    used: Sequence[bool]  # for each trainable parameter, whether it got a gradient
     indexes: Sequence[int]
-    squares: Sequence[float] = ()  # in a step that measures the noise: each micro-batch's squared gradient norm over its count
+    # The rest comes only from the library's own loop.
+    out_of_memory: bool = False
+    used: Sequence[bool] = ()  # for each trainable parameter, whether it got a gradient
+    squares: Sequence[float] = ()  # if the noise is measured: each micro-batch's squared gradient norm over its count
     # The main worker's word holds for all: two kinds of device might not agree on these to the last bit.
     noise_scale: float | None = None
     next_batch: int = 0
@@ -100,20 +99,6 @@ class Tally(BaseModel):
     noise_scale: float | None
     next_batch: int
 
-    def as_record(self, step: int, epoch: int, rate: float, skipped: SkipReason | None) -> StepRecord:
-        loss = self.loss_sum / self.count if self.count else math.nan
-        return StepRecord(
-            step=step,
-            epoch=epoch,
-            lr=rate,
-            loss=loss if math.isfinite(loss) else None,
-            samples=self.samples,
-            data_digest=self.data_digest,
-            world_size=self.world_size,
-            time=time.time(),
-            skipped=skipped,
-        )
-
 
 def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
     header = {
@@ -121,7 +106,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         "stopping": ballot.stopping,
         "out_of_memory": ballot.out_of_memory,
         "micro_size": max(ballot.micro_sizes, default=0),
-        "passes": len(ballot.micro_sizes),
+        "micro_batches": len(ballot.micro_sizes),
         "seconds": ballot.seconds,
         "samples": len(ballot.indexes),
         "squares": sum(ballot.squares),
@@ -129,7 +114,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         "noise_scale": math.nan if ballot.noise_scale is None else ballot.noise_scale,
         "next_batch": ballot.next_batch,
     }
-    # Losses travel micro-batch by micro-batch, so that their exact sum is the same however the micro-batches were dealt.
+    # Each micro-batch has its own loss, so that their exact sum is the same however they were shared out.
     slots = plan.accumulation_steps
     losses = ballot.losses if len(ballot.losses) <= slots else [sum_losses(ballot.losses)]
     fields: list[tuple[Sequence[float], int]] = [
@@ -155,7 +140,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         redo=any(by_rank["out_of_memory"]),
         world_size=group.size,
         micro_batch_size=int(max(by_rank["micro_size"])),
-        accumulation_steps=int(max(by_rank["passes"])),
+        accumulation_steps=int(max(by_rank["micro_batches"])),
         loss_sum=loss_sum,
         count=count,
         used=used.any(axis=0).tolist(),

@@ -6,27 +6,28 @@ from typing import NoReturn
 
 import torch
 
-from steadystep.contract.messages import Generation
+from steadystep.contract.messages import Generation, Report
 from steadystep.training.base.device import describe_hardware
 from steadystep.training.base.errors import Fenced, GroupBroken
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.fingerprint import Fingerprint
+from steadystep.training.elastic.lifecycle import Lifecycle, State
 from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
 from steadystep.training.link.reporter import Reporter, log
 from steadystep.training.storage.output import OutputFolder
 
 # The coordinator usually knows why a group broke. Telling it too soon would get a generation with the dead in it.
 _GRACE_SECONDS = 0.25
-# Without a new generation for this long, times its rank plus one, a worker saves the state by itself.
-_RESCUE_SECONDS = 5.0
 
 
 class Membership:
     """A worker's seat in the job, and the process group that goes with it."""
 
-    def __init__(self, context: RunContext, reporter: Reporter, output: OutputFolder | None, device: torch.device) -> None:
+    def __init__(
+        self, context: RunContext, reporter: Reporter, output: OutputFolder | None, device: torch.device
+    ) -> None:
         """`device` is that of the tensors which the group will carry."""
         self._options, self._state, self._reporter, self._output = context.options, context.state, reporter, output
         self._device = device
@@ -36,14 +37,14 @@ class Membership:
         self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
         self.group: Group | None = None
         self.rank: int | None = None
-        self.concluding = False
         self.started_the_run = False  # it was the main worker when nobody had any state
-        self._broken = False
+        self.lifecycle = Lifecycle()
 
     def join(self, tally: Tally | None, holds_gradient: bool) -> Tally | None:
         """Wait for a seat and form a group. Returns the tally of a step that this worker must still apply."""
         self.generation, rank = self._wait_for_seat()
-        self.rank, self._broken = rank, False
+        self.rank = rank
+        self.lifecycle.enter(State.FORMING)
         self._reporter.forming(self.generation)
         self.group = self._link.connect(self.generation, rank, self._device)
         own = WorkerSummary(
@@ -52,12 +53,11 @@ class Membership:
             step=self._state.step if self._state.is_current else None,
             tally=tally,
             holds_gradient=holds_gradient,
-            concluding=self.concluding,
+            concluding=self._state.concluding,
         )
         if rank == 0 and self._output:
             self._output.fence(self.generation.number, rank)
         outcome = sync_state(self.group, own, self._state, self._fingerprint, self._resume)
-        self.concluding = outcome.concluding
         self._check_storage_is_shared(self.group)
         if rank == 0:
             self._warn_of_hardware(outcome)
@@ -65,52 +65,66 @@ class Membership:
                 self._output.open_log()
             if own.step is None:
                 self._reporter.resumed(self._state.step, self.group.size)
-        self._link.update(phase="training", holds_state=True, is_main=rank == 0)
+        self.lifecycle.enter(State.TRAINING)
+        self._link.update(Report(phase="training", holds_state=True, is_main=rank == 0))
         return outcome.missed
 
-    def drop_group(self, fault: GroupBroken | Fenced | None = None) -> None:
-        if self.group:
-            self.group.close()
-        self.group, self._broken = None, fault is not None
-        if fault and not self._link.elastic:
+    def lose_group(self, fault: GroupBroken | Fenced) -> None:
+        self.close_group()
+        self.lifecycle.enter(State.BROKEN)
+        if not self._link.elastic:
             if isinstance(fault, GroupBroken) and self.rank == 0:
                 self._rescue()
             raise fault  # without a coordinator there is no next generation
-        if fault:
-            log.info("Lost the group after step %d: %s", self._state.step, fault)
+        log.info("Lost the group after step %d: %s", self._state.step, fault)
 
-    def save_together(self, group: Group) -> None:
+    def close_group(self) -> None:
+        if self.group:
+            self.group.close()
+        self.group = None
+
+    def part(self, *, save: bool = False) -> None:
+        """Drop the group in good order, at a step on which all have agreed. Raises GroupBroken or Fenced."""
+        if self.group and (save or self._link.relaunches):
+            self._save_together(self.group)
+        self.close_group()
+        self.lifecycle.enter(State.WAITING)
+
+    def abandon(self, *, intact: bool) -> NoReturn:
+        """End a relaunched process whose group is broken. Leaves the group alone: another thread may be stuck in it."""
+        self.lifecycle.enter(State.BROKEN)
+        self._state.is_current &= intact
+        self._make_way()
+
+    def hold(self) -> None:
+        self.part()
+        self.lifecycle.enter(State.HOLDING)
+        self._link.update(Report(phase="holding"))
+
+    def finish(self) -> None:
+        self.lifecycle.enter(State.FINISHED)
+        self._link.update(Report(phase="finished"))
+
+    def leave(self) -> NoReturn:
+        self.lifecycle.enter(State.LEFT)
+        if self._output:
+            self._output.close()
+        self._link.leave()
+
+    def _save_together(self, group: Group) -> None:
         if self.rank == 0 and self._output:
             self._output.save()
         elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
             self._rescue()  # any replica may be the next main one, and has only its own folder
         Intent(group, Action.HALT, self._state.step).check()  # the others hold the state until it is on storage
 
-    def part(self) -> None:
-        """Drop the group in good order, at a step on which all have agreed."""
-        if self.group and self._link.relaunches:
-            self.save_together(self.group)
-        self.drop_group()
-
-    def abandon(self, *, intact: bool) -> NoReturn:
-        """End a relaunched process whose group is broken. Leaves the group alone: another thread may be stuck in it."""
-        self._broken = True
-        self._state.is_current &= intact
-        self._make_way()
-
-    def hold(self) -> None:
-        self.part()
-        self._link.update(phase="holding")
-
-    def leave(self) -> NoReturn:
-        if self._output:
-            self._output.close()
-        self._link.leave()
+    def _is_broken(self) -> bool:
+        return self.lifecycle.state is State.BROKEN
 
     def _make_way(self) -> NoReturn:
         """For the process of the next generation. After a fault, its main worker saves what the survivors hold."""
         assert self.generation is not None
-        if self._broken and self._link.rank_in(self._next_generation(self.generation.number)) == 0:
+        if self._is_broken() and self._link.rank_in(self._next_generation(self.generation.number)) == 0:
             self._rescue()
         self.leave()
 
@@ -130,9 +144,9 @@ class Membership:
     def _next_generation(self, after: int) -> Generation:
         if generation := self._link.wait_for_generation(after, _GRACE_SECONDS):
             return generation
-        if self._broken:
-            self._link.update(phase="broken")
-        if generation := self._link.wait_for_generation(after, _RESCUE_SECONDS * ((self.rank or 0) + 1)):
+        if self._is_broken():
+            self._link.update(Report(phase="broken"))
+        if generation := self._link.wait_for_generation(after, self._link.timeouts.rescue * ((self.rank or 0) + 1)):
             return generation
         self._rescue()
         return self._link.wait_for_generation(after, math.inf) or self.leave()

@@ -23,13 +23,12 @@ class WorkerSummary(BaseModel):
     step: int | None  # None without the job's state
     tally: Tally | None  # of that step
     holds_gradient: bool  # of the step after
-    concluding: bool  # training is over, and only the final save is left
+    concluding: bool
 
 
 @dataclass(frozen=True)
 class SyncResult:
     missed: Tally | None  # a step that a peer applied and this worker still has to
-    concluding: bool
     source: int
     summaries: Sequence[WorkerSummary]
 
@@ -49,20 +48,18 @@ def sync_state(
     def missed_one(summary: WorkerSummary) -> bool:
         return summary.holds_gradient and ahead.tally is not None and _or_minus_one(summary.step) + 1 == ahead.step
 
-    concluding = own.concluding
     if group.rank == source:
         state.spare.clear()
     if ahead.step is None and group.rank == source:
-        concluding = resume()
-        state.is_current = True
+        state.concluding, state.is_current = resume(), True
     receivers = [r for r, other in enumerate(summaries) if r != source and not (is_level(other) or missed_one(other))]
     holders = [rank for rank, other in enumerate(summaries) if rank == source or is_level(other)]
     while receivers:
         # In waves, each of which helps to serve the next: or one worker would have to send to hundreds.
         wave = receivers[: len(holders) + 1]
-        concluding = transfer(group, TransferRoles(source, holders, wave), state, concluding)
+        transfer(group, TransferRoles(source, holders, wave), state)
         holders, receivers = holders + wave, receivers[len(wave) :]
-    return SyncResult(ahead.tally if missed_one(own) else None, concluding, source, summaries)
+    return SyncResult(ahead.tally if missed_one(own) else None, source, summaries)
 
 
 def _check_alike(group: Group, summaries: Sequence[WorkerSummary], source: int, fingerprint: Fingerprint) -> None:

@@ -15,7 +15,7 @@ from steadystep.training.base.device import await_copies
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.base.memory_layout import dense_strides, memory_of
 from steadystep.training.comm.group import Group, P2POp
-from steadystep.training.state.serialization import dtype_named, identity, unflatten_state, flatten_state
+from steadystep.training.state.serialization import dtype_named, flatten_state, identity, unflatten_state
 from steadystep.training.state.training_state import TrainingState
 
 _SMALL_BYTES = 2**16  # smaller tensors travel together, since each message has its cost
@@ -64,18 +64,19 @@ class _TensorSpec:
         return memory_of(tensor)
 
 
-def transfer(group: Group, roles: TransferRoles, state: TrainingState, concluding: bool) -> bool:
-    """Collective. Returns whether the run is concluding: as the source has it, for a receiver."""
+def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
+    """Collective."""
     outline, own = flatten_state(state.snapshot(copy_tensors=False))
     text = None
     if group.rank == roles.source:
         layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
-        text = memoryview(bytearray(json.dumps([outline, layouts, list(state.recent_lines), concluding]).encode()))
-    outline, layouts, lines, source_concludes = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
+        header = [outline, layouts, list(state.recent_lines), state.concluding]
+        text = memoryview(bytearray(json.dumps(header).encode()))
+    outline, layouts, lines, concluding = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
     specs = [_TensorSpec(*layout) for layout in layouts]
     if group.rank not in roles.receivers:
         _send(group, roles, specs, own)
-        return concluding
+        return
 
     spare, state.spare, state.is_current = state.spare, [], False
     weights = {identity(parameter) for parameter in state.parameters}
@@ -90,8 +91,7 @@ def transfer(group: Group, roles: TransferRoles, state: TrainingState, concludin
     state.load(unflatten_state(outline, tensors))
     state.recent_lines.clear()
     state.recent_lines.extend(map(tuple, lines))
-    state.is_current = True
-    return bool(source_concludes)
+    state.concluding, state.is_current = concluding, True
 
 
 def _send(group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], own: Mapping[str, torch.Tensor]) -> None:
@@ -112,7 +112,11 @@ def _send(group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], own:
 
 
 def _receive(
-    group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], weights: Mapping[str, torch.Tensor], spare: list[torch.Tensor]
+    group: Group,
+    roles: TransferRoles,
+    specs: Sequence[_TensorSpec],
+    weights: Mapping[str, torch.Tensor],
+    spare: list[torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     tensors = {}
     if small := _small(specs):
@@ -141,7 +145,9 @@ def _small(specs: Sequence[_TensorSpec]) -> list[_TensorSpec]:
     return [spec for spec in specs if 0 < spec.size < _SMALL_BYTES]
 
 
-def _batches(roles: TransferRoles, specs: Sequence[_TensorSpec]) -> Iterator[list[tuple[int, _TensorSpec, dict[int, int]]]]:
+def _batches(
+    roles: TransferRoles, specs: Sequence[_TensorSpec]
+) -> Iterator[list[tuple[int, _TensorSpec, dict[int, int]]]]:
     """The large tensors, each with a tag and with its sender by receiver. All workers work out the same."""
     batch, size = [], 0
     loads = [0] * min(_MOST_SENDERS, len(roles.holders))

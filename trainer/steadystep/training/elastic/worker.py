@@ -10,23 +10,24 @@ from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.membership import Membership
+from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.storage.output import OutputFolder
 
 
 class Worker:
-    """For each step: `next_turn`, `record` once it is applied, and `after_body`. A worker that leaves exits in here."""
+    """For each step: `next_step`, `record` after its commit, and `after_body`. A worker that leaves exits in here."""
 
     def __init__(self, context: RunContext, reporter: Reporter, device: torch.device) -> None:
         """`device` is that of the tensors which the group will carry."""
-        self._state, self._timeline = context.state, context.timeline
+        self._context, self._state, self._timeline = context, context.state, context.timeline
         self._reporter, self._link = reporter, reporter.link
         folder = context.options.output_dir
         self._output = OutputFolder(folder, context.options, context.state, reporter) if folder else None
         self.membership = Membership(context, reporter, self._output, device)
         self._group_sizes = context.state.group_sizes
         self._tally: Tally | None = None  # of the last step applied
-        self.catching_up = False  # the peers have already been through this step's body
+        self.step: StepTransaction | None = None  # the newest that was begun
 
     @property
     def is_main(self) -> bool:
@@ -37,40 +38,43 @@ class Worker:
         assert self.membership.generation is not None
         return self.membership.generation
 
-    def next_turn(self, *, holds_gradient: bool = False) -> Group | Tally | None:
-        """Carry on through any number of generations.
+    def next_step(self) -> StepTransaction | None:
+        """Carry on through any number of generations. None at the run's end.
 
-        Returns the group that computes the next step; or its tally, if peers have applied it; or None at the run's end.
+        A step that peers have applied already comes back with its tally, and needs only its update.
         """
-        membership = self.membership
+        membership, step = self.membership, self.step
         while True:
             try:
                 group, generation = membership.group, membership.generation
                 if group is None or generation is None:
-                    if missed := membership.join(self._tally, holds_gradient):
-                        self.catching_up = True
-                        return missed
-                elif membership.concluding or self._state.step >= self._timeline.total_steps:
+                    missed = membership.join(self._tally, holds_gradient=step is not None and step.holds_gradient)
+                    if step and missed:
+                        step.tally, step.late = missed, True
+                        return step
+                elif self._state.concluding or self._state.step >= self._timeline.total_steps:
                     self._finish(group)
                     return None
                 elif generation.halt:
-                    membership.save_together(group)
-                    membership.drop_group()
+                    membership.part(save=True)
                     membership.leave()
                 elif generation.hold_after is not None and self._state.step >= generation.hold_after:
                     membership.hold()
                 else:
-                    return group
+                    self.step = StepTransaction(self._context, self._link, group)
+                    return self.step
             except (GroupBroken, Fenced) as fault:
-                membership.drop_group(fault)
+                membership.lose_group(fault)
 
     def conclude(self) -> None:
         """Complete the run at the step that it has reached."""
-        self.membership.concluding = True
-        self.next_turn()
+        self._state.concluding = True
+        self.next_step()
 
-    def record(self, record: StepRecord, tally: Tally) -> None:
-        self._tally = tally
+    def record(self, record: StepRecord) -> None:
+        assert self.step is not None
+        assert self.step.tally is not None
+        self._tally = tally = self.step.tally
         self._state.recent_lines.append((record.step, record.to_line()))
         placement = Placement(tally.world_size, self.generation.nodes)
         self._state.step_timer.step_finished(tally, self.generation.number, placement)
@@ -81,15 +85,17 @@ class Worker:
             try:
                 self._output.write_log()
             except Fenced as fault:
-                self.membership.drop_group(fault)
+                self.membership.lose_group(fault)
 
-    def after_body(self, tally: Tally) -> None:
-        membership, caught_up = self.membership, self.catching_up
-        self.catching_up = False
+    def after_body(self) -> None:
+        membership, tally = self.membership, self._tally
+        assert self.step is not None
+        assert tally is not None
+        self._reporter.body_finished()
         if self._state.step >= self._timeline.total_steps:
             return
         self._check_optimizer_is_unchanged()
-        stop = tally.stopping and not caught_up
+        stop = tally.stopping and not self.step.late
         # One stop is often the first of many, so it is worth a checkpoint even if the others stay.
         if self.is_main and self._output and (stop or self._output.checkpoint_is_due()):
             self._output.save_in_background()
@@ -97,12 +103,12 @@ class Worker:
             try:
                 membership.part()
             except (GroupBroken, Fenced) as fault:
-                membership.drop_group(fault)
+                membership.lose_group(fault)
         if stop and (self._link.stopping or not self._link.elastic):
             membership.leave()
 
     def close(self) -> None:
-        self.membership.drop_group()
+        self.membership.close_group()
         if self._output:
             self._output.close()
 
@@ -114,7 +120,7 @@ class Worker:
             )
 
     def _finish(self, group: Group) -> None:
-        self.membership.concluding = True
+        self._state.concluding = True
         try:
             Intent(group, Action.FINISH, self._state.step).check()
             if self.is_main and self._output and not self._output.is_complete():
@@ -123,4 +129,4 @@ class Worker:
         except GroupBroken:
             if not (self._output and self._output.is_complete()):
                 raise
-        self._link.update(phase="finished")
+        self.membership.finish()

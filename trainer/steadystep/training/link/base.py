@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from steadystep.contract import env
 from steadystep.contract.messages import Generation, LastStep, Report
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import check_launch
 from steadystep.training.comm.group import Group
@@ -27,6 +29,8 @@ class Link(ABC):
     def __init__(self) -> None:
         self.report = Report()
         self.stopping = False
+        self.timeouts = env.timeouts(os.environ)
+        self.lock = threading.RLock()  # over the report: checkpoints, heartbeats and watchdogs have threads
         self._sigterm_before: Any = None
         if threading.current_thread() is threading.main_thread():
             self._sigterm_before = signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -35,9 +39,10 @@ class Link(ABC):
     def newest_number(self) -> int:
         return self.generation.number if self.generation else 0
 
-    def update(self, **changes: Any) -> None:
-        """Change fields of this worker's report."""
-        self.report = self.report.model_copy(update=changes)
+    def update(self, changes: Report) -> None:
+        """Take over the fields that `changes` was given."""
+        with self.lock:
+            self.report = self.report.updated(changes)
 
     def restore_signals(self) -> None:
         if self._sigterm_before is not None:
@@ -45,7 +50,7 @@ class Link(ABC):
             self._sigterm_before = None
 
     def leave(self) -> NoReturn:
-        self.update(phase="left")
+        self.update(Report(phase="left"))
         # Any other launcher has only the exit code to tell it that training is unfinished.
         sys.exit(0 if self.elastic else 128 + signal.SIGTERM)
 
@@ -84,7 +89,7 @@ class FixedLink(Link):
             return Group.alone(device)
         if "MASTER_ADDR" not in os.environ:
             raise Refusal(f"WORLD_SIZE is {self._size}, but MASTER_ADDR is not set. Start the script with torchrun.")
-        self._store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else _launcher_store()
+        self._store = torch_private.default_store() if dist.is_initialized() else _launcher_store()
         # A store can outlive a restart by torchrun, and a script can make several runs.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         run = self._store.add(f"steadystep/{attempt}/runs/{rank}", 1)

@@ -7,15 +7,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from steadystep.contract import env
-from steadystep.contract.messages import HEARTBEAT_SECONDS, Generation, Hello, Report, Stop, decode, encode
+from steadystep.contract.messages import Generation, Hello, Report, Stop, decode, encode
 from steadystep.training.base.errors import GroupBroken
-from steadystep.training.comm.group import CONNECT_TIMEOUT, Group
+from steadystep.training.comm.group import Group
 from steadystep.training.link.base import Link
 
 _PROGRESS_SECONDS = 0.1  # progress alone is sent no more often than this
@@ -33,7 +34,6 @@ class ElasticLink(Link):
         self._local_rank = int(os.environ["LOCAL_RANK"])
         self._workers = int(os.environ["LOCAL_WORLD_SIZE"])
         self._news = threading.Condition()
-        self._sending = threading.Lock()
         self._sent: Report | None = None
         if report:
             self.report = report
@@ -48,16 +48,15 @@ class ElasticLink(Link):
         for task in (self._listen, self._beat):
             threading.Thread(target=task, daemon=True).start()
 
-    def update(self, **changes: Any) -> None:
-        with self._sending:
-            super().update(**changes)
-        if changes.keys() != {"progress"}:
+    def update(self, changes: Report) -> None:
+        super().update(changes)
+        if changes.model_fields_set != {"progress"}:
             self._send()
 
     def _send(self) -> None:
-        with self._sending, contextlib.suppress(OSError):
+        with self.lock, contextlib.suppress(OSError):
             self._sent = self.report
-            self._socket.sendall(encode(self.report.model_copy(update={"stopping": self.stopping})))
+            self._socket.sendall(encode(self.report.updated(Report(stopping=self.stopping))))
 
     def rank_in(self, generation: Generation) -> int | None:
         names = [seat.name for seat in generation.seats]
@@ -86,11 +85,12 @@ class ElasticLink(Link):
         """Act on the generation's store. Raises GroupBroken if that fails, or the generation is revoked meanwhile."""
         results: list[T] = []
         errors: list[str] = []
+        timeout = timedelta(seconds=self.timeouts.rendezvous)
 
         def act() -> None:
             first, alone = generation.seats[0], len(generation.seats) * self._workers == 1
             try:
-                store = None if alone else dist.TCPStore(first.host, first.store_port, timeout=CONNECT_TIMEOUT)
+                store = None if alone else dist.TCPStore(first.host, first.store_port, timeout=timeout)
                 results.append(action(dist.PrefixStore(str(generation.number), store or dist.HashStore())))
             except RuntimeError as error:
                 errors.append(str(error))
@@ -120,7 +120,7 @@ class ElasticLink(Link):
         last_beat = time.monotonic()
         while True:
             time.sleep(_PROGRESS_SECONDS)
-            if self.report is not self._sent or time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
+            if self.report is not self._sent or time.monotonic() - last_beat >= self.timeouts.heartbeat:
                 self._send()
                 last_beat = time.monotonic()
 

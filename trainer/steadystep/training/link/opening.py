@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from steadystep.contract import env
-from steadystep.contract.messages import MAX_TEXT, Exit
+from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep.contract.settings import SettingError
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.base import FixedLink, Link
@@ -29,5 +29,5 @@ def refusals_reported(link: Callable[[], Link | None] = lambda: None) -> Iterato
         if env.AGENT not in os.environ:
             raise
         print(f"steadystep: error: {refusal}", file=sys.stderr)
-        (link() or open_link()).update(exit=Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=True))
+        (link() or open_link()).update(Report(exit=Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=True)))
         raise SystemExit(2) from None

@@ -9,6 +9,7 @@ from types import TracebackType
 
 import torch.distributed as dist
 
+from steadystep.contract.messages import Report
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.link.relaunch import RelaunchLink
 from steadystep.training.link.reporter import log
@@ -40,5 +41,5 @@ def hand_over_on_peer_error(hand_over: Callable[[], object] | None = None) -> No
 
 def _hand_over_nothing() -> None:
     link = RelaunchLink()
-    link.update(phase="broken")
+    link.update(Report(phase="broken"))
     link.leave()

@@ -17,7 +17,7 @@ class RelaunchLink(ElasticLink):
     def __init__(self) -> None:
         report = Report.model_validate_json(os.environ[env.LAUNCH])
         self.last_step = report.handover.last_step if report.handover else None
-        super().__init__(report.model_copy(update={"handover": None}))
+        super().__init__(report.updated(Report(handover=None)))
 
     def wait_for_generation(self, after: int, seconds: float) -> Generation | None:
         """The first is the one that this process's env was made for, even if it has been replaced since."""
@@ -26,5 +26,5 @@ class RelaunchLink(ElasticLink):
 
     def leave(self) -> NoReturn:
         """Whether the replica leaves too is for the standby to say."""
-        self.update(handover=Handover(last_step=self.last_step))
+        self.update(Report(handover=Handover(last_step=self.last_step)))
         sys.exit(_TRY_AGAIN)

@@ -5,7 +5,7 @@ import logging
 import time
 
 from steadystep.contract.goodput import split_batch
-from steadystep.contract.messages import MAX_RECENT, MAX_TEXT, Generation, LastStep, Notice, Progress, Resize
+from steadystep.contract.messages import MAX_RECENT, Cause, Generation, LastStep, Progress, Report, Resize, with_notice
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.steptime import Placement, StepTimeModel
 from steadystep.contract.timeline import Timeline
@@ -26,7 +26,6 @@ class Reporter:
     def __init__(self, link: Link, timeline: Timeline) -> None:
         self.link = link
         self._timeline = timeline
-        self._notices = 0
         self._warned_of: set[str] = set()
         self._members = ""
         self._micro_limit: int | None = None
@@ -34,9 +33,8 @@ class Reporter:
     def warn(self, reason: str, message: str) -> None:
         """Goes to the worker's log, and on a cluster to the job's events."""
         log.warning("steadystep: warning: %s", message)
-        self._notices += 1
-        notice = Notice(number=self._notices, reason=reason, message=message[:MAX_TEXT])
-        self.link.update(notices=(*self.link.report.notices, notice)[-MAX_RECENT:])
+        with self.link.lock:
+            self.link.update(Report(notices=with_notice(self.link.report.notices, reason, message)))
 
     def warn_once(self, reason: str, message: str) -> None:
         if reason not in self._warned_of:
@@ -45,29 +43,42 @@ class Reporter:
 
     def storage_failed(self, reason: str, message: str) -> None:
         """Warns, and stays in the job's status until `storage_works` is called for the same reason."""
-        problem = self.link.report.storage_problem
-        if problem is None or problem.reason != reason:
-            self.warn(reason, message)
-            self.link.update(storage_problem=self.link.report.notices[-1])
+        with self.link.lock:
+            if not self._has_problem(reason):
+                self.warn(reason, message)
+                self.link.update(Report(storage_problem=self.link.report.notices[-1]))
 
     def storage_works(self, reason: str) -> None:
-        problem = self.link.report.storage_problem
-        if problem and problem.reason == reason:
-            self.link.update(storage_problem=None)
+        with self.link.lock:
+            if self._has_problem(reason):
+                self.link.update(Report(storage_problem=None))
 
     def forming(self, generation: Generation) -> None:
         # A resize is put down to what began it, even if a repair had to follow.
         if (last := self.link.last_step) and last.cause in (None, "reconfigure"):
-            self.link.last_step = last.model_copy(update={"cause": generation.cause})
+            self._measure_from(last.time, last.members, last.world_size, generation.cause)
         self._members = hashlib.sha256(repr(generation.seats).encode()).hexdigest()
-        self.link.update(phase="forming", generation=generation.number)
+        self.link.update(Report(phase="forming", generation=generation.number))
 
     def resumed(self, step: int, world_size: int) -> None:
-        self.link.update(progress=self._progress(step, world_size, 0, 0), resumed_from=step)
+        progress = Progress(
+            step=step,
+            total_steps=self._timeline.total_steps,
+            samples=self._timeline.samples_after(step),
+            world_size=world_size,
+            micro_batch_size=0,
+            accumulation_steps=0,
+        )
+        self.link.update(Report(progress=progress, resumed_from=step))
+
+    def body_finished(self) -> None:
+        """The script's own work between two steps, such as an evaluation, is no part of a pause."""
+        if last := self.link.last_step:
+            self._measure_from(time.monotonic(), last.members, last.world_size)
 
     def step_finished(self, record: StepRecord, generation: Generation, *, is_main: bool) -> None:
         now, before = time.monotonic(), self.link.last_step
-        self.link.last_step = LastStep(time=now, members=self._members, world_size=record.world_size)
+        self._measure_from(now, self._members, record.world_size)
         if not is_main:
             return
         if before and before.cause and before.members != self._members:
@@ -79,36 +90,39 @@ class Reporter:
                 to_world_size=record.world_size,
                 pause_seconds=now - before.time,
             )
-            self.link.update(resizes=(*self.link.report.resizes, resize)[-MAX_RECENT:])
+            self.link.update(Report(resizes=(*self.link.report.resizes, resize)[-MAX_RECENT:]))
         if record.skipped:
             reason, what = _SKIPPED[record.skipped]
             self.warn_once(reason, f"Step {record.step} {what}. The step log marks every such step as skipped.")
 
     def progressed(self, record: StepRecord, tally: Tally, model: StepTimeModel | None, placement: Placement) -> None:
-        timeline = self._timeline
-        figures: dict[str, object] = {
-            "learning_rate": record.lr,
-            "loss": record.loss,
-            "global_batch_size": record.global_batch_size,
-            "noise_scale": tally.noise_scale,
-            "step_time": model,
-            "work_left": float(timeline.base_steps - timeline.progress_after(record.step)),
-        }
+        timeline, seconds_left = self._timeline, None
         if tally.samples >= timeline.batch:  # an epoch's short step says nothing of the limit
             self._micro_limit = tally.micro_batch_size if tally.accumulation_steps > 1 else None
         if model:
-            _, micro_size, accumulation_steps = split_batch(timeline.batch, placement.workers, self._micro_limit)
-            seconds = model.step_seconds(placement, micro_size, accumulation_steps) * (timeline.total_steps - record.step)
-            figures["seconds_left"] = min(round(seconds), 2**62)
-        progress = self._progress(record.step, record.world_size, tally.micro_batch_size, tally.accumulation_steps)
-        self.link.update(progress=progress.model_copy(update=figures))
-
-    def _progress(self, step: int, world_size: int, micro_batch_size: int, accumulation_steps: int) -> Progress:
-        return Progress(
-            step=step,
-            total_steps=self._timeline.total_steps,
-            samples=self._timeline.samples_after(step),
-            world_size=world_size,
-            micro_batch_size=micro_batch_size,
-            accumulation_steps=accumulation_steps,
+            shape = split_batch(timeline.batch, placement.workers, self._micro_limit)
+            seconds = model.step_seconds(placement, shape.micro_size, shape.accumulation_steps)
+            seconds_left = min(round(seconds * (timeline.total_steps - record.step)), 2**62)
+        progress = Progress(
+            step=record.step,
+            total_steps=timeline.total_steps,
+            samples=timeline.samples_after(record.step),
+            world_size=record.world_size,
+            micro_batch_size=tally.micro_batch_size,
+            accumulation_steps=tally.accumulation_steps,
+            learning_rate=record.lr,
+            loss=record.loss,
+            global_batch_size=record.global_batch_size,
+            noise_scale=tally.noise_scale,
+            step_time=model,
+            work_left=timeline.base_steps - timeline.progress_after(record.step),
+            seconds_left=seconds_left,
         )
+        self.link.update(Report(progress=progress))
+
+    def _measure_from(self, moment: float, members: str, world_size: int, cause: Cause | None = None) -> None:
+        self.link.last_step = LastStep(time=moment, members=members, world_size=world_size, cause=cause)
+
+    def _has_problem(self, reason: str) -> bool:
+        problem = self.link.report.storage_problem
+        return problem is not None and problem.reason == reason

@@ -3,26 +3,28 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.noise import Measurement
-from steadystep.contract.order import micro_batch_seed, update_seed
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.steptime import Placement
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Ballot, Intent, Loss, Tally, hold_vote
-from steadystep.training.data.loading import Loader, MicroBatch, FetchRequest
-from steadystep.training.data.seeding import generators_preserved, seed_generators, torch_generator_state
+from steadystep.training.comm.vote import Action, Intent, Tally
+from steadystep.training.data.loading import FetchRequest, Loader, MicroBatch
+from steadystep.training.data.seeding import generators_preserved, torch_generator_state
 from steadystep.training.elastic.context import LoopContext
+from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.loop.micro_batches import Assignment, MicroBatchPlanner
 from steadystep.training.optim.gradient_norms import GradientNorms, add_up
-from steadystep.training.optim.losses import as_sum_and_count, read_losses
+from steadystep.training.optim.losses import as_sum_and_count
+from steadystep.training.optim.update import learning_rate
 from steadystep.training.reduction.base import Reduction
 from steadystep.training.reduction.bitwise import BitwiseReduction
 from steadystep.training.reduction.buffers import Buffers
@@ -31,12 +33,6 @@ from steadystep.training.reduction.ddp import DdpReduction
 LossFunction = Callable[[Any, Any], Any]
 
 _SMALL_MODEL_BYTES = 2**24
-
-
-class _Passes(NamedTuple):
-    losses: list[Loss]
-    indexes: list[int]
-    squares: list[float]
 
 
 class StepExecutor:
@@ -51,7 +47,7 @@ class StepExecutor:
         self._reduction = self._new_reduction()
         self._prefetched_for: tuple[int, Assignment] | None = None
         self.planner = MicroBatchPlanner(context)
-        self.holds_gradient = False  # the whole gradient of the next step, which a peer may have applied
+        self._last: StepTransaction | None = None
         self.drew_random_numbers: bool | None = None  # in its first micro-batch
 
     def warm_up(self, world_size: int) -> None:
@@ -74,67 +70,60 @@ class StepExecutor:
         self._buffers.restore()
         self._state.set_memory_aside()
 
-    def compute(self, group: Group, nodes: int) -> Tally:
-        """Compute and reduce the next step's gradient. Raises GroupBroken, after which the step can be tried again."""
-        if self.holds_gradient:
+    def compute(self, step: StepTransaction, nodes: int) -> Tally:
+        """Compute and reduce the step's gradient, and vote. Raises GroupBroken, after which it can be tried again."""
+        if self._last and self._last.holds_gradient:
             self._drop_gradient()  # the buffers are restored already, and may since have come from a peer
-        step = self._state.step + 1
+        self._last, group = step, step.group
         assignment = self.planner.assignment_in(group)
-        plan = assignment.plan(self._context.timeline.span(step).size)
-        micro_batches = assignment.micro_batches(step, plan)
+        plan = assignment.plan(step.span.size)
+        micro_batches = assignment.micro_batches(step.number, plan)
         try:
             intent = Intent(group, Action.STEP, self._state.step)
-            self._begin(step, group, plan, assignment)
+            self._begin(step.number, group, plan, assignment)
             started = time.perf_counter()
-            made = self._make_passes(step, micro_batches)
+            squares = self._accumulate(step, micro_batches)
             seconds = time.perf_counter() - started
-            if made is None:
-                self._make_room(step, micro_batches)
+            if squares is None:
+                self._make_room(step.number, micro_batches)
             intent.check()
             used = self._reduction.finish()
         except GroupBroken:
             self._undo()
             raise
         self._buffers.restore()  # until the vote is known, the state is that of the last finished step
-        self.holds_gradient = True
-        link, (losses, indexes, squares) = self._reporter.link, made or _Passes([], [], [])
-        ballot = Ballot(
-            generation=link.newest_number,
-            stopping=link.stopping,
-            out_of_memory=made is None,
-            seconds=seconds,
+        ballot = replace(
+            step.ballot(seconds),
+            out_of_memory=squares is None,
             micro_sizes=[len(offsets) for offsets in assignment.usual_micro_batches(plan)],
-            losses=losses,
             used=used,
-            indexes=indexes,
-            squares=squares,
+            squares=squares or (),
             noise_scale=self._state.noise.value,
-            next_batch=self._batch_after(step, Placement(group.size, nodes)) if group.rank == 0 else 0,
+            next_batch=self._batch_after(step.number, Placement(group.size, nodes)) if group.rank == 0 else 0,
         )
-        tally = hold_vote(group, ballot, plan)
+        tally = step.vote(ballot, plan)
         if not tally.redo:
             self.planner.observe(assignment, plan, tally.seconds)
         return tally
 
-    def apply(self, tally: Tally) -> StepRecord:
-        step, updater = self._state.step + 1, self._context.updater
-        timeline, tuner = self._context.timeline, self._context.tuner
-        span, progress = timeline.span(step), timeline.progress_after(step - 1)
+    def apply(self, step: StepTransaction) -> StepRecord:
+        tally, updater, tuner = step.tally, self._context.updater, self._context.tuner
+        assert tally is not None
+        progress = self._context.timeline.progress_after(step.number - 1)
         self._reduction.install(tally.used)
         if tally.measured_passes > 1:
             whole = self._norms.of_step() / self._gradient_factor(step) ** 2
             self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
-        seed_generators(update_seed(self._experiment.seed, step), self._device)
+        step.prepare_update(updater.parameters)
         with tuner.scaled_optimizer(tally) if tuner else contextlib.nullcontext():
-            rate = updater.learning_rate
-            skipped = updater.update(timeline.weight_of(step) * span.size / tally.count if tally.count else None)
-        if skipped == "overflow":
+            rate = learning_rate(updater.optimizer)
+            overflowed = tally.count > 0 and not updater.update()
+        if overflowed:
             self._buffers.restore()
-        self._state.step, self.holds_gradient = step, False
-        record = tally.as_record(step, span.epoch, rate, skipped)
+        record = step.commit(rate, overflowed=overflowed)
         if tuner:
             record = tuner.advance(record, tally)
-        updater.move_schedule(progress, timeline.progress_after(step))
+        updater.move_schedule(progress, self._context.timeline.progress_after(step.number))
         return record
 
     def _rehearse(self, size: int) -> None:
@@ -151,9 +140,9 @@ class StepExecutor:
         limit = self.planner.micro_batch_limit
         return tuner.batch_after(step, self._state.noise.value, self._state.step_timer.model, placement, limit)
 
-    def _gradient_factor(self, step: int) -> float:
-        """Dividing by the step's samples is right for means. For counts, `apply` corrects it once they are known."""
-        return self._context.updater.loss_scale / self._context.timeline.span(step).size
+    def _gradient_factor(self, step: StepTransaction) -> float:
+        """What the gradient of a summed loss has been multiplied by."""
+        return self._context.updater.loss_scale / step.span.size
 
     def _begin(self, step: int, group: Group, plan: BatchPlan, assignment: Assignment) -> None:
         if list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]:
@@ -167,27 +156,24 @@ class StepExecutor:
             self._loader.serve(assignment.requests(self._context.timeline, step))
         self._prefetched_for = step + 1, assignment
 
-    def _make_passes(self, step: int, micro_batches: list[range]) -> _Passes | None:
-        """None if memory ran out."""
-        factor, measures = self._gradient_factor(step), step % self.planner.noise_interval == 0
-        sums, indexes, norms = [], list[int](), []
+    def _accumulate(self, step: StepTransaction, micro_batches: list[range]) -> list[float] | None:
+        """Returns the squared gradient norms, if this step measures the noise. None if memory ran out."""
+        measures, norms = step.number % self.planner.noise_interval == 0, []
         if not micro_batches:
             self._loader.take()
         try:
             for offsets in micro_batches:
                 micro_batch = self._loader.take()
-                seed_generators(micro_batch_seed(self._experiment.seed, step, offsets.start), self._device)
+                step.begin_micro_batch(offsets.start, micro_batch.indexes)
                 total, count = self._forward(micro_batch)
+                loss = step.weigh(total, count, self._context.updater.loss_scale)
                 with self._norms.of_backward() if measures and count else contextlib.nullcontext() as parts:
-                    self._reduction.backward(total.double() * factor, last=offsets is micro_batches[-1])
+                    self._reduction.backward(loss, last=offsets is micro_batches[-1])
                 if parts is not None:
                     norms.append((parts, count))
-                sums.append((total.detach(), count))
-                indexes += micro_batch.indexes
         except torch.OutOfMemoryError:
             return None
-        squares = [add_up(parts) / factor**2 / count for parts, count in norms]
-        return _Passes(read_losses(sums), indexes, squares)
+        return [add_up(parts) / self._gradient_factor(step) ** 2 / count for parts, count in norms]
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
         compute = self._context.compute
@@ -211,7 +197,7 @@ class StepExecutor:
     def _drop_gradient(self) -> None:
         self._reduction.discard()
         self._clear_gradients()
-        self.holds_gradient, self._prefetched_for = False, None
+        self._prefetched_for = None
 
     def _clear_gradients(self) -> None:
         for parameter in self._state.parameters:

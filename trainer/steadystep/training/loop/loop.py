@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from steadystep.contract import env
+from steadystep.contract.messages import Report
 from steadystep.contract.steplog import StepRecord
 from steadystep.training.base.errors import GroupBroken
-from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Tally
 from steadystep.training.data.loading import Loader
 from steadystep.training.elastic.context import LoopContext
+from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.reporter import Reporter
@@ -29,7 +29,7 @@ class Loop:
         self._advised = False
         self._executor.warm_up(int(os.environ.get(env.WORLD_SIZE) or os.environ.get("WORLD_SIZE", "1")))
         if not link.relaunches:  # there, the standby has said so before the launch
-            link.update(phase="ready")
+            link.update(Report(phase="ready"))
 
     @property
     def is_main(self) -> bool:
@@ -37,47 +37,44 @@ class Loop:
 
     def steps(self) -> Iterator[StepRecord]:
         """Yields each finished step, and ends when the run is complete. A worker that leaves exits in here."""
-        while tally := self._next_tally():
-            record = self._executor.apply(tally)
-            self._worker.record(record, tally)
+        while step := self._next_voted_step():
+            record = self._executor.apply(step)
+            self._worker.record(record)
             if self.is_main:
                 self._advise()
             yield record
-            self._worker.after_body(tally)
+            self._worker.after_body()
 
     def conclude(self) -> None:
         self._worker.conclude()
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
         limit = self._executor.planner.job_limit or self._context.options.experiment.global_batch_size
-        membership = self._worker.membership
-        if membership.group and not self._worker.catching_up:
+        membership, step = self._worker.membership, self._worker.step
+        if membership.group and not (step and step.late):
             try:
                 return evaluate(self._context, dataset, metric_fn, limit, membership.group)
             except GroupBroken as fault:
                 # With no agent that would save and stop in the middle of the body. The next step finds the fault again.
                 if self._reporter.link.elastic:
-                    membership.drop_group(fault)
+                    membership.lose_group(fault)
         # Groups form only between steps. Alone, a worker reaches the same result, more slowly.
         return evaluate(self._context, dataset, metric_fn, limit, None)
 
     def close(self) -> None:
         self._worker.close()
 
-    def _next_tally(self) -> Tally | None:
-        while isinstance(turn := self._next_turn(), Group):
-            try:
-                if not (tally := self._executor.compute(turn, self._worker.generation.nodes)).redo:
-                    return tally
-            except GroupBroken as fault:
-                self._worker.membership.drop_group(fault)
-        return turn
-
-    def _next_turn(self) -> Group | Tally | None:
-        turn = self._worker.next_turn(holds_gradient=self._executor.holds_gradient)
+    def _next_voted_step(self) -> StepTransaction | None:
         planner = self._executor.planner
-        planner.job_limit = self._worker.generation.max_micro_batch_size or planner.job_limit
-        return turn
+        while step := self._worker.next_step():
+            generation = self._worker.generation
+            planner.job_limit = generation.max_micro_batch_size or planner.job_limit
+            try:
+                if step.late or not self._executor.compute(step, generation.nodes).redo:
+                    return step
+            except GroupBroken as fault:
+                self._worker.membership.lose_group(fault)
+        return None
 
     def _advise(self) -> None:
         """Said once for the job, not once for each worker."""

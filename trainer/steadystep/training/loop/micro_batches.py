@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from steadystep.contract.balance import Balancer, Speeds
 from steadystep.contract.batch import BatchPlan, cut_share, plan_batch
 from steadystep.contract.timeline import Timeline
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.comm.group import Group
 from steadystep.training.data.loading import FetchRequest
@@ -64,7 +63,8 @@ class MicroBatchPlanner:
         self._group: Group | None = None
         self._balancer = Balancer(1)
         self.noise_interval = _ADAPTIVE_NOISE_INTERVAL if context.tuner else _NOISE_INTERVAL
-        self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in context.model.modules())
+        layers = context.model.modules()
+        self.has_batch_norm = any(isinstance(one, torch_private.BatchNorm) and one.training for one in layers)
 
     @property
     def micro_batch_limit(self) -> int | None:
@@ -73,7 +73,7 @@ class MicroBatchPlanner:
     def even_assignment(self, world_size: int) -> Assignment:
         """That of the first worker."""
         bitwise, limits = self._experiment.bitwise, (self._device_limit or self.job_limit, self._memory_limit)
-        # Splitting a micro-batch would change the bits, or what BatchNorm computes. An adaptive run has to know the noise.
+        # A split would change the bits, or what BatchNorm computes. An adaptive run has to know the noise.
         may_split = not bitwise and (self._experiment.adaptive is not None or not self.has_batch_norm)
         return Assignment(
             rank=0,
@@ -92,7 +92,9 @@ class MicroBatchPlanner:
 
     def observe(self, assignment: Assignment, plan: BatchPlan, seconds: Sequence[float]) -> None:
         if self._job.balance:
-            self._balancer.observe(plan.shares, seconds, lambda speeds: replace(assignment, speeds=speeds).plan(assignment.batch))
+            self._balancer.observe(
+                plan.shares, seconds, lambda speeds: replace(assignment, speeds=speeds).plan(assignment.batch)
+            )
 
     def halve(self, step: int, size: int) -> str:
         """After a micro-batch of this size has run out of memory. Returns what to tell the user."""

@@ -61,12 +61,12 @@ class BatchSizeTuner:
         """Count the step, take up the next batch, and return the step's record with what was chosen for it."""
         batch, factor = self.timeline.batch, self._rate_factor(tally)
         self.timeline.advance(tally.noise_scale or 0, tally.next_batch)
-        choices = {
-            "progress": self.timeline.progress,
-            "global_batch_size": batch,
-            "micro_batch_size": tally.micro_batch_size,
-            "accumulation_steps": tally.accumulation_steps,
-            "noise_scale": tally.noise_scale,
-            "lr_factor": factor,
-        }
-        return record.model_copy(update=choices)
+        return StepRecord(
+            **record.model_dump(by_alias=False, exclude_unset=True),
+            progress=self.timeline.progress,
+            global_batch_size=batch,
+            micro_batch_size=tally.micro_batch_size,
+            accumulation_steps=tally.accumulation_steps,
+            noise_scale=tally.noise_scale,
+            lr_factor=factor,
+        )

@@ -10,7 +10,6 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
-from steadystep.contract.steplog import SkipReason
 from steadystep.training.base.device import ComputeDevice
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.loss_scale import LossScale
@@ -108,16 +107,13 @@ class Updater:
         return {name: part for name, part in parts.items() if part is not None}
 
     @property
-    def learning_rate(self) -> float:
-        return learning_rate(self.optimizer)
+    def parameters(self) -> list[torch.Tensor]:
+        """Those that it trains and that have a gradient."""
+        return [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
 
     @property
     def loss_scale(self) -> float:
         return self._scale.value if self._scale else 1.0
-
-    def update(self, correction: float | None) -> SkipReason | None:
-        """Apply the gradient times `correction`; None means that there is nothing to apply."""
-        return "no-targets" if correction is None else self._step_optimizer(correction)
 
     def move_schedule(self, before: float, after: float) -> None:
         """Both in steps of progress."""
@@ -127,18 +123,15 @@ class Updater:
             for _ in range(int(before), int(after)):
                 step_scheduler(self._scheduler)
 
-    def _step_optimizer(self, correction: float) -> SkipReason | None:
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if not parameters:
+    def update(self) -> bool:
+        """Clip the gradient and apply it. False if it has overflowed, and so was not applied."""
+        if not (parameters := self.parameters):
             raise Refusal("The loss does not depend on any parameter that the optimizer trains.")
-        if correction != 1:
-            torch._foreach_mul_([parameter.grad for parameter in parameters], correction)
         if self._scale:
             self._scale.unscale(self.optimizer)
         if self._max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
         if self._scale:
-            # An overflow on one worker is in everyone's sum, so all skip the same updates.
-            return None if self._scale.step(self.optimizer) else "overflow"
+            return self._scale.step(self.optimizer)  # an overflow on one worker is in everyone's sum, so all skip
         self.optimizer.step()
-        return None
+        return True

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.comm.group import Group
 
@@ -20,7 +21,7 @@ class Buffers:
             (module, name)
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
+            if torch_private.is_persistent(module, name)
         ]
         for module, name in self.slots:
             if not _is_writable(getattr(module, name)):

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from steadystep.contract.batch import BatchPlan
+from steadystep.training.base import torch_private
 from steadystep.training.base.memory_layout import dense_strides, separate_gradients
 from steadystep.training.comm.group import Group
 from steadystep.training.reduction.buffers import Buffers
@@ -75,7 +75,7 @@ class DdpReduction:
     def discard(self) -> None:
         # DDP may be stuck halfway through a backward pass, and an abandoned all-reduce may still write to its buckets.
         if self._ddp:
-            self._ddp._remove_autograd_hooks()
+            torch_private.remove_autograd_hooks(self._ddp)
         self._ddp, self._sums = None, {}
 
     def _reduce_during(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
@@ -113,7 +113,7 @@ def _has_inner_backward(loss: torch.Tensor) -> bool:
     pending, seen = [loss.grad_fn], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
+            if node.name() == torch_private.REENTRANT_CHECKPOINT:
                 return True
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
@@ -144,7 +144,7 @@ class _GroupOfOne(dist.ProcessGroup):
         super().__init__(0, 1)  # type: ignore[call-arg]
 
     def allreduce(self, tensors: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        return _create_work_from_future(_done(tensors))
+        return torch_private.work_from_future(_done(tensors))
 
     def getBackendName(self) -> str:
         return "steadystep"

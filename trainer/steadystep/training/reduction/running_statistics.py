@@ -1,12 +1,12 @@
 """BatchNorm's running statistics under Bitwise: as if one worker had made all of a step's micro-batches in order.
 
-Every micro-batch starts from the step's first values r, and moves them by d. With momentum m, micro-batches 0..n-1 made one after
+Each starts from the step's first values r, and moves them by d. With momentum m, micro-batches 0..n-1 made one after
 another would end on r + sum(d[i] * (1 - m) ** (n - 1 - i)). Each worker can weigh its own terms of that sum.
 """
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 
+from steadystep.training.base import torch_private
 from steadystep.training.reduction.buffers import Buffers
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
@@ -19,7 +19,7 @@ class RunningStatistics:
         self._layers = [
             (module, [position[id(module), name] for name in _NAMES])
             for module, name in buffers.slots
-            if isinstance(module, _NormBase) and name == _NAMES[-1]
+            if isinstance(module, torch_private.NormWithStatistics) and name == _NAMES[-1]
         ]
         now = buffers.now
         self._lengths = [now[index].numel() for _, indexes in self._layers for index in indexes]

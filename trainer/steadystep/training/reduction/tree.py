@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from steadystep.training.base import torch_private
 from steadystep.training.comm.group import Group
 
 Vector = list[torch.Tensor]  # in flat pieces, which are joined only to be sent
@@ -42,7 +43,7 @@ class TreeSum:
         """Subtrees must come from left to right. Takes ownership of the vector."""
         while self._stack and self._stack[-1][0].width == subtree.width and subtree.start // subtree.width % 2:
             left, total = self._stack.pop()
-            torch._foreach_add_(total, vector)
+            torch_private.add_each(total, vector)
             subtree, vector = Subtree(left.start, 2 * left.width), total
         self._stack.append((subtree, vector))
 
@@ -80,7 +81,7 @@ class TreeSum:
         _, total = self._stack.pop()
         while self._stack:
             total, right = self._stack.pop()[1], total
-            torch._foreach_add_(total, right)
+            torch_private.add_each(total, right)
         return total
 
     def _memory(self, purpose: str, turn: int, *shape: int) -> torch.Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from steadystep.training.base import torch_private
+
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
@@ -28,7 +30,7 @@ def flatten_state(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
             return [kind, [outline(item, (*path, index)) for index, item in enumerate(value)]]
         if kind in _MAPPINGS:
             items = [[outline(key, path), outline(item, (*path, repr(key)))] for key, item in value.items()]
-            return [kind, items, outline(getattr(value, "_metadata", None), path)]
+            return [kind, items, outline(torch_private.layer_versions(value), path)]
         if isinstance(value, bytes):
             return [kind, base64.b64encode(value).decode()]
         return [kind, str(value)] if isinstance(value, complex | torch.dtype | torch.device) else value
@@ -43,9 +45,10 @@ def unflatten_state(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         case [kind, items] if kind in _SEQUENCES:
             return _SEQUENCES[kind]([unflatten_state(item, tensors) for item in items])
         case [kind, items, metadata]:
-            mapping = _MAPPINGS[kind]({unflatten_state(key, tensors): unflatten_state(item, tensors) for key, item in items})
-            if metadata:
-                vars(mapping)["_metadata"] = unflatten_state(metadata, tensors)
+            mapping = _MAPPINGS[kind](
+                {unflatten_state(key, tensors): unflatten_state(item, tensors) for key, item in items}
+            )
+            torch_private.set_layer_versions(mapping, unflatten_state(metadata, tensors))
             return mapping
         case ["bytes", text]:
             return base64.b64decode(text)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steadystep.training.base import torch_private
 from steadystep.training.base.device import await_copies
 from steadystep.training.base.errors import Refusal
 from steadystep.training.state.serialization import identity
@@ -33,8 +34,7 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
         if isinstance(value, Mapping):
             items = {convert(key, path): convert(item, f"{path}[{key!r}]") for key, item in value.items()}
             converted = _MAPPINGS.get(type(value), dict)(items)
-            if hasattr(value, "_metadata") and isinstance(converted, OrderedDict):
-                vars(converted)["_metadata"] = value._metadata  # the versions of a model's layers
+            torch_private.set_layer_versions(converted, torch_private.layer_versions(value))
             return converted
         raise Refusal(
             f"{path} is a {type(value).__name__}, which cannot be saved safely. "

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from steadystep.contract.noise import NoiseScale
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like
 from steadystep.training.state.snapshot import plain
@@ -26,7 +27,7 @@ class TrainingState:
             if not (isinstance(name, str) and hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
                 raise Refusal(f"state[{name!r}] needs a string for a name, and state_dict and load_state_dict methods.")
         # Saved without torch.compile's wrapper, so that the weights load into the plain model.
-        self.model: nn.Module = getattr(model, "_orig_mod", model)
+        self.model = torch_private.uncompiled(model)
         self._optimizer = optimizer
         self._parts = {"model": self.model, **parts, **{f"state[{name!r}]": extra for name, extra in extras.items()}}
         self._model_parameters = list(self.model.parameters())
@@ -37,6 +38,7 @@ class TrainingState:
         self.spare: list[torch.Tensor] = []
         self.noise, self.step_timer = NoiseScale(), StepTimer()
         self.is_current = False  # whether this is the job's state, not just what the script built
+        self.concluding = False  # training is over, and only the final save is left
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
         self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint

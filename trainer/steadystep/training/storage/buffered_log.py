@@ -13,7 +13,9 @@ _WAIT_FACTOR = 10  # times as long as a failed attempt took
 
 
 class BufferedStepLog:
-    def __init__(self, state: TrainingState, writer: Callable[[], FencedWriter], prepare: Callable[[FencedWriter], None]) -> None:
+    def __init__(
+        self, state: TrainingState, writer: Callable[[], FencedWriter], prepare: Callable[[FencedWriter], None]
+    ) -> None:
         """`prepare` is called before each new copy of the log is made."""
         self._state, self._writer, self._prepare = state, writer, prepare
         self._log: StepLog | None = None

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from steadystep.contract.messages import Report
 from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
 from steadystep.training.base.errors import Fenced, Refusal
 from steadystep.training.base.options import RunOptions
@@ -53,7 +54,7 @@ class OutputFolder:
         if snapshot := newest_snapshot(self._folder, self._options.experiment, self._reporter):
             self._state.load(snapshot)
             self._saved_step = self._state.step
-            self._reporter.link.update(last_checkpoint=self._saved_step)
+            self._reporter.link.update(Report(last_checkpoint=self._saved_step))
         if not self.is_complete():
             self._writers[-1].remove(self._folder / COMPLETED)
 
@@ -136,7 +137,7 @@ class OutputFolder:
         write_checkpoint(writer, snapshot, self._options.experiment, self._options.job.checkpoint.keep)
         self._saved_step = snapshot["step"]
         self._reporter.storage_works("CheckpointFailed")
-        self._reporter.link.update(last_checkpoint=self._saved_step)
+        self._reporter.link.update(Report(last_checkpoint=self._saved_step))
 
     def _save_or_warn(self, writer: FencedWriter, snapshot: Snapshot) -> None:
         try:

@@ -1,0 +1,58 @@
+"""Every use of a name that torch keeps private, so that a new release of torch can break only this file."""
+
+from collections import OrderedDict
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._C import _distributed_c10d as c10d
+from torch.nn.modules import batchnorm
+
+BatchNorm, NormWithStatistics = batchnorm._BatchNorm, batchnorm._NormBase
+add_each, multiply_each = torch._foreach_add_, torch._foreach_mul_  # in place, with one kernel for many tensors
+AllgatherOptions = c10d.AllgatherOptions
+work_from_future = c10d._create_work_from_future  # type: ignore[attr-defined]
+default_store = dist.distributed_c10d._get_default_store
+remove_autograd_hooks = nn.parallel.DistributedDataParallel._remove_autograd_hooks
+REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"  # the name of its node in the autograd graph
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+def mark_batch_dynamic(tensor: torch.Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def layer_versions(state_dict: object) -> Any:
+    """What a module's state_dict carries beside its items, or None."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_layer_versions(state_dict: object, versions: Any) -> None:
+    if versions is not None and isinstance(state_dict, OrderedDict):
+        vars(state_dict)["_metadata"] = versions
+
+
+def gloo_options(host: str, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+    return options
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options

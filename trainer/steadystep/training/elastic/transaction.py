@@ -1,0 +1,93 @@
+"""One step as a transaction, whether the library's loop or a framework computes it."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from steadystep.contract.batch import BatchPlan
+from steadystep.contract.order import micro_batch_seed, update_seed
+from steadystep.contract.steplog import StepRecord
+from steadystep.training.base import torch_private
+from steadystep.training.comm.group import Group
+from steadystep.training.comm.vote import Ballot, Tally, hold_vote
+from steadystep.training.data.seeding import seed_generators
+from steadystep.training.elastic.context import RunContext
+from steadystep.training.link.base import Link
+from steadystep.training.optim.losses import read_losses
+
+
+class StepTransaction:
+    """For each micro-batch, `begin_micro_batch` and `weigh`. Then `vote`, `prepare_update` and `commit`.
+
+    Until the vote has a result, the step can be dropped and begun again in another group.
+    """
+
+    def __init__(self, context: RunContext, link: Link, group: Group) -> None:
+        self._context, self._link, self.group = context, link, group
+        self.number = context.state.step + 1
+        self.span = context.timeline.span(self.number)
+        self.holds_gradient = False  # the whole of it, from the vote to the commit: a peer may have applied it
+        self.tally: Tally | None = None
+        self.late = False  # the result came from a peer, which has been through this step's body already
+        self._indexes: Sequence[int] = ()
+        self._weighed: list[tuple[Sequence[int], torch.Tensor, float]] = []  # samples, summed loss, count
+
+    def begin_micro_batch(self, offset: int, indexes: Sequence[int]) -> None:
+        """`offset` is that of its first sample in the step. One with no `indexes` stays out of the vote."""
+        self._indexes = indexes
+        seed = micro_batch_seed(self._context.options.experiment.seed, self.number, offset)
+        seed_generators(seed, self._context.device)
+
+    def weigh(self, total: torch.Tensor, count: float, scale: float) -> torch.Tensor:
+        """The micro-batch's part of the step's mean loss, times `scale`."""
+        if self._indexes:
+            self._weighed.append((self._indexes, total.detach(), count))
+        # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
+        return total.double() * scale / self.span.size
+
+    def ballot(self, seconds: float) -> Ballot:
+        return Ballot(
+            generation=self._link.newest_number,
+            stopping=self._link.stopping,
+            seconds=seconds,
+            micro_sizes=[len(indexes) for indexes, _, _ in self._weighed],
+            losses=read_losses([(total, count) for _, total, count in self._weighed]),
+            # Each once, however many backward passes it had.
+            indexes=list(dict.fromkeys(index for indexes, _, _ in self._weighed for index in indexes)),
+        )
+
+    def vote(self, ballot: Ballot, plan: BatchPlan) -> Tally:
+        """Call once the gradient is reduced. Raises GroupBroken."""
+        self.holds_gradient = True
+        self.tally = hold_vote(self.group, ballot, plan)
+        return self.tally
+
+    def prepare_update(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Make their gradients those of the mean over the step's count, and seed the optimizer alike on all workers."""
+        assert self.tally is not None
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if gradients and self.tally.count:
+            correction = self._context.timeline.weight_of(self.number) * self.span.size / self.tally.count
+            if correction != 1:
+                torch_private.multiply_each(gradients, correction)
+        seed_generators(update_seed(self._context.options.experiment.seed, self.number), self._context.device)
+
+    def commit(self, rate: float, *, overflowed: bool) -> StepRecord:
+        """Call once the optimizer has stepped, or has skipped the step."""
+        tally = self.tally
+        assert tally is not None
+        self._context.state.step, self.holds_gradient = self.number, False
+        loss = tally.loss_sum / tally.count if tally.count else math.nan
+        return StepRecord(
+            step=self.number,
+            epoch=self.span.epoch,
+            lr=rate,
+            loss=loss if math.isfinite(loss) else None,
+            samples=tally.samples,
+            data_digest=tally.data_digest,
+            world_size=tally.world_size,
+            time=time.time(),
+            skipped="no-targets" if not tally.count else "overflow" if overflowed else None,
+        )
