@@ -9,9 +9,9 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from steadystep.contract.fitting import fit
-from steadystep.contract.goodput import BatchLimits
-from steadystep.contract.steptime import Timing, Timings
+from steadystep.contract.goodput.batch_size import BatchLimits
+from steadystep.contract.goodput.fitting import fit
+from steadystep.contract.goodput.steptime import Timing, Timings
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.goodput.speeds import speeds
 from steadystep_operator.allocation.snapshot import (

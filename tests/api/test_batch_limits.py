@@ -1,6 +1,6 @@
 import pytest
 
-from steadystep.contract.adaptive_timeline import AdaptiveTimeline
+from steadystep.contract.goodput.adaptive_timeline import AdaptiveTimeline
 from steadystep_operator.api.trainingjob import TrainingJob
 from support.documents import job_document
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from steadystep.contract import env, settings
 from steadystep.contract.batch import BatchPlan, full_step_plan
-from steadystep.contract.goodput import BatchLimits, batch_limits
+from steadystep.contract.goodput.batch_size import BatchLimits, batch_limits
 from steadystep.contract.settings import BatchSize, CheckpointPolicy, Experiment, Reproducibility, ScheduleName
 from steadystep_operator.api.model import ClosedModel
 from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY, PRODUCT_LABEL

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from steadystep.contract.goodput.steptime import StepTimeModel
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
-from steadystep.contract.steptime import StepTimeModel
 from steadystep_operator.api.model import StatusRecord
 
 MAX_RESIZES = 20

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from steadystep.contract.goodput import BatchLimits
+from steadystep.contract.goodput.batch_size import BatchLimits
 from steadystep_operator.simulation.step_times import StepTimes
 from steadystep_operator.simulation.tables import Row, TableError, read_table
 

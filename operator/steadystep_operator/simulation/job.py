@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from steadystep.contract.fitting import fit
-from steadystep.contract.goodput import BatchShape, choose_batch, gain, split_batch
-from steadystep.contract.steptime import Placement, StepTimeModel, Timing, Timings
+from steadystep.contract.goodput.batch_size import BatchShape, choose_batch, gain, split_batch
+from steadystep.contract.goodput.fitting import fit
+from steadystep.contract.goodput.steptime import Placement, StepTimeModel, Timing, Timings
 from steadystep_operator.simulation.scenario import PolicyName, Scenario
 from steadystep_operator.simulation.workload import Submission
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
-from steadystep.contract.goodput import gain
+from steadystep.contract.goodput.batch_size import gain
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.goodput.speeds import speeds
 from steadystep_operator.allocation.snapshot import AllocatorConfig, Forecast, Node, Request

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from steadystep.contract.goodput import BatchLimits
-from steadystep.contract.steptime import ExchangeTime, Placement, StepTimeModel
+from steadystep.contract.goodput.batch_size import BatchLimits
+from steadystep.contract.goodput.steptime import ExchangeTime, Placement, StepTimeModel
 from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.goodput.knapsack import Choices, best_options
 from steadystep_operator.allocation.goodput.speeds import speed, speeds

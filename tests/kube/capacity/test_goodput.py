@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from steadystep.contract.steptime import ExchangeTime, StepTimeModel
+from steadystep.contract.goodput.steptime import ExchangeTime, StepTimeModel
 from support.command_line import steadystep
 from support.scripted_agent import progress
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from steadystep.contract.goodput.steptime import ExchangeTime, StepTimeModel
 from steadystep.contract.messages import MAX_MESSAGE_BYTES, MAX_RECENT, MAX_TEXT, Notice, Progress
-from steadystep.contract.steptime import ExchangeTime, StepTimeModel
 from support.documents import job_document, template
 from support.fault_proxy import Fault
 from support.operator_rig import name_of

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from steadystep.contract.noise import NoiseScale
+from steadystep.contract.goodput.noise import NoiseScale
 from support.training import script
 from training.problems import KnownNoise
 

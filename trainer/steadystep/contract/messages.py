@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from steadystep.contract.goodput.steptime import StepTimeModel
 from steadystep.contract.model import JsonModel
 from steadystep.contract.settings import MAX_GLOBAL_BATCH_SIZE, MAX_REPLICAS, MAX_WORKERS_PER_REPLICA, BatchSize
-from steadystep.contract.steptime import StepTimeModel
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 512 * 1024

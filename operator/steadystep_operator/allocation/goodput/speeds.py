@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from steadystep.contract.goodput import BatchLimits, choose_batch, goodput
-from steadystep.contract.steptime import Placement, StepTimeModel
+from steadystep.contract.goodput.batch_size import BatchLimits, choose_batch, goodput
+from steadystep.contract.goodput.steptime import Placement, StepTimeModel
 from steadystep_operator.allocation.snapshot import Speeds
 
 

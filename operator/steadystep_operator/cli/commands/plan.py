@@ -13,10 +13,10 @@ import typer
 import yaml
 from pydantic import ValidationError
 
+from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import Experiment
-from steadystep.contract.steptime import Placement
 from steadystep.contract.timeline import Timeline, known_total_steps
 from steadystep_operator.allocation.goodput.speeds import speed
 from steadystep_operator.api.jobfile import load_job

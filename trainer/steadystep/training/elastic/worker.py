@@ -2,9 +2,9 @@
 
 import torch
 
+from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.messages import Generation
 from steadystep.contract.steplog import StepRecord
-from steadystep.contract.steptime import Placement
 from steadystep.training.base.errors import Fenced, GroupBroken, Refusal
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally

@@ -4,10 +4,10 @@ import hashlib
 import logging
 import time
 
-from steadystep.contract.goodput import split_batch
+from steadystep.contract.goodput.batch_size import split_batch
+from steadystep.contract.goodput.steptime import Placement, StepTimeModel
 from steadystep.contract.messages import MAX_RECENT, Cause, Generation, LastStep, Progress, Report, Resize, with_notice
 from steadystep.contract.steplog import StepRecord
-from steadystep.contract.steptime import Placement, StepTimeModel
 from steadystep.contract.timeline import Timeline
 from steadystep.training.comm.vote import Tally
 from steadystep.training.link.base import Link

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from steadystep.contract.batch import BatchPlan, plan_batch
-from steadystep.contract.noise import Measurement
+from steadystep.contract.goodput.noise import Measurement
+from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.steplog import StepRecord
-from steadystep.contract.steptime import Placement
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally

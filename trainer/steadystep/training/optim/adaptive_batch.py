@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from steadystep.contract.adaptive_timeline import AdaptiveTimeline
-from steadystep.contract.goodput import choose_batch, learning_rate_factor
+from steadystep.contract.goodput.adaptive_timeline import AdaptiveTimeline
+from steadystep.contract.goodput.batch_size import choose_batch, learning_rate_factor
+from steadystep.contract.goodput.steptime import Placement, StepTimeModel
 from steadystep.contract.settings import Experiment
 from steadystep.contract.steplog import StepRecord
-from steadystep.contract.steptime import Placement, StepTimeModel
 from steadystep.training.comm.vote import Tally
 from steadystep.training.optim.gradient_norms import is_adam_like
 from steadystep.training.optim.update import set_rates

@@ -2,8 +2,8 @@
 
 import time
 
-from steadystep.contract.fitting import fit
-from steadystep.contract.steptime import Placement, StepTimeModel, Timing, Timings
+from steadystep.contract.goodput.fitting import fit
+from steadystep.contract.goodput.steptime import Placement, StepTimeModel, Timing, Timings
 from steadystep.training.comm.vote import Tally
 
 _UNSETTLED_STEPS = 2  # at a new size, caches are cold and kernels are still being chosen

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from steadystep.contract.noise import NoiseScale
+from steadystep.contract.goodput.noise import NoiseScale
 from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadystep.contract.adaptive_timeline import AdaptiveTimeline
+from steadystep.contract.goodput.adaptive_timeline import AdaptiveTimeline
 from steadystep.contract.settings import Adaptive, Experiment
 
 

@@ -9,8 +9,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from steadystep.contract.goodput.steptime import Placement, StepTimeModel, overlapped
 from steadystep.contract.settings import Experiment, ScalingRule
-from steadystep.contract.steptime import Placement, StepTimeModel, overlapped
 
 _WORTH_A_CHANGE = 1.05
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadystep.contract.fitting import fit
-from steadystep.contract.steptime import ExchangeTime, Placement, StepTimeModel, Timing, Timings
+from steadystep.contract.goodput.fitting import fit
+from steadystep.contract.goodput.steptime import ExchangeTime, Placement, StepTimeModel, Timing, Timings
 
 TRUTH = StepTimeModel(
     pass_seconds=0.05,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from steadystep.contract.steptime import ExchangeTime, StepTimeModel, Timing, Timings, overlapped
+from steadystep.contract.goodput.steptime import ExchangeTime, StepTimeModel, Timing, Timings, overlapped
 
 _OVERLAPS = (2.0, 1.5, 3.0, 1.0, 5.0)  # the first stands until another explains the timings better
 _UNSEEN_OVERHEAD = 0.1  # the part of a micro-batch that does not grow with its size

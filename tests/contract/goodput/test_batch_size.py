@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep.contract.batch import plan_batch
-from steadystep.contract.goodput import (
+from steadystep.contract.goodput.batch_size import (
     BatchLimits,
     choose_batch,
     efficiency,
@@ -14,7 +14,7 @@ from steadystep.contract.goodput import (
     learning_rate_factor,
     split_batch,
 )
-from steadystep.contract.steptime import MAX_TIMINGS, ExchangeTime, Placement, StepTimeModel, Timing, Timings
+from steadystep.contract.goodput.steptime import MAX_TIMINGS, ExchangeTime, Placement, StepTimeModel, Timing, Timings
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None)
 MODEL = StepTimeModel(

@@ -6,7 +6,7 @@ each epoch's order one after another, whatever the batch.
 
 import math
 
-from steadystep.contract.goodput import batch_limits, gain
+from steadystep.contract.goodput.batch_size import batch_limits, gain
 from steadystep.contract.settings import Experiment
 from steadystep.contract.timeline import StepSpan, Timeline
 
