@@ -2,31 +2,36 @@ from dataclasses import replace
 
 import pytest
 
+from steadystep.contract.steplog import StepRecord
 from steadystep.integrations._core.drift import StepFacts, drift
 
-SOUND = StepFacts(
-    number=7,
-    samples=24,
-    planned_samples=24,
-    rate=0.1,
-    planned_rate=0.1,
-    updates=1,
-    scheduler_steps=1,
-    scheduler_length=100,
-    total_steps=100,
-    has_unknown_scheduler=False,
-    skipped=False,
-    world_size=4,
-    accumulation_steps=3,
-)
+pytestmark = pytest.mark.unit
+
+
+def facts(samples=24, rate=0.1, skipped=None, **changes):
+    record = StepRecord(
+        step=7, epoch=1, lr=rate, loss=1, samples=samples, data_digest="", world_size=4, time=0, skipped=skipped
+    )
+    sound = StepFacts(
+        record=record,
+        planned_samples=24,
+        planned_rate=0.1,
+        updates=1,
+        scheduler_steps=1,
+        scheduler_length=100,
+        total_steps=100,
+        has_unknown_scheduler=False,
+        micro_batches=3,
+    )
+    return replace(sound, **changes)
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"rate": 0.1 + 1e-9}, {"scheduler_steps": 4}, {"updates": 0, "scheduler_steps": 0, "skipped": True}],
+    [{}, {"rate": 0.1 + 1e-9}, {"scheduler_steps": 4}, {"updates": 0, "scheduler_steps": 0, "skipped": "overflow"}],
 )
 def test_a_step_on_plan_passes(changes):
-    assert drift(replace(SOUND, **changes)) is None
+    assert drift(facts(**changes)) is None
 
 
 @pytest.mark.parametrize(
@@ -44,4 +49,4 @@ def test_a_step_on_plan_passes(changes):
     ],
 )
 def test_drift_is_named_with_its_likely_cause(changes, words):
-    assert words in drift(replace(SOUND, **changes))
+    assert words in drift(facts(**changes))

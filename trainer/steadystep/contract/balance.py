@@ -18,8 +18,6 @@ _NEARLY_EQUAL = 1.05
 
 
 class Balancer:
-    """Estimates the speeds of the workers of one group."""
-
     _costs: list[float]  # by rank, the seconds for one sample
     _steps: int
     _seconds: float

@@ -32,7 +32,7 @@ class BatchPlan:
         return _runs(self.ranks[rank], start=sum(self.shares[:rank]))
 
     def micro_batch_numbers(self) -> list[range]:
-        """For each rank, which of the step's passes it makes."""
+        """For each rank, which of the step's micro-batches are its own."""
         return _runs([len(sizes) for sizes in self.ranks])
 
 

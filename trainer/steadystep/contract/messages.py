@@ -84,8 +84,8 @@ class Progress(JsonModel):
     total_steps: Count
     samples: Count  # seen since step 1
     world_size: Count
-    micro_batch_size: Count
-    accumulation_steps: Count
+    micro_batch_size: Count = 0  # until a step has been made
+    accumulation_steps: Count = 0
     learning_rate: float | None = None
     loss: float | None = None
     global_batch_size: Count | None = None  # if it is adaptive

@@ -33,8 +33,6 @@ class RunInfo(JsonModel):
 
 
 class Manifest(JsonModel):
-    """A checkpoint's manifest.json."""
-
     version: Literal[1] = 1
     step: int
     experiment: Experiment

@@ -7,8 +7,6 @@ from steadystep.contract.settings import LearningRate, SettingError
 
 
 class Schedule:
-    """The learning rate as a function of the steps made."""
-
     def __init__(self, settings: LearningRate, total_steps: int) -> None:
         self._settings = settings
         self._total = total_steps

@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
-from steadystep.integrations._core.epoch_loader import EpochLoader
 from steadystep.integrations._core.feed import ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker
-from steadystep.integrations._core.session import Session
-from steadystep.integrations.lightning_state import kept_state, lost_state, needs_validation
+from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import check_launch, dataset_length
 from steadystep.training.link.opening import refusals_reported
@@ -172,8 +170,8 @@ class _LightningHooks(pl.Callback):
                 trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others
             )
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        session.start(module, rates, scaler, kept_state(trainer), needs_evaluation=needs_validation(trainer))
-        if lost := lost_state(trainer):
+        session.start(module, rates, scaler, _kept_state(trainer), needs_evaluation=_needs_validation(trainer))
+        if lost := _lost_state(trainer):
             message = f"A resize or a resume does not call {' or '.join(lost)}. Keep that state in a state_dict."
             session.warn("StateNotKept", message)
 
@@ -230,3 +228,31 @@ class _LightningHooks(pl.Callback):
 
 def _set(tracker: Any, count: int) -> None:
     tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
+
+
+def _needs_validation(trainer: Any) -> bool:
+    """Whether validation counts towards stopping, or swaps the module's weights for their average meanwhile."""
+    return any(isinstance(one, EarlyStopping | WeightAveraging) for one in trainer.callbacks)
+
+
+def _kept_state(trainer: Any) -> dict[str, Any]:
+    kept = {one.state_key: one for one in trainer.callbacks if _overrides(one, pl.Callback, "state_dict")}
+    return kept | {f"average of {one.state_key}": one._average_model for one in _averagers(trainer)}
+
+
+def _lost_state(trainer: Any) -> list[str]:
+    """The hooks by which Lightning would restore something, and that a resize does not call."""
+    hooks = [
+        (trainer.lightning_module, pl.LightningModule, "on_load_checkpoint"),
+        (trainer.datamodule, pl.LightningDataModule, "load_state_dict"),
+        *((one, pl.Callback, "on_load_checkpoint") for one in trainer.callbacks if one not in _averagers(trainer)),
+    ]
+    return [f"{type(owner).__name__}.{hook}" for owner, base, hook in hooks if _overrides(owner, base, hook)]
+
+
+def _averagers(trainer: Any) -> list[WeightAveraging]:
+    return [one for one in trainer.callbacks if isinstance(one, WeightAveraging)]
+
+
+def _overrides(owner: object, base: type, name: str) -> bool:
+    return isinstance(owner, base) and getattr(type(owner), name) is not getattr(base, name)

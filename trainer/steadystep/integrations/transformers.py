@@ -13,9 +13,8 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
-from steadystep.integrations._core.epoch_loader import EpochLoader
 from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric
-from steadystep.integrations._core.session import Session
+from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.integrations.accelerate import check_data_parallel, rank_of
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.opening import refusals_reported

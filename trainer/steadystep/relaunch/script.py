@@ -65,7 +65,7 @@ def _execute(command: Sequence[str]) -> NoReturn:
 def _run(python: PythonCommand) -> None:
     if "torch" in sys.modules:
         from steadystep.training.data.seeding import seed_generators
-        from steadystep.training.link.peer_errors import hand_over_on_peer_error
+        from steadystep.training.link.relaunch import hand_over_on_peer_error
 
         seed_generators(int.from_bytes(os.urandom(8)))  # or every launch would draw what the first one drew
         hand_over_on_peer_error()

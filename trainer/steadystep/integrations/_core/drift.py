@@ -3,46 +3,43 @@
 import math
 from dataclasses import dataclass
 
+from steadystep.contract.steplog import StepRecord
+
 
 @dataclass(frozen=True)
 class StepFacts:
     """What a framework did in one step, beside what was planned."""
 
-    number: int
-    samples: int  # that went through a backward pass, on all workers
+    record: StepRecord  # its samples are those that went through a backward pass
     planned_samples: int
-    rate: float
     planned_rate: float | None  # None if only the script's scheduler knows it
     updates: int  # of the optimizer
     scheduler_steps: int | None  # None without a scheduler that should advance with each step
     scheduler_length: int | None  # in steps, if it tells
     total_steps: int
     has_unknown_scheduler: bool
-    skipped: bool
-    world_size: int
-    accumulation_steps: int
+    micro_batches: int  # on each process
 
 
 def drift(step: StepFacts) -> str | None:
     """How the step left the plan, and the likely cause."""
-    if step.samples != step.planned_samples:
+    record = step.record
+    if record.samples != step.planned_samples:
         return (
-            f"Step {step.number} learned from {step.samples} samples, where the plan has {step.planned_samples}: "
+            f"Step {record.step} learned from {record.samples} samples, where the plan has {step.planned_samples}: "
             "the script skips batches, or their backward pass does not go through Steadystep."
         )
-    if step.updates != 1 and not step.skipped:
-        cause = (
-            "gradients are not being accumulated" if step.updates == step.accumulation_steps else "it should step once"
-        )
-        return f"In step {step.number} the optimizer stepped {step.updates} times: {cause}."
+    if step.updates != 1 and not record.skipped:
+        cause = "gradients are not being accumulated" if step.updates == step.micro_batches else "it should step once"
+        return f"In step {record.step} the optimizer stepped {step.updates} times: {cause}."
     if step.planned_rate is not None:
-        if math.isclose(step.rate, step.planned_rate, rel_tol=1e-6, abs_tol=1e-12):
+        if math.isclose(record.lr, step.planned_rate, rel_tol=1e-6, abs_tol=1e-12):
             return None
         cause = (
             _scheduler_fault(step) or "the script sets the rate itself, or its scheduler has another shape or length"
         )
         return (
-            f"Step {step.number} used a learning rate of {step.rate:.6g}, where the plan has {step.planned_rate:.6g}: "
+            f"Step {record.step} used a learning rate of {record.lr:.6g}, where the plan has {step.planned_rate:.6g}: "
             f"{cause}."
         )
     fault = _scheduler_fault(step)
@@ -53,17 +50,13 @@ def _scheduler_fault(step: StepFacts) -> str | None:
     if step.has_unknown_scheduler:
         return "the optimizer has a scheduler that Steadystep was not given, and that starts over at each resize"
     count = step.scheduler_steps
-    if (
-        count == 1
-        and step.accumulation_steps > 1
-        and step.scheduler_length == step.total_steps * step.accumulation_steps
-    ):
+    if count == 1 and step.micro_batches > 1 and step.scheduler_length == step.total_steps * step.micro_batches:
         return f"the scheduler is built for the run's {step.scheduler_length} passes, not its {step.total_steps} steps"
-    if count is None or count == 1 or step.skipped:
+    if count is None or count == 1 or step.record.skipped:
         return None
     reasons = {
-        step.accumulation_steps * step.world_size: ", once for each pass of each process",
-        step.accumulation_steps: ", once for each accumulation pass",
-        step.world_size: ", once for each process, as it does if Accelerate has prepared it",
+        step.micro_batches * step.record.world_size: ", once for each pass of each process",
+        step.micro_batches: ", once for each accumulation pass",
+        step.record.world_size: ", once for each process, as it does if Accelerate has prepared it",
     }
     return f"the scheduler advances {count} times a step{reasons.get(count, '')}"

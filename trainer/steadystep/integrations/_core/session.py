@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -82,8 +82,7 @@ class Session:
     @property
     def loss(self) -> float:
         """Of the whole step, from its last micro-batch to its end; otherwise 0."""
-        tally = self._step.tally if self._voted else None
-        return tally.loss_sum / tally.count if tally and tally.count else 0.0
+        return self._step.tally.loss_sum / self._step.tally.count if self._voted and self._step.tally.count else 0.0
 
     def refusals_reported(self) -> AbstractContextManager[None]:
         return refusals_reported(lambda: self._link)
@@ -166,7 +165,7 @@ class Session:
         self._check_for_drift(record)
         self._rates.advance()
         with self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
-            self._worker.record(record)
+            self._worker.record(self._step, record)
         self._voted, self._body_is_open, self._begun = False, True, 0
 
     def warn(self, reason: str, message: str) -> None:
@@ -193,7 +192,7 @@ class Session:
             with self.refusals_reported(), self._watchdog.suspended(state_is_whole=True):
                 if self._body_is_open:
                     self._body_is_open = False
-                    self._worker.after_body()
+                    self._worker.after_body(self._step)
                 step = self._worker.next_step()  # never a late one: a process is in only one generation
         except BaseException:
             self.feed.close()
@@ -221,23 +220,34 @@ class Session:
     def _check_for_drift(self, record: StepRecord) -> None:
         rates = self._rates
         facts = StepFacts(
-            number=record.step,
-            samples=record.samples,
+            record=record,
             planned_samples=self._step.span.size,
-            rate=record.lr,
             planned_rate=rates.planned,
             updates=rates.updates,
             scheduler_steps=rates.scheduler_steps,
             scheduler_length=rates.scheduler_length,
             total_steps=self.timeline.total_steps,
             has_unknown_scheduler=rates.has_unknown_scheduler,
-            skipped=record.skipped is not None,
-            world_size=record.world_size,
-            accumulation_steps=self.feed.accumulation_steps,
+            micro_batches=self.feed.accumulation_steps,
         )
         if self._worker.is_main and not self._reporter.link.report.drift and (message := drift(facts)):
             self._reporter.warn("ScheduleDrift", message)
             self._reporter.link.update(Report(drift=message))
+
+
+class EpochLoader:
+    """Takes a DataLoader's place. Its length is an epoch's, and a loop over it runs on from where the job stands."""
+
+    def __init__(self, session: Session, before_first_batch: Callable[[], None] = lambda: None) -> None:
+        self._session, self._before_first_batch = session, before_first_batch
+        self.dataset = session.dataset
+
+    def __len__(self) -> int:
+        return self._session.timeline.steps_per_epoch * self._session.feed.accumulation_steps
+
+    def __iter__(self) -> Iterator[Any]:
+        self._before_first_batch()
+        yield from self._session.rest_of_epoch()
 
 
 def _check_job(options: RunOptions, process: ProcessRank) -> None:

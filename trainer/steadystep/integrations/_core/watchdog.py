@@ -10,7 +10,7 @@ import torch
 
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.link.base import Link
-from steadystep.training.link.peer_errors import hand_over_on_peer_error
+from steadystep.training.link.relaunch import hand_over_on_peer_error
 
 _POLL_SECONDS = 0.05
 _UPDATE_SECONDS = 5.0  # for an update that has begun to end, so that there is a whole state to save

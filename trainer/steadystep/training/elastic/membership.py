@@ -14,7 +14,7 @@ from steadystep.training.comm.vote import Action, Intent, Tally
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.fingerprint import Fingerprint
 from steadystep.training.elastic.lifecycle import Lifecycle, State
-from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
+from steadystep.training.elastic.state_sync import WorkerSummary, sync_state
 from steadystep.training.link.reporter import Reporter, log
 from steadystep.training.storage.output import OutputFolder
 
@@ -57,17 +57,17 @@ class Membership:
         )
         if rank == 0 and self._output:
             self._output.fence(self.generation.number, rank)
-        outcome = sync_state(self.group, own, self._state, self._fingerprint, self._resume)
+        missed, hardware = sync_state(self.group, own, self._state, self._fingerprint, self._resume)
         self._check_storage_is_shared(self.group)
         if rank == 0:
-            self._warn_of_hardware(outcome)
+            self._warn_of_hardware(*hardware)
             if self._output:
                 self._output.open_log()
             if own.step is None:
                 self._reporter.resumed(self._state.step, self.group.size)
         self.lifecycle.enter(State.TRAINING)
         self._link.update(Report(phase="training", holds_state=True, is_main=rank == 0))
-        return outcome.missed
+        return missed
 
     def lose_group(self, fault: GroupBroken | Fenced) -> None:
         self.close_group()
@@ -118,13 +118,13 @@ class Membership:
             self._rescue()  # any replica may be the next main one, and has only its own folder
         Intent(group, Action.HALT, self._state.step).check()  # the others hold the state until it is on storage
 
-    def _is_broken(self) -> bool:
-        return self.lifecycle.state is State.BROKEN
-
     def _make_way(self) -> NoReturn:
         """For the process of the next generation. After a fault, its main worker saves what the survivors hold."""
         assert self.generation is not None
-        if self._is_broken() and self._link.rank_in(self._next_generation(self.generation.number)) == 0:
+        if (
+            self.lifecycle.state is State.BROKEN
+            and self._link.rank_in(self._next_generation(self.generation.number)) == 0
+        ):
             self._rescue()
         self.leave()
 
@@ -144,7 +144,7 @@ class Membership:
     def _next_generation(self, after: int) -> Generation:
         if generation := self._link.wait_for_generation(after, _GRACE_SECONDS):
             return generation
-        if self._is_broken():
+        if self.lifecycle.state is State.BROKEN:
             self._link.update(Report(phase="broken"))
         if generation := self._link.wait_for_generation(after, self._link.timeouts.rescue * ((self.rank or 0) + 1)):
             return generation
@@ -183,10 +183,8 @@ class Membership:
                 "If it is lost, so are the checkpoints. Use a volume that all nodes share (ReadWriteMany).",
             )
 
-    def _warn_of_hardware(self, outcome: SyncResult) -> None:
-        expected = outcome.summaries[outcome.source].hardware
-        others = {summary.hardware for summary in outcome.summaries} - {expected}
-        if others and self._options.experiment.bitwise:
+    def _warn_of_hardware(self, expected: str, *found: str) -> None:
+        if (others := set(found) - {expected}) and self._options.experiment.bitwise:
             self._reporter.warn_once(
                 "HardwareDiffers",
                 f"A worker has other hardware ({min(others)}) than the job began on ({expected}). "

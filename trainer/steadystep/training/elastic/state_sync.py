@@ -1,7 +1,7 @@
 """Brings the members of a new group to one state."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -25,12 +25,14 @@ class WorkerSummary(BaseModel):
     holds_gradient: bool  # of the step after
     concluding: bool
 
+    @property
+    def steps_held(self) -> int:
+        return -1 if self.step is None else self.step
 
-@dataclass(frozen=True)
-class SyncResult:
+
+class SyncResult(NamedTuple):
     missed: Tally | None  # a step that a peer applied and this worker still has to
-    source: int
-    summaries: Sequence[WorkerSummary]
+    hardware: Sequence[str]  # of each worker, the one that the state came from first
 
 
 def sync_state(
@@ -38,7 +40,7 @@ def sync_state(
 ) -> SyncResult:
     """If nobody has the job's state, rank 0 calls `resume`, which says whether the run is already complete."""
     summaries = [WorkerSummary.model_validate_json(text) for text in group.gather_bytes(own.model_dump_json().encode())]
-    source = max(range(group.size), key=lambda rank: _or_minus_one(summaries[rank].step))
+    source = max(range(group.size), key=lambda rank: summaries[rank].steps_held)
     ahead = summaries[source]
     _check_alike(group, summaries, source, fingerprint)
 
@@ -46,7 +48,7 @@ def sync_state(
         return summary.step is not None and summary.step == ahead.step
 
     def missed_one(summary: WorkerSummary) -> bool:
-        return summary.holds_gradient and ahead.tally is not None and _or_minus_one(summary.step) + 1 == ahead.step
+        return summary.holds_gradient and ahead.tally is not None and summary.steps_held + 1 == ahead.step
 
     if group.rank == source:
         state.spare.clear()
@@ -59,7 +61,7 @@ def sync_state(
         wave = receivers[: len(holders) + 1]
         transfer(group, TransferRoles(source, holders, wave), state)
         holders, receivers = holders + wave, receivers[len(wave) :]
-    return SyncResult(ahead.tally if missed_one(own) else None, source, summaries)
+    return SyncResult(ahead.tally if missed_one(own) else None, [one.hardware for one in (ahead, *summaries)])
 
 
 def _check_alike(group: Group, summaries: Sequence[WorkerSummary], source: int, fingerprint: Fingerprint) -> None:
@@ -71,7 +73,3 @@ def _check_alike(group: Group, summaries: Sequence[WorkerSummary], source: int, 
         raise Refusal(difference)
     # A job that is under way is not failed outright for one bad joiner: that costs it a retry.
     raise RuntimeError(difference) if group.rank in odd else GroupBroken(difference)
-
-
-def _or_minus_one(step: int | None) -> int:
-    return -1 if step is None else step

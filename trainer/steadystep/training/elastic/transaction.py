@@ -24,12 +24,13 @@ class StepTransaction:
     Until the vote has a result, the step can be dropped and begun again in another group.
     """
 
+    tally: Tally  # once the vote has a result
+
     def __init__(self, context: RunContext, link: Link, group: Group) -> None:
         self._context, self._link, self.group = context, link, group
         self.number = context.state.step + 1
         self.span = context.timeline.span(self.number)
         self.holds_gradient = False  # the whole of it, from the vote to the commit: a peer may have applied it
-        self.tally: Tally | None = None
         self.late = False  # the result came from a peer, which has been through this step's body already
         self._indexes: Sequence[int] = ()
         self._weighed: list[tuple[Sequence[int], torch.Tensor, float]] = []  # samples, summed loss, count
@@ -66,7 +67,6 @@ class StepTransaction:
 
     def prepare_update(self, parameters: Iterable[torch.Tensor]) -> None:
         """Make their gradients those of the mean over the step's count, and seed the optimizer alike on all workers."""
-        assert self.tally is not None
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if gradients and self.tally.count:
             correction = self._context.timeline.weight_of(self.number) * self.span.size / self.tally.count
@@ -76,9 +76,8 @@ class StepTransaction:
 
     def commit(self, rate: float, *, overflowed: bool) -> StepRecord:
         """Call once the optimizer has stepped, or has skipped the step."""
-        tally = self.tally
-        assert tally is not None
         self._context.state.step, self.holds_gradient = self.number, False
+        tally = self.tally
         loss = tally.loss_sum / tally.count if tally.count else math.nan
         return StepRecord(
             step=self.number,

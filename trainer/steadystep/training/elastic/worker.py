@@ -71,10 +71,8 @@ class Worker:
         self._state.concluding = True
         self.next_step()
 
-    def record(self, record: StepRecord) -> None:
-        assert self.step is not None
-        assert self.step.tally is not None
-        self._tally = tally = self.step.tally
+    def record(self, step: StepTransaction, record: StepRecord) -> None:
+        self._tally = tally = step.tally
         self._state.recent_lines.append((record.step, record.to_line()))
         placement = Placement(tally.world_size, self.generation.nodes)
         self._state.step_timer.step_finished(tally, self.generation.number, placement)
@@ -87,15 +85,13 @@ class Worker:
             except Fenced as fault:
                 self.membership.lose_group(fault)
 
-    def after_body(self) -> None:
-        membership, tally = self.membership, self._tally
-        assert self.step is not None
-        assert tally is not None
+    def after_body(self, step: StepTransaction) -> None:
+        membership, tally = self.membership, step.tally
         self._reporter.body_finished()
         if self._state.step >= self._timeline.total_steps:
             return
         self._check_optimizer_is_unchanged()
-        stop = tally.stopping and not self.step.late
+        stop = tally.stopping and not step.late
         # One stop is often the first of many, so it is worth a checkpoint even if the others stay.
         if self.is_main and self._output and (stop or self._output.checkpoint_is_due()):
             self._output.save_in_background()

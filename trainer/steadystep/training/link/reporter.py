@@ -61,14 +61,8 @@ class Reporter:
         self.link.update(Report(phase="forming", generation=generation.number))
 
     def resumed(self, step: int, world_size: int) -> None:
-        progress = Progress(
-            step=step,
-            total_steps=self._timeline.total_steps,
-            samples=self._timeline.samples_after(step),
-            world_size=world_size,
-            micro_batch_size=0,
-            accumulation_steps=0,
-        )
+        total, samples = self._timeline.total_steps, self._timeline.samples_after(step)
+        progress = Progress(step=step, total_steps=total, samples=samples, world_size=world_size)
         self.link.update(Report(progress=progress, resumed_from=step))
 
     def body_finished(self) -> None:

@@ -108,7 +108,6 @@ class StepExecutor:
 
     def apply(self, step: StepTransaction) -> StepRecord:
         tally, updater, tuner = step.tally, self._context.updater, self._context.tuner
-        assert tally is not None
         progress = self._context.timeline.progress_after(step.number - 1)
         self._reduction.install(tally.used)
         if tally.measured_passes > 1:

@@ -19,8 +19,6 @@ from steadystep.training.loop.executor import LossFunction, StepExecutor
 
 
 class Loop:
-    """Drives a worker and its executor from step to step."""
-
     def __init__(self, context: LoopContext, loss_fn: LossFunction, loader: Loader, link: Link) -> None:
         self._context = context
         self._reporter = Reporter(link, context.timeline)
@@ -39,11 +37,11 @@ class Loop:
         """Yields each finished step, and ends when the run is complete. A worker that leaves exits in here."""
         while step := self._next_voted_step():
             record = self._executor.apply(step)
-            self._worker.record(record)
+            self._worker.record(step, record)
             if self.is_main:
                 self._advise()
             yield record
-            self._worker.after_body()
+            self._worker.after_body(step)
 
     def conclude(self) -> None:
         self._worker.conclude()

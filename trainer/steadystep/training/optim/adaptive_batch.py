@@ -20,8 +20,6 @@ _LARGEST_LEAP = 2  # the model is surest near the sizes that it has seen
 
 
 class BatchSizeTuner:
-    """Chooses the global batch by goodput, and scales the learning rate to it."""
-
     def __init__(self, experiment: Experiment, samples: int, optimizer: torch.optim.Optimizer) -> None:
         assert experiment.adaptive is not None
         self.timeline = AdaptiveTimeline(experiment, samples)
