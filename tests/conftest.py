@@ -39,6 +39,24 @@ def python():
         yield command
 
 
+@pytest.fixture(scope="session")
+def python_with_frameworks():
+    from support.jobs import warm_python
+
+    modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "lightning")]
+    with warm_python(*modules, "deepspeed") as command:  # Accelerate imports that one wherever it is installed
+        yield command
+
+
+@pytest.fixture
+def short_timeouts(monkeypatch):
+    from steadystep.contract import env
+    from support.jobs import SHORT_TIMEOUTS
+
+    monkeypatch.setenv(env.TIMEOUTS, SHORT_TIMEOUTS.model_dump_json())
+    return SHORT_TIMEOUTS
+
+
 @pytest.fixture
 def new_lab(tmp_path, python):
     from support.training import Lab

@@ -14,7 +14,7 @@ from steadystep_operator.cli.runs.display import PlainDisplay
 from steadystep_operator.local.job import LocalJob
 from steadystep_operator.local.launching import Launcher
 from steadystep_operator.local.replica_env import ReplicaEnv
-from support.jobs import Finished, finish, read_log, wait_until
+from support.jobs import SHORT_TIMEOUTS, Finished, finish, read_log, wait_until
 from support.training import Lab, mishap, script
 
 STEPS, FAULTS, BATCH, MICRO = 200, 10, 29, 6
@@ -68,7 +68,9 @@ class Mischief:
             for process in choose(*self.draw.choice(self.workers())):
                 process.send_signal(number)
                 if number == signal.SIGSTOP:  # back in time, or after it has been written off
-                    asyncio.get_running_loop().call_later(self.draw.choice([0.5, 12, 60]), self.thaw, process)
+                    asyncio.get_running_loop().call_later(
+                        self.draw.choice([0.05, 1.2, 6]) * SHORT_TIMEOUTS.silence, self.thaw, process
+                    )
 
     def thaw(self, process):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -96,6 +98,7 @@ class Mischief:
             fault()
 
 
+@pytest.mark.usefixtures("short_timeouts")
 def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd):
     draw = random.Random(seed)
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)

@@ -2,7 +2,6 @@ import ast
 import difflib
 import re
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +9,8 @@ import pytest
 import torch
 import yaml
 
-from support.jobs import STEADYSTEP, finish, job_file, run_command, start
+from support.command_line import steadystep
+from support.jobs import finish, job_file, run_command, start
 
 ROOT = Path(__file__).parents[2]
 MIGRATION = ROOT / "examples/migration"
@@ -24,7 +24,7 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
 
     def run(output, replicas, resize=None):
         job = job_file(tmp_path, [*python, str(example / "train.py")], **{**spec, "replicas": replicas})
-        return finish(start(run_command(job, tmp_path / output, resize)), tmp_path / output)
+        return finish(start([*python, *run_command(job, tmp_path / output, resize)]), tmp_path / output)
 
     def metrics(finished):
         return [ast.literal_eval(found) for found in re.findall(r"step \d+: (\{.*\})", finished.text)]
@@ -39,7 +39,7 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
     for other in (three, resized, resumed):
         assert other.weight_bytes == alone.weight_bytes
         assert metrics(other) == metrics(alone)
-        assert subprocess.run([STEADYSTEP, "compare", alone.output, other.output]).returncode == 0
+        assert steadystep("compare", alone.output, other.output).code == 0
     learned = metrics(alone)[-1]
     assert learned["ema_accuracy"] > 0.6 if name == "images" else learned["loss"] < 3.2
 
@@ -60,7 +60,7 @@ def test_one_script_under_python_torchrun_and_steadystep_run(tmp_path):
 
     assert [run.log[-1]["worldSize"] for run in (plain, launched, local)] == [1, 2, 3]
     for other in (launched, local):
-        assert subprocess.run([STEADYSTEP, "compare", plain.output, other.output]).returncode == 0
+        assert steadystep("compare", plain.output, other.output).code == 0
         torch.testing.assert_close(other.weights, plain.weights, rtol=0, atol=1e-3)
 
 

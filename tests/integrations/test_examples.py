@@ -10,9 +10,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("name", ["accelerate", "transformers", "lightning"])
-def test_an_example_is_the_same_experiment_through_relaunches(name, tmp_path):
+def test_an_example_is_the_same_experiment_through_relaunches(name, tmp_path, python_with_frameworks):
     def run(output, resize=None):
-        return start(run_command("job.yaml", tmp_path / output, resize), cwd=EXAMPLES / name), tmp_path / output
+        command = [*python_with_frameworks, *run_command("job.yaml", tmp_path / output, resize)]
+        return start(command, cwd=EXAMPLES / name), tmp_path / output
 
     fixed, resized = (finish(*started) for started in [run("fixed"), run("resized", "10:2,24:4,30:2")])
 

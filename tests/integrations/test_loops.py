@@ -9,7 +9,7 @@ from statistics import mean
 
 import pytest
 
-from support.jobs import finish, job_file, run_command, start, warm_python
+from support.jobs import finish, job_file, run_command, start
 from support.training import (
     FRAMEWORK_WORKER,
     Lab,
@@ -25,11 +25,9 @@ RECREATE = {"resizeStrategy": "Recreate"}
 COSINE = {"schedule": "Cosine", "peak": 0.1}
 
 
-@pytest.fixture(scope="module")
-def python():
-    modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "lightning")]
-    with warm_python(*modules, "deepspeed") as command:  # Accelerate imports that one wherever it is installed
-        yield command
+@pytest.fixture
+def python(python_with_frameworks):
+    return python_with_frameworks
 
 
 @pytest.fixture

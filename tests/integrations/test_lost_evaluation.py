@@ -1,6 +1,5 @@
 """A worker that is lost during an evaluation, on which the rest of the run depends."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ SPEC = {"resizeStrategy": "Relaunch", "replicas": 2, "checkpoint": {"everySteps"
 
 
 @pytest.fixture
-def stock(tmp_path):
-    return Lab(tmp_path, [sys.executable], str(Path(__file__).with_name("stock_scripts.py")))
+def stock(tmp_path, python_with_frameworks):
+    return Lab(tmp_path, python_with_frameworks, str(Path(__file__).with_name("stock_scripts.py")))
 
 
 def test_lightnings_schedulers_by_epoch_and_on_a_plateau_miss_no_epoch(stock):

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 
@@ -65,8 +64,9 @@ def test_a_script_with_nothing_of_ours_is_pointed_to_recreate(project):
     assert "set resizeStrategy to Recreate" in project(["true"], "output", expect=2).text
 
 
-def test_a_killed_and_a_frozen_peer_cost_no_step_and_no_retry_but_a_bug_fails_the_job(tmp_path):
-    lab = Lab(tmp_path, [sys.executable], FRAMEWORK_WORKER)
+@pytest.mark.usefixtures("short_timeouts")
+def test_a_killed_and_a_frozen_peer_cost_no_step_and_no_retry_but_a_bug_fails_the_job(tmp_path, python_with_frameworks):
+    lab = Lab(tmp_path, python_with_frameworks, FRAMEWORK_WORKER)
     mishaps = [mishap("SIGKILL", 4, None, 0), mishap("SIGSTOP", 8, None, 1), mishap("raise", 12, None, 1)]
     problem = script(framework="accelerate", scheduler="cosine", mishaps=mishaps)
     spec = {**RELAUNCH, "duration": {"steps": 14}, "minReplicas": 2, "replicas": 2, "checkpoint": {"everySteps": 11}}

@@ -12,23 +12,33 @@ from pathlib import Path
 
 import torch
 
+from steadystep.contract.timeouts import Timeouts
+
 STEADYSTEP = str(Path(sys.executable).with_name("steadystep"))
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+# For tests that sit through a timeout. Any shorter, and a busy machine would pass for a frozen one.
+SHORT_TIMEOUTS = Timeouts(heartbeat=0.25, silence=4)
+_WARM = (
+    "torch._dynamo",
+    "psutil",
+    "tqdm",
+    "steadystep.agent.main",
+    "steadystep.relaunch.standby",
+    "steadystep.training.run",
+    "steadystep_operator.cli.main",
+    "steadystep_operator.local.job",
+)
 
 
 @contextlib.contextmanager
 def warm_python(*modules):
-    """Yields a command that stands in for `python`."""
-    program = str(Path(__file__).with_name("warm_python.py"))
+    """Yields a command that stands in for `python`, and has these modules imported beside the usual ones."""
     with tempfile.TemporaryDirectory() as folder:
-        address = f"{folder}/socket"
-        command = [sys.executable, "-P", program, "serve", address, *modules]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
-            try:
-                assert b"ready\n" in server.stdout
-                yield [sys.executable, "-P", "-S", program, address]
-            finally:
-                server.kill()
+        command = [sys.executable, "-P", Path(__file__).with_name("warm_python.py"), folder, *_WARM, *modules]
+        variables = os.environ | ON_CPU | {"OMP_NUM_THREADS": "1"}
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables) as server:
+            assert b"ready\n" in server.stdout
+            yield [f"{folder}/python"]
 
 
 def wait_until(condition, seconds=120):

@@ -23,7 +23,7 @@ class Lab:
     """One output folder, and the notes that its workers make."""
 
     def __init__(self, folder, python, worker=WORKER):
-        self.folder, self.output, self._command = folder, folder / "output", [*python, worker]
+        self.folder, self.output, self._python, self._command = folder, folder / "output", python, [*python, worker]
         (folder / "notes").mkdir(parents=True)
 
     def job(self, script, batch, micro=None, **spec):
@@ -32,13 +32,15 @@ class Lab:
         return job_file(self.folder, self._command, self._env(script), **spec)
 
     def start(self, script, batch, micro=None, resize=None, **spec):
+        """With the real interpreter for `steadystep run` and its agents, so that a test can find and signal them."""
         return start(run_command(self.job(script, batch, micro, **spec), self.output, resize))
 
     def go_on(self):
         (self.folder / "notes/go on").touch()
 
-    def run(self, script, batch, micro=None, expect=0, **options):
-        return finish(self.start(script, batch, micro, **options), self.output, expect)
+    def run(self, script, batch, micro=None, expect=0, resize=None, **spec):
+        command = run_command(self.job(script, batch, micro, **spec), self.output, resize)
+        return finish(start([*self._python, *command]), self.output, expect)
 
     def run_without_agent(self, script, workers=1, expect=0, **arguments):
         """As under plain python, or a launcher that sets torchrun's env."""

@@ -1,93 +1,164 @@
-"""Runs scripts in forks of one process that has already imported torch, which saves seconds for every worker.
+"""A stand-in for `python` whose scripts run in forks of one process that has done the slow imports.
 
-    python warm_python.py serve SOCKET [MODULE...]
-    python -S warm_python.py SOCKET SCRIPT      behaves like `python SCRIPT`
+    python warm_python.py FOLDER [MODULE...]     serves, and makes the program FOLDER/python
 
-Each script still gets a real process of its own, with its caller's env, folder and output, and ends with its caller.
+Each script still gets a real process, with its caller's arguments, env, folder and descriptors. It gets the SIGTERM and
+SIGINT of the stand-in, and dies with it. But it is no child of the caller, and does not unload its modules at the end:
+a test of either needs the real interpreter.
 """
 
-import json
+import atexit
+import contextlib
+import fcntl
+import gc
+import importlib
+import marshal
 import os
+import runpy
+import select
 import signal
 import socket
 import sys
+import threading
+from pathlib import Path
+
+# It runs for every process of every job, so it keeps to the modules that are built in.
+STAND_IN = """#!{python} -IS
+import _signal, _socket, marshal, posix, sys
+
+descriptors = []
+for number in range(256):
+    try:
+        posix.fstat(number)
+        descriptors.append(number)
+    except OSError:
+        pass
+server = _socket.socket(_socket.AF_UNIX)
+server.connect({address!r})
+rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
+request = marshal.dumps((sys.argv[1:], posix.getcwd(), posix.environ, descriptors))
+server.sendmsg([len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
+server.sendall(request)
+for number in descriptors[3:]:
+    posix.close(number)
+for number in (_signal.SIGTERM, _signal.SIGINT):
+    _signal.signal(number, lambda number, _: server.send(bytes([number])))
+code = int(server.recv(8) or -_signal.SIGKILL)
+if code < 0:
+    if code != -_signal.SIGKILL:
+        _signal.signal(-code, _signal.SIG_DFL)
+    posix.kill(posix.getpid(), -code)
+posix._exit(code)
+"""
 
 
-def call(address, script):
-    with socket.socket(socket.AF_UNIX) as server:
-        server.connect(address)
-        socket.send_fds(server, [b"."], [1, 2])
-        server.sendall(json.dumps([script, os.getcwd(), dict(os.environ)]).encode() + b"\n")  # noqa: PTH109
-        code = int(server.makefile().readline() or -signal.SIGKILL)
-    if code < 0:
-        os.kill(os.getpid(), -code)
-    sys.exit(code)
-
-
-def serve(address, *modules):
-    import gc
-    import importlib
-
-    import torch
-    import torch._dynamo
-
-    import steadystep.training.run  # noqa: F401
-
+def serve(folder, *modules):
+    """Until stdin ends. Returns only in a fork, with what that is to run."""
     for module in modules:
         importlib.import_module(module)
-    torch.set_num_threads(1)
     gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(address)
+    listener, (woken, wake), callers = socket.socket(socket.AF_UNIX), socket.socketpair(), {}
+    listener.bind(f"{folder}/socket")
     listener.listen(64)
+    Path(folder, "python").write_text(STAND_IN.format(python=sys.executable, address=f"{folder}/socket"))
+    Path(folder, "python").chmod(0o755)
+    sys.executable = f"{folder}/python"
+    wake.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
     print("ready", flush=True)
-    while True:
-        caller, _ = listener.accept()
-        if os.fork() == 0:
-            listener.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return supervise(caller)
-        caller.close()
-
-
-def supervise(caller):
-    import contextlib
-    import threading
-
-    _, outputs, _, _ = socket.recv_fds(caller, 1, 2)
-    script, folder, variables = json.loads(caller.makefile().readline())
-    pid = os.fork()
-    if pid == 0:
-        caller.close()
-        return become(script, folder, variables, outputs)
-
-    def end_with_the_caller():
-        with contextlib.suppress(OSError):
-            caller.recv(1)
-            os.kill(pid, signal.SIGKILL)
-
-    threading.Thread(target=end_with_the_caller, daemon=True).start()  # conda's Python has no pidfd_open to select on
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with contextlib.suppress(OSError):
-        caller.sendall(f"{code}\n".encode())
+    while (ready := select.select([sys.stdin, woken, *callers, listener], [], [])[0][0]) is not sys.stdin:
+        if ready is woken:
+            woken.recv(4096)
+            report_endings(callers)
+        elif ready is not listener:
+            pass_signal_on(ready, callers)
+        elif request := read_request(caller := listener.accept()[0]):
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for own in (listener, woken, wake, caller, *callers):
+                    own.close()
+                return request
+            callers[caller] = pid
+            for descriptor in request[-1].values():
+                os.close(descriptor)
+    for pid in callers.values():
+        os.kill(pid, signal.SIGKILL)
     os._exit(0)
 
 
-def become(script, folder, variables, outputs):
-    import runpy
+def read_request(caller):
+    """None if the stand-in was killed before it had said it all."""
+    length, received, _, _ = socket.recv_fds(caller, 4, 256)
+    try:
+        *request, numbers = marshal.loads(caller.recv(int.from_bytes(length), socket.MSG_WAITALL))
+    except EOFError:
+        for descriptor in (*received, caller.detach()):
+            os.close(descriptor)
+        return None
+    return *request, dict(zip(numbers, received, strict=True))
 
-    for number, output in enumerate(outputs, start=1):
-        os.dup2(output, number)
-        os.close(output)
+
+def pass_signal_on(caller, callers):
+    number = b""
+    with contextlib.suppress(OSError):
+        number = caller.recv(1)
+    os.kill(callers[caller], number[0] if number else signal.SIGKILL)
+    if not number:
+        del callers[caller]
+        caller.close()
+
+
+def report_endings(callers):
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            for caller in [caller for caller, pid in callers.items() if pid == ended[0]]:
+                del callers[caller]
+                with caller, contextlib.suppress(OSError):
+                    caller.sendall(str(os.waitstatus_to_exitcode(ended[1])).encode())
+
+
+def become(arguments, folder, variables, descriptors):
+    os.setsid()
+    moved = {number: fcntl.fcntl(own, fcntl.F_DUPFD, 256) for number, own in descriptors.items()}
+    for own in descriptors.values():
+        os.close(own)
+    for number, own in moved.items():
+        os.dup2(own, number)
+        os.close(own)
     os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(variables)
+    os.environb.clear()
+    os.environb.update(variables)
     sys.stdout.reconfigure(line_buffering=True)
-    sys.argv = [script]
-    sys.path[0] = os.path.dirname(script)  # noqa: PTH120
-    runpy.run_path(script, run_name="__main__")
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    code = 0
+    try:
+        run(*arguments)
+    except SystemExit as leaving:
+        code = leaving.code or 0
+    except BaseException:
+        code = 1
+        sys.excepthook(*sys.exc_info())
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(code if isinstance(code, int) else 1)
+
+
+def run(*arguments):
+    safe_path = arguments[0] == "-P"
+    first, *rest = arguments[safe_path:]
+    sys.argv = rest if first == "-m" else [first, *rest]
+    if not safe_path:
+        sys.path.insert(0, str(Path.cwd() if first == "-m" else Path(first).resolve().parent))
+    if first == "-m":
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(first, run_name="__main__")
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1] == "serve" else call(*sys.argv[1:])
+    become(*serve(*sys.argv[1:]))

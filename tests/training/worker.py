@@ -122,6 +122,9 @@ if "device_limit" in script:  # as the operator would set it for this pod's GPU 
     settings = json.loads(os.environ["STEADYSTEP_INTERNAL_SETTINGS"]) | {"deviceMicroBatchSize": script["device_limit"]}
     os.environ["STEADYSTEP_INTERNAL_SETTINGS"] = json.dumps(settings)
 note("started", member=os.environ.get("STEADYSTEP_INTERNAL_MEMBER"))
+if (awaited := script.get("replacements_wait_for_step")) and (notes / "steps.jsonl").exists():
+    while f'"step": {awaited},' not in (notes / "steps.jsonl").read_text():
+        time.sleep(0.01)
 transaction.hold_vote = vote_that_may_not_arrive
 model = problem.model
 if script["problem"] == "Wide":

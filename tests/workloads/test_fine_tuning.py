@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 
 import pytest
 import torch
@@ -29,14 +28,16 @@ def loss_before():
         unavailable(f"{MODEL} cannot be downloaded: {error}")
 
 
-def test_a_pretrained_model_learns_the_users_text_through_a_resize_and_loads_again(tmp_path, loss_before):
+def test_a_pretrained_model_learns_the_users_text_through_a_resize_and_loads_again(
+    tmp_path, loss_before, python_with_frameworks
+):
     data = tmp_path / "data.jsonl"
     data.write_text(f"{json.dumps({'text': SENTENCE})}\n" * 30)
-    command = [sys.executable, "-m", "steadystep.workloads.gpt", "--model", MODEL, "--context=12", f"--data={data}"]
+    command = ["python", "-m", "steadystep.workloads.gpt", "--model", MODEL, "--context=12", f"--data={data}"]
     rate = {"schedule": "Constant", "peak": 3e-4}
     job = job_file(tmp_path, command, batch={"globalSize": 3}, duration={"steps": 5}, learningRate=rate)
 
-    run = finish(start(run_command(job, tmp_path / "output", "3:2")), tmp_path / "output")
+    run = finish(start([*python_with_frameworks, *run_command(job, tmp_path / "output", "3:2")]), tmp_path / "output")
 
     assert run.column("worldSize") == [1, 1, 1, 2, 2]
     assert "steadystep: warning" not in run.text, "no dropout is left on"

@@ -14,8 +14,8 @@ from support.jobs import finish, start
 SMALL = ["--layers", "1", "--width", "32", "--context", "16"]
 
 
-def gpt(*flags, python_flags=()):
-    command = [sys.executable, *python_flags, "-m", "steadystep.workloads.gpt", *map(str, flags)]
+def gpt(python, *flags):
+    command = [*python, "-m", "steadystep.workloads.gpt", *map(str, flags)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -35,7 +35,7 @@ def held_out_losses(output):
     ],
 )
 def test_a_mistake_is_one_line_and_comes_before_torch_is_imported(flags, message):
-    result = gpt(*flags, python_flags=["-X", "importtime"])
+    result = gpt([sys.executable, "-X", "importtime"], *flags)
     lines = result.stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines if line.startswith("import time:")}
     (error,) = (line for line in lines if not line.startswith("import time:"))
@@ -52,25 +52,25 @@ def test_a_prediction_depends_only_on_earlier_bytes():
     assert not torch.allclose(first[4], second[4])
 
 
-def test_it_learns_the_default_corpus_and_keeps_another_experiment_out_of_its_folder(tmp_path):
-    result = gpt("--steps", 60, "--eval-every", 30, "--output", tmp_path)
+def test_it_learns_the_default_corpus_and_keeps_another_experiment_out_of_its_folder(tmp_path, python):
+    result = gpt(python, "--steps", 60, "--eval-every", 30, "--output", tmp_path)
     assert result.returncode == 0, result.stderr
     losses = held_out_losses(result.stdout)
     assert "120,576 parameters" in result.stdout
     assert losses["final"] == losses["step 60"] < losses["step 30"] < 0.7 * math.log(256)
 
-    other = gpt("--steps", 60, "--global-batch-size", 16, "--output", tmp_path)
+    other = gpt(python, "--steps", 60, "--global-batch-size", 16, "--output", tmp_path)
     assert other.returncode == 2
     assert re.fullmatch(r"error: .*32.*16.*\n", other.stderr)
 
 
-def test_other_flags_or_text_do_not_resume_a_run(tmp_path):
+def test_other_flags_or_text_do_not_resume_a_run(tmp_path, python):
     text = tmp_path / "a.txt"
     same = [*SMALL, "--steps", 2, "--data", text, "--output", tmp_path / "output"]
 
     def resume(*flags, phrase="one text. "):
         text.write_text(phrase * 50)
-        return gpt(*same, *flags)
+        return gpt(python, *same, *flags)
 
     assert resume().returncode == 0
     for other, words in [
@@ -91,11 +91,11 @@ def test_ctrl_c_saves_the_step(tmp_path):
     assert stopped.checkpoints == [len(stopped.log)]
 
 
-def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path):
+def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path, python):
     data = tmp_path / "data.jsonl"
     data.write_text((json.dumps({"body": "the same line again and again!"}) + "\n") * 101)
     flags = ["--data", data, "--text-field", "body", "--epochs", 3, "--global-batch-size", 10, "--dropout", 0.1]
-    result = gpt(*SMALL, *flags, "--precision", "bf16", "--learning-rate", 0.01, "--output", tmp_path / "run")
+    result = gpt(python, *SMALL, *flags, "--precision", "bf16", "--learning-rate", 0.01, "--output", tmp_path / "run")
     assert result.returncode == 0, result.stderr
     steps = [json.loads(line) for line in (tmp_path / "run" / "steps.jsonl").read_text().splitlines()]
     assert [step["samples"] for step in steps] == ([10] * 19 + [1]) * 3

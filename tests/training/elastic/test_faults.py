@@ -67,6 +67,7 @@ def test_the_log_has_no_gap_after_a_disk_was_full_for_many_steps(lab):
     assert_same_experiment(run, plain_loop(full, batches_of(50, 8, steps=600)))
 
 
+@pytest.mark.usefixtures("short_timeouts")
 def test_a_frozen_worker_is_replaced(lab):
     run = lab.run(script(mishaps=[mishap("SIGSTOP", 9, "backward", 0)]), 8, **JOB)
 
@@ -75,12 +76,13 @@ def test_a_frozen_worker_is_replaced(lab):
 
 
 def test_a_worker_that_is_told_to_stop_finishes_its_step(lab):
-    run = lab.run(script(mishaps=[mishap("SIGTERM", 9, "forward", 0)], run={"loader_workers": 2}), 8, **JOB)
+    stopped = script(mishaps=[mishap("SIGTERM", 9, "forward", 0)], run={"loader_workers": 2})
+    run = lab.run({**stopped, "replacements_wait_for_step": 10}, 8, **JOB)
 
     assert_undisturbed(run)
-    assert run.column("worldSize")[:9] == [3] * 9
+    assert run.column("worldSize")[:10] == [3] * 9 + [2]
     assert sum(len(note["batch"]) for note in lab.notes("passes")) == sum(run.column("samples")), "no step is redone"
-    assert "3 -> 2 workers (drain)" in run.text or run.column("worldSize") == [3] * 30
+    assert "3 -> 2 workers (drain)" in run.text
 
 
 def test_when_all_are_told_to_stop_the_job_resumes_from_that_step(lab):
@@ -115,6 +117,7 @@ def test_a_kill_during_a_state_transfer(lab, rank):
     assert workers_that_ran_every_step(lab) == 1
 
 
+@pytest.mark.usefixtures("short_timeouts")
 def test_a_removed_worker_that_comes_back_can_neither_join_nor_write(lab):
     waits = [mishap("wait for the test", 9, "body", 0)]
     process = lab.start(script(mishaps=waits), 8, checkpoint={"everySteps": 1, "keep": 30}, **JOB)
