@@ -68,9 +68,8 @@ class Mischief:
             for process in choose(*self.draw.choice(self.workers())):
                 process.send_signal(number)
                 if number == signal.SIGSTOP:  # back in time, or after it has been written off
-                    asyncio.get_running_loop().call_later(
-                        self.draw.choice([0.05, 1.2, 6]) * SHORT_TIMEOUTS.silence, self.thaw, process
-                    )
+                    seconds = self.draw.choice([0.05, 1.2, 6]) * SHORT_TIMEOUTS.silence
+                    asyncio.get_running_loop().call_later(seconds, self.thaw, process)
 
     def thaw(self, process):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,10 +1,13 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep.contract.balance import Balancer
 from steadystep.contract.batch import plan_batch
+
+pytestmark = pytest.mark.unit
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from steadystep.contract.batch import cut_share, plan_batch
 
+pytestmark = pytest.mark.unit
+
 layouts = given(st.integers(1, 5000), st.integers(1, 70), st.none() | st.integers(1, 300), st.booleans())
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 

@@ -6,6 +6,8 @@ from steadystep.contract.env import plan_env
 from steadystep.contract.expansion import escape, expand
 from steadystep.contract.settings import Experiment, LearningRate
 
+pytestmark = pytest.mark.unit
+
 
 def figures(replicas, workers, node=0, **experiment):
     env = plan_env(Experiment(**experiment), replicas, workers, node)

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from steadystep.contract.order import EpochOrder, data_digest, derive_seed
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize(
     ("samples", "seed", "epoch", "first"),

@@ -8,6 +8,8 @@ from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import Experiment, LearningRate, SettingError
 from steadystep.contract.timeline import Timeline
 
+pytestmark = pytest.mark.unit
+
 
 def schedule(name, total=100, **fields):
     return Schedule(LearningRate(schedule=name, **{"peak": 1, **fields}), total)

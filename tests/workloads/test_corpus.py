@@ -9,6 +9,8 @@ import pytest
 from steadystep.workloads.gpt.corpus import MAX_BYTES, MAX_HELD_OUT_SAMPLES, read_corpus, split_corpus
 from steadystep.workloads.gpt.options import InputError
 
+pytestmark = pytest.mark.unit
+
 DOCUMENTS = ["Größe zählt\nnicht", "second\u2028document 🙂"]
 CORPUS = "\n\n".join(DOCUMENTS).encode()
 RECORDS = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in DOCUMENTS]

@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadystep.contract.goodput.adaptive_timeline import AdaptiveTimeline
 from steadystep.contract.settings import Adaptive, Experiment
+
+pytestmark = pytest.mark.unit
 
 
 @settings(derandomize=True, deadline=None)

@@ -16,6 +16,8 @@ from steadystep.contract.goodput.batch_size import (
 )
 from steadystep.contract.goodput.steptime import MAX_TIMINGS, ExchangeTime, Placement, StepTimeModel, Timing, Timings
 
+pytestmark = pytest.mark.unit
+
 seeded = settings(derandomize=True, max_examples=100, deadline=None)
 MODEL = StepTimeModel(
     pass_seconds=0.1,

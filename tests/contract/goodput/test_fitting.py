@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from steadystep.contract.goodput.fitting import fit
 from steadystep.contract.goodput.steptime import ExchangeTime, Placement, StepTimeModel, Timing, Timings
 
+pytestmark = pytest.mark.unit
+
 TRUTH = StepTimeModel(
     pass_seconds=0.05,
     sample_seconds=0.01,

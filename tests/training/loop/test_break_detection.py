@@ -9,6 +9,8 @@ from tqdm import tqdm
 from steadystep.training.loop.break_detection import is_unwinding
 from steadystep.training.loop.iterator import StepIterator
 
+pytestmark = pytest.mark.unit
+
 
 def watched(verdicts):
     try:

@@ -2,9 +2,12 @@ import json
 import math
 from collections import Counter, OrderedDict
 
+import pytest
 import torch
 
 from steadystep.training.state.serialization import flatten_state, unflatten_state
+
+pytestmark = pytest.mark.unit
 
 
 def test_all_that_a_state_may_hold_comes_back_through_json_with_its_types():
