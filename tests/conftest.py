@@ -1,5 +1,7 @@
 import itertools
+import os
 import sys
+import tempfile
 
 import pytest
 
@@ -10,6 +12,16 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=0)
     parser.addoption("--chaos-jobs", type=int, default=2, help="how many jobs to run, with ten faults each")
     parser.addoption("--chaos-resizes", type=int, default=20, help="over how many resizes to look for leaks")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        os.environ["WARM_PYTHON_FOLDER"] = folder.name
+        os.mkfifo(f"{folder.name}/lifeline")
+        lifeline = os.open(f"{folder.name}/lifeline", os.O_RDWR)
+        config.add_cleanup(folder.cleanup)
+        config.add_cleanup(lambda: os.close(lifeline))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -35,8 +47,7 @@ sys.addaudithook(_refuse_processes)
 def python():
     from support.jobs import warm_python
 
-    with warm_python() as command:
-        yield command
+    return warm_python()
 
 
 @pytest.fixture(scope="session")
@@ -44,8 +55,7 @@ def python_with_frameworks():
     from support.jobs import warm_python
 
     modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "lightning")]
-    with warm_python(*modules, "deepspeed") as command:  # Accelerate imports that one wherever it is installed
-        yield command
+    return warm_python(*modules, "deepspeed")  # Accelerate imports that one wherever it is installed
 
 
 @pytest.fixture

@@ -129,7 +129,7 @@ def test_memory_and_descriptors_stay_flat_over_resizes(lab, request):
     resize = ",".join(f"{step}:{2 + step % 2}" for step in range(1, resizes + 1))
     early, late = resizes // 4 * 2, resizes + 1
     process = lab.start(
-        script(mishaps=[mishap("wait for the test", late, "body", 0)]),
+        script(measure=True, mishaps=[mishap("wait for the test", late, "body", 0)]),
         6,
         duration={"steps": late + 1},
         replicas=2,

@@ -29,8 +29,8 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
     def metrics(finished):
         return [ast.literal_eval(found) for found in re.findall(r"step \d+: (\{.*\})", finished.text)]
 
-    # The first run is the example just as it ships.
-    alone = finish(start(run_command("job.yaml", tmp_path / "alone"), cwd=example), tmp_path / "alone")
+    # The first run is the example's job as it ships.
+    alone = finish(start([*python, *run_command("job.yaml", tmp_path / "alone")], cwd=example), tmp_path / "alone")
     three, resized = run("three", 3), run("resized", 1, "7:3,15:2,29:4")
     run("stopped", 2, "17:0")
     resumed = run("stopped", 3)
@@ -44,19 +44,20 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
     assert learned["ema_accuracy"] > 0.6 if name == "images" else learned["loss"] < 3.2
 
 
-def torchrun(script, folder):
+def torchrun(python, script, folder):
     folder.mkdir()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher = [*python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     process = start([*launcher, "--master-port", port, script], cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
     return finish(process, folder / "output")
 
 
-def test_one_script_under_python_torchrun_and_steadystep_run(tmp_path):
+def test_one_script_under_python_torchrun_and_steadystep_run(tmp_path, python):
     plain = finish(start([sys.executable, MIGRATION / "train.py"], cwd=tmp_path), tmp_path / "output")
-    launched = torchrun(MIGRATION / "train.py", tmp_path / "torchrun")
-    local = finish(start(run_command("job.yaml", tmp_path / "local", "30:3"), cwd=MIGRATION), tmp_path / "local")
+    launched = torchrun(python, MIGRATION / "train.py", tmp_path / "torchrun")
+    command = [*python, *run_command("job.yaml", tmp_path / "local", "30:3")]
+    local = finish(start(command, cwd=MIGRATION), tmp_path / "local")
 
     assert [run.log[-1]["worldSize"] for run in (plain, launched, local)] == [1, 2, 3]
     for other in (launched, local):
@@ -64,8 +65,8 @@ def test_one_script_under_python_torchrun_and_steadystep_run(tmp_path):
         torch.testing.assert_close(other.weights, plain.weights, rtol=0, atol=1e-3)
 
 
-def test_the_stock_script_runs(tmp_path):
-    assert "step 80: loss" in torchrun(MIGRATION / "ddp.py", tmp_path / "stock").text
+def test_the_stock_script_runs(tmp_path, python):
+    assert "step 80: loss" in torchrun(python, MIGRATION / "ddp.py", tmp_path / "stock").text
 
 
 def test_the_guide_shows_the_true_diff():

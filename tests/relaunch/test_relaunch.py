@@ -27,7 +27,7 @@ for step in run.train(lambda model, batch: model(batch).square().mean()):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, python):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/library.py").write_text("import os\nIMPORTED_BY = os.getpid()\n")
     (tmp_path / "own.py").write_text("import os\nWORLD_SIZE = os.environ['WORLD_SIZE']\n")
@@ -37,7 +37,8 @@ def project(tmp_path):
         env = {"DERIVED": "nodes=$(STEADYSTEP_NUM_NODES)", "PYTHONPATH": str(tmp_path / "site")}
         spec = {"batch": {"globalSize": 6, "maxMicroSize": 3}, "duration": {"steps": 9}, "reproducibility": "Bitwise"}
         job = job_file(tmp_path, command, env, **spec, **RELAUNCH)
-        return finish(start(run_command(job, tmp_path / output, resize), cwd=tmp_path), tmp_path / output, expect)
+        process = start([*python, *run_command(job, tmp_path / output, resize)], cwd=tmp_path)
+        return finish(process, tmp_path / output, expect)
 
     return run
 

@@ -1,12 +1,12 @@
 """Runs jobs with `steadystep run`, and reads what they leave behind."""
 
-import contextlib
+import fcntl
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,27 +18,26 @@ STEADYSTEP = str(Path(sys.executable).with_name("steadystep"))
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 # For tests that sit through a timeout. Any shorter, and a busy machine would pass for a frozen one.
 SHORT_TIMEOUTS = Timeouts(heartbeat=0.25, silence=4)
-_WARM = (
-    "torch._dynamo",
-    "psutil",
-    "tqdm",
-    "steadystep.agent.main",
-    "steadystep.relaunch.standby",
-    "steadystep.training.run",
-    "steadystep_operator.cli.main",
-    "steadystep_operator.local.job",
-)
+_WARM = ("torch._dynamo", "psutil", "tqdm", "steadystep.relaunch.standby", "steadystep.training.run")
 
 
-@contextlib.contextmanager
 def warm_python(*modules):
-    """Yields a command that stands in for `python`, and has these modules imported beside the usual ones."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-P", Path(__file__).with_name("warm_python.py"), folder, *_WARM, *modules]
-        variables = os.environ | ON_CPU | {"OMP_NUM_THREADS": "1"}
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables) as server:
-            assert b"ready\n" in server.stdout
-            yield [f"{folder}/python"]
+    """A command that stands in for `python`, and has these modules imported beside the usual ones.
+
+    All processes of one pytest run share its server, which ends with the lifeline that conftest.py holds.
+    """
+    shared = Path(os.environ["WARM_PYTHON_FOLDER"])
+    folder = shared / str(zlib.crc32(repr(modules).encode()))
+    with folder.with_suffix(".lock").open("w") as lock, (shared / "lifeline").open("rb") as lifeline:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            folder.mkdir()
+            command = [sys.executable, "-P", Path(__file__).with_name("warm_python.py"), folder, *_WARM, *modules]
+            variables = os.environ | ON_CPU | {"OMP_NUM_THREADS": "1"}
+            with subprocess.Popen(command, stdin=lifeline, stdout=subprocess.PIPE, env=variables) as starter:
+                for _ in ("light", "heavy"):
+                    assert b"ready\n" in starter.stdout
+    return [str(folder / "python")]
 
 
 def wait_until(condition, seconds=120):

@@ -1,6 +1,6 @@
 """A stand-in for `python` whose scripts run in forks of one process that has done the slow imports.
 
-    python warm_python.py FOLDER [MODULE...]     serves, and makes the program FOLDER/python
+    python warm_python.py FOLDER [MODULE...]     makes the program FOLDER/python, and leaves its servers running
 
 Each script still gets a real process, with its caller's arguments, env, folder and descriptors. It gets the SIGTERM and
 SIGINT of the stand-in, and dies with it. But it is no child of the caller, and does not unload its modules at the end:
@@ -22,6 +22,7 @@ import sys
 import threading
 from pathlib import Path
 
+LIGHT_MODULES = ("steadystep.agent.main", "steadystep_operator.cli.main", "steadystep_operator.local.job")
 # It runs for every process of every job, so it keeps to the modules that are built in.
 STAND_IN = """#!{python} -IS
 import _signal, _socket, marshal, posix, sys
@@ -34,7 +35,8 @@ for number in range(256):
     except OSError:
         pass
 server = _socket.socket(_socket.AF_UNIX)
-server.connect({address!r})
+needs_no_torch = sys.argv[1].endswith("/steadystep") or "steadystep.agent" in sys.argv[2:4]
+server.connect({folder!r} + ("/light" if needs_no_torch else "/heavy"))
 rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
 request = marshal.dumps((sys.argv[1:], posix.getcwd(), posix.environ, descriptors))
 server.sendmsg([len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
@@ -52,21 +54,28 @@ posix._exit(code)
 """
 
 
-def serve(folder, *modules):
+def main(folder, *modules):
+    Path(folder, "python").write_text(STAND_IN.format(python=sys.executable, folder=folder))
+    Path(folder, "python").chmod(0o755)
+    sys.executable = f"{folder}/python"
+    # A fork takes as long as its process is large, so `steadystep` and its agents have a server without torch.
+    for name, imported in (("light", LIGHT_MODULES), ("heavy", modules)):
+        if os.fork() == 0:
+            become(*serve(f"{folder}/{name}", imported))
+
+
+def serve(address, modules):
     """Until stdin ends. Returns only in a fork, with what that is to run."""
     for module in modules:
         importlib.import_module(module)
     gc.freeze()
     listener, (woken, wake), callers = socket.socket(socket.AF_UNIX), socket.socketpair(), {}
-    listener.bind(f"{folder}/socket")
+    listener.bind(address)
     listener.listen(64)
-    Path(folder, "python").write_text(STAND_IN.format(python=sys.executable, address=f"{folder}/socket"))
-    Path(folder, "python").chmod(0o755)
-    sys.executable = f"{folder}/python"
     wake.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
-    print("ready", flush=True)
+    os.write(1, b"ready\n")
     while (ready := select.select([sys.stdin, woken, *callers, listener], [], [])[0][0]) is not sys.stdin:
         if ready is woken:
             woken.recv(4096)
@@ -150,7 +159,7 @@ def become(arguments, folder, variables, descriptors):
 
 def run(*arguments):
     safe_path = arguments[0] == "-P"
-    first, *rest = arguments[safe_path:]
+    first, *rest = arguments[1:] if arguments[0] in ("-P", "-u") else arguments
     sys.argv = rest if first == "-m" else [first, *rest]
     if not safe_path:
         sys.path.insert(0, str(Path.cwd() if first == "-m" else Path(first).resolve().parent))
@@ -161,4 +170,4 @@ def run(*arguments):
 
 
 if __name__ == "__main__":
-    become(*serve(*sys.argv[1:]))
+    main(*sys.argv[1:])

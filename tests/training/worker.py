@@ -151,6 +151,7 @@ for step in steps:
     problem.after_step(step.number)
     children = [child.pid for child in psutil.Process().children()] if script.get("watch") else None
     sockets = psutil.Process().net_connections() if script.get("watch") else []
+    usage = psutil.Process() if script.get("measure") else None
     note(
         "steps",
         step=step.number,
@@ -160,8 +161,8 @@ for step in steps:
         is_main=run.is_main,
         children=children,
         addresses=[socket.laddr.ip for socket in sockets],
-        descriptors=psutil.Process().num_fds(),
-        memory=psutil.Process().memory_info().rss,
+        descriptors=usage and usage.num_fds(),
+        memory=usage and usage.memory_info().rss,
     )
     if step.number == 15:
         step_15_reached.set()

@@ -131,6 +131,7 @@ class LocalJob:
             size = self._size if place < self._size else wanted
             if replica := await self._launcher.start(running, size, place, self._news.set):
                 self._replicas[replica.name] = replica
+                self._news.set()  # to connect to it at once
 
     def _count_failure(self, member: Member) -> None:
         replica = self._replicas[member.name]

@@ -1,9 +1,6 @@
-import pytest
 import torch
 
 from steadystep.training.data.loading import Fetcher, FetchRequest, Loader
-
-pytestmark = pytest.mark.unit
 
 NUMBERS = torch.arange(24.0).view(2, 3, 4)
 SMALL = {

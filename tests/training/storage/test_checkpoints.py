@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 
@@ -117,11 +118,13 @@ def test_a_writer_that_was_replaced_can_publish_nothing(tmp_path):
     def publish_across_a_takeover():
         with old.publishing(tmp_path / "model.pt") as draft:
             draft.write_text("stale")
-            StepLog(FencedWriter(tmp_path, "job", 2, 0, spare=[]), 2).catch_up(lines("new", 2, 3))
+            with contextlib.closing(StepLog(FencedWriter(tmp_path, "job", 2, 0, spare=[]), 2)) as new_log:
+                new_log.catch_up(lines("new", 2, 3))
 
     with pytest.raises(Fenced):
         publish_across_a_takeover()
     old_log.catch_up(lines("old", 4))
+    old_log.close()
     for stale_act in (
         lambda: old.remove(tmp_path / "steps.jsonl"),
         lambda: StepLog(old, 4),

@@ -15,7 +15,7 @@ add_each, multiply_each = torch._foreach_add_, torch._foreach_mul_  # in place, 
 AllgatherOptions = c10d.AllgatherOptions
 work_from_future = c10d._create_work_from_future  # type: ignore[attr-defined]
 default_store = dist.distributed_c10d._get_default_store
-remove_autograd_hooks = nn.parallel.DistributedDataParallel._remove_autograd_hooks
+remove_autograd_hooks: Any = nn.parallel.DistributedDataParallel._remove_autograd_hooks
 REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"  # the name of its node in the autograd graph
 
 
