@@ -166,7 +166,7 @@ def run(*arguments):
     if first == "-m":
         runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(first, run_name="__main__")
+        runpy.run_path(str(Path(first).absolute()), run_name="__main__")
 
 
 if __name__ == "__main__":
