@@ -117,8 +117,8 @@ spec:
                     minimum: 1
                     format: int64
                   maxMicroSize:
-                    description: The most samples that one device takes in one pass; by default its whole share of a step.
-                      Required and immutable under Bitwise.
+                    description: The most samples that one device takes at once; by default its whole share of a step. Required
+                      and immutable under Bitwise.
                     type: integer
                     maximum: 16777216
                     minimum: 1
@@ -583,11 +583,11 @@ spec:
                 type: integer
                 format: int64
               microBatchSize:
-                description: The largest pass of any worker.
+                description: The largest micro-batch of any worker.
                 type: integer
                 format: int64
               accumulationSteps:
-                description: The most passes that any worker makes in a step.
+                description: The most micro-batches of any worker in a step.
                 type: integer
                 format: int64
               failures:
@@ -717,8 +717,8 @@ spec:
                       type: integer
                       format: int64
                     pauseSeconds:
-                      description: From the last step before to the first after, so with one step in it. Under Recreate, from
-                        stopping the old pods until the new ones run.
+                      description: From the last step before to the first after, less the loop's body, so with one step in
+                        it. Under Recreate, from stopping the old pods until the new ones run.
                       type: number
                     time:
                       description: When the operator heard of it.

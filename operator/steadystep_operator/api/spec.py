@@ -35,7 +35,7 @@ class BatchSpec(ClosedModel):
     )
     max_micro_size: BatchSize | None = Field(
         default=None,
-        description="The most samples that one device takes in one pass; by default its whole share of a step. "
+        description="The most samples that one device takes at once; by default its whole share of a step. "
         "Required and immutable under Bitwise.",
     )
     max_micro_size_by_product: dict[str, BatchSize] | None = Field(

@@ -32,7 +32,7 @@ class ResizeRecord(JsonModel):
     from_world_size: int = Field(description="Worker processes before.")
     to_world_size: int = Field(description="Worker processes after.")
     pause_seconds: float = Field(
-        description="From the last step before to the first after, so with one step in it. "
+        description="From the last step before to the first after, less the loop's body, so with one step in it. "
         "Under Recreate, from stopping the old pods until the new ones run."
     )
     time: str = Field(description="When the operator heard of it.", json_schema_extra={"format": "date-time"})
@@ -58,8 +58,8 @@ class JobStatus(StatusRecord):
         default=None, description="The length of the run. Under an adaptive batch, a forecast until it ends."
     )
     samples: int | None = Field(default=None, description="Samples trained on, up to the furthest step reached.")
-    micro_batch_size: int | None = Field(default=None, description="The largest pass of any worker.")
-    accumulation_steps: int | None = Field(default=None, description="The most passes that any worker makes in a step.")
+    micro_batch_size: int | None = Field(default=None, description="The largest micro-batch of any worker.")
+    accumulation_steps: int | None = Field(default=None, description="The most micro-batches of any worker in a step.")
     failures: int | None = Field(default=None, description="Failures of the script, counted against backoffLimit.")
     learning_rate: float | None = Field(default=None, description="The rate that the last step used.")
     loss: float | None = Field(default=None, description="The loss of the last step.")

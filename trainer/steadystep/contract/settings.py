@@ -69,7 +69,7 @@ class Experiment(JsonModel):
         return self.reproducibility == "Bitwise"
 
     def with_micro_limit(self, limit: int | None) -> Self:
-        return type(self)(**dict(self) | {"max_micro_batch_size": limit})
+        return self.model_validate(dict(self) | {"max_micro_batch_size": limit})
 
 
 DEFAULT_CHECKPOINT_MINUTES = 10.0
@@ -102,4 +102,4 @@ class JobSettings(JsonModel):
     derived_env: tuple[tuple[str, str], ...] = ()  # the user's variables that refer to others, as written
 
     def with_experiment(self, experiment: Experiment) -> Self:
-        return type(self)(**dict(self) | {"experiment": experiment})
+        return self.model_validate(dict(self) | {"experiment": experiment})

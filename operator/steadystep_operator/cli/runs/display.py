@@ -31,7 +31,7 @@ class PlainDisplay:
     def resized(self, resize: Resize) -> None:
         self.say(
             f"resized after step {resize.after_step}: {resize.from_world_size} -> {resize.to_world_size} workers "
-            f"({resize.cause}), {resize.pause_seconds:.2f} s from step to step"
+            f"({resize.cause}), a pause of {resize.pause_seconds:.2f} s"
         )
 
     def progress(self, progress: Progress) -> None:

@@ -66,7 +66,7 @@ _GAUGES: tuple[_Figure, ...] = (
     ("last_checkpoint_step", "The step of the newest checkpoint.", lambda job: job.status.last_checkpoint),
     (
         "resize_pause_seconds",
-        "The pause of the last resize, with one ordinary step in it.",
+        "The pause of the last resize, with one ordinary step in it and without the loop's body.",
         lambda job: job.status.resizes[-1].pause_seconds if job.status.resizes else None,
     ),
     (

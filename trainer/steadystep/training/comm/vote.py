@@ -143,7 +143,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         accumulation_steps=int(max(by_rank["micro_batches"])),
         loss_sum=loss_sum,
         count=count,
-        used=used.any(axis=0).tolist(),
+        used=tuple(np.count_nonzero(used, axis=0).astype(bool).tolist()),
         seconds=by_rank["seconds"],
         samples=len(fetched),
         data_digest=data_digest(fetched),
