@@ -4,10 +4,9 @@ import sys
 from itertools import islice
 
 import pytest
-from tqdm import tqdm
-
 from steadystep.training.loop.break_detection import is_unwinding
 from steadystep.training.loop.iterator import StepIterator
+from tqdm import tqdm
 
 pytestmark = pytest.mark.unit
 

@@ -20,16 +20,23 @@ _TERMINATION_MESSAGE_BYTES = 4000
 def summarize(reports: Sequence[Report]) -> Report:
     """A replica is as far as its slowest worker. The first worker speaks for it in all else."""
     slowest = min(reports, key=lambda report: (report.generation, _LEAST_ADVANCED_FIRST.index(report.phase)))
-    holds_state, stopping = any(one.holds_state for one in reports), any(one.stopping for one in reports)
-    return reports[0].updated(
-        Report(phase=slowest.phase, generation=slowest.generation, holds_state=holds_state, stopping=stopping)
+    of_all = Report(
+        phase=slowest.phase,
+        generation=slowest.generation,
+        holds_state=any(one.holds_state for one in reports),
+        stopping=any(one.stopping for one in reports),
+        overdue=next((one.overdue for one in reports if one.overdue), None),
+        outvoted=sum(one.outvoted for one in reports),
+        renames_on_success=(),
     )
+    return reports[0].updated(of_all)
 
 
 def as_termination_message(report: Report) -> bytes:
     """The report as JSON, cut down until the kubelet will keep it whole."""
-    report = report.updated(Report(notices=(), storage_problem=None, drift=None))
+    texts = Report(notices=(), storage_problem=None, drift=None, resume_differs=None, overdue=None, divergence=None)
+    report = report.updated(texts)
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
-        shorter = Exit(code=report.exit.code, message=report.exit.message[100:], permanent=report.exit.permanent)
+        shorter = Exit(**dict(report.exit) | {"message": report.exit.message[100:]})
         report = report.updated(Report(exit=shorter))
     return text

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from steadystep.agent.hang_detection import HangDetector
 from steadystep.contract import env
@@ -89,10 +90,19 @@ class WorkerProcess:
             tail = tail[max(0, tail.find(_TRACEBACK)) :]
             return Exit(code=code, message=f"The script exited with code {code}.\n{tail[-(MAX_TEXT - 100) :]}".strip())
         if self.report.phase == "finished":
-            return Exit(code=0)
+            return self._complete()
         if self.report.phase == "starting":
             return Exit(code=1, message="The script ended without iterating over steadystep.Run.train.", permanent=True)
         return Exit(code=1, message="The script exited with code 0 in the middle of training.")
+
+    def _complete(self) -> Exit:
+        """A script that left its loop early has prepared this, but only its parent can be sure of its exit code."""
+        try:
+            for source, destination in self.report.renames_on_success:
+                Path(source).replace(destination)
+        except OSError as error:
+            return Exit(code=1, message=f"The run could not be marked as complete: {error}"[:MAX_TEXT])
+        return Exit(code=0)
 
     def _relay_stderr(self, descriptor: int) -> None:
         # A thread, so that a slow reader of our stderr holds up the script and not the heartbeat.

@@ -93,6 +93,7 @@ class Progress(JsonModel):
     step_time: StepTimeModel | None = None
     work_left: float | None = Field(default=None, ge=0, le=2**63)  # in steps at the base batch
     seconds_left: Count | None = None
+    non_finite_steps: Count = 0  # skipped since step 1
 
 
 class Resize(JsonModel):
@@ -123,6 +124,7 @@ class Exit(JsonModel):
     code: int = Field(ge=-255, le=255)  # negative for a signal
     message: Text = ""
     permanent: bool = False  # trying again cannot help
+    turned_away: bool = False  # a joiner that differs from the workers that train. They go on without it
 
 
 class LastStep(JsonModel):
@@ -132,6 +134,15 @@ class LastStep(JsonModel):
     members: str  # a digest of the group's seats
     world_size: Count
     cause: Cause | None = None  # of the first generation since
+
+
+class Divergence(JsonModel):
+    """The last time that the workers' states differed."""
+
+    step: Count  # after which it was seen
+    tensor: Text
+    verified_step: Count  # that they went back to
+    times: Count  # that they have gone back to that step
 
 
 class Handover(JsonModel):
@@ -156,7 +167,12 @@ class Report(JsonModel):
     resumed_from: Count | None = None  # from a main worker that came with no state: the step that it took up
     storage_problem: Notice | None = None  # from the main worker, for as long as it lasts
     drift: Text | None = None  # how a framework's training has left the plan
-    handover: Handover | None = None  # never leaves the replica
+    resume_differs: Text | None = None  # how the script differs from the one that wrote the checkpoint
+    overdue: Text | None = None  # where a worker stands, for as long as its step is far overdue
+    divergence: Divergence | None = None
+    outvoted: Count = 0  # how often this member's state differed from that of most workers
+    handover: Handover | None = None  # never leaves the replica, like the next
+    renames_on_success: tuple[tuple[str, str], ...] = ()  # complete the run, if the script exits with code 0
     resizes: tuple[Resize, ...] = Field(default=(), max_length=MAX_RECENT)
     notices: tuple[Notice, ...] = Field(default=(), max_length=MAX_RECENT)
     exit: Exit | None = None

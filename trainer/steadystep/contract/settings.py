@@ -17,6 +17,7 @@ MAX_WORKERS_PER_REPLICA = 64
 ScheduleName = Literal["Constant", "Linear", "Cosine", "WarmupStableDecay"]
 Reproducibility = Literal["Rounding", "Bitwise"]
 ScalingRule = Literal["AdaScale", "AdamScale", "Linear", "SquareRoot"]
+Verification = Literal["Enforce", "Warn", "Disabled"]
 ResizeStrategy = Literal["InPlace", "Relaunch", "Recreate"]
 BatchSize = Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH_SIZE)]
 
@@ -98,8 +99,11 @@ class JobSettings(JsonModel):
     shared_output: bool = True  # False when each replica has an output folder of its own
     balance: bool = True  # share each step out by the workers' measured speeds
     device_micro_batch_size: BatchSize | None = None  # this replica's limit, in place of the job's; not for Bitwise
-    resize_strategy: ResizeStrategy = "InPlace"
+    resize_strategy: Verification = Literal["Enforce", "Warn", "Disabled"]
+ResizeStrategy = "InPlace"
     derived_env: tuple[tuple[str, str], ...] = ()  # the user's variables that refer to others, as written
+    verification: Verification | None = None  # None: as the script says, or else Enforce
+    step_timeout_seconds: float | None = Field(default=None, gt=0)  # None: the limit follows the times of the steps
 
     def with_experiment(self, experiment: Experiment) -> Self:
         return self.model_validate(dict(self) | {"experiment": experiment})

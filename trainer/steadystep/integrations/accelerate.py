@@ -1,7 +1,6 @@
 """Steadystep in a loop that is written with Accelerate."""
 
 import os
-import sys
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -15,8 +14,7 @@ from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import Session
 from steadystep.training.base.errors import Refusal
 from steadystep.training.data.loading import Collate
-from steadystep.training.loop.break_detection import conclude_after_break
-from steadystep.training.loop.iterator import StepIterator
+from steadystep.training.loop.exits import StepIterator, body
 from steadystep.training.optim.update import SchedulerFactory
 
 __all__ = ["Run"]
@@ -84,7 +82,7 @@ class Run:
 
     def batches(self) -> Iterator[Any]:
         """This process's micro-batches, on its device, from where the run stands to the end of its last epoch."""
-        return StepIterator(self._batches(), self._session.refusals_reported)
+        return StepIterator(self._batches(), self._session.leave_loop)
 
     def backward(self, loss: torch.Tensor | tuple[torch.Tensor, Any]) -> None:
         """In place of `accelerator.backward`. Takes the mean over the batch's samples, or (summed loss, count)."""
@@ -97,11 +95,8 @@ class Run:
         while not session.finished:
             for batch in session.rest_of_epoch():
                 session.begin_micro_batch()
-                try:
+                with body(session.exit, session.leave_loop):
                     yield send_to_device(batch, self._accelerator.device, non_blocking=True)
-                except GeneratorExit:
-                    conclude_after_break(sys._getframe().f_back, session.conclude)
-                    raise
 
 
 def rank_of(accelerator: Accelerator) -> ProcessRank:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import sys
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,8 @@ import torch
 from torch import nn
 
 from steadystep.contract import env
-from steadystep.contract.settings import Reproducibility
+from steadystep.contract.settings import Reproducibility, Verification
+from steadystep.contract.steplog import SkipReason
 from steadystep.contract.timeline import Timeline
 from steadystep.training.base.device import ComputeDevice, Precision, choose_device, pin_arithmetic
 from steadystep.training.base.errors import Refusal
@@ -22,10 +22,9 @@ from steadystep.training.data.loading import Collate, Fetcher, Loader, loader_pr
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
-from steadystep.training.loop.break_detection import conclude_after_break
 from steadystep.training.loop.evaluation import MetricFunction, evaluate
 from steadystep.training.loop.executor import LossFunction
-from steadystep.training.loop.iterator import StepIterator
+from steadystep.training.loop.exits import StepIterator, body
 from steadystep.training.loop.loop import Loop
 from steadystep.training.optim.adaptive_batch import BatchSizeTuner
 from steadystep.training.optim.update import SchedulerFactory, Updater, build_scheduler
@@ -41,6 +40,7 @@ class Step:
     loss: float  # the mean over the global batch; NaN if that is not a finite number
     lr: float  # the rate that this step used, in the first parameter group
     world_size: int
+    skipped: SkipReason | None = None  # why the weights were not updated
 
 
 class Run:
@@ -69,6 +69,7 @@ class Run:
         seed: int | None = None,
         drop_last: bool | None = None,
         reproducibility: Reproducibility | None = None,
+        verification: Verification | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._link: Link | None = None
@@ -82,6 +83,7 @@ class Run:
             "seed": seed,
             "drop_last": drop_last,
             "reproducibility": reproducibility,
+            "verification": verification,
         }
         with self._refusals_reported():
             check_model(model)
@@ -129,7 +131,14 @@ class Run:
 
         `loss_fn(model, batch)` returns the mean loss over the batch's samples, or (summed loss, count).
         """
-        return StepIterator(self._train(loss_fn), self._refusals_reported)
+        return StepIterator(self._train(loss_fn), self._leave)
+
+    def stop(self) -> None:
+        """Complete the run at this step, once the loop's body has ended. Every worker must call it."""
+        with self._refusals_reported():
+            if not (self._loop and self._training):
+                raise Refusal("run.stop() belongs in the body of the loop over run.train.")
+            self._loop.stop()
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
         """Average `metric_fn(model, batch)`, a dict of means or (sum, count) pairs, over a dataset.
@@ -146,13 +155,9 @@ class Run:
     def _train(self, loss_fn: LossFunction) -> Generator[Step, None, None]:
         with self._refusals_reported(), self._started(loss_fn) as loop:
             for record in loop.steps():
-                try:
-                    yield Step(
-                        record.step, math.nan if record.loss is None else record.loss, record.lr, record.world_size
-                    )
-                except GeneratorExit:
-                    conclude_after_break(sys._getframe().f_back, lambda: self._conclude(loop))
-                    raise
+                loss = math.nan if record.loss is None else record.loss
+                with body(loop.exit, self._leave):
+                    yield Step(record.step, loss, record.lr, record.world_size, record.skipped)
 
     @contextlib.contextmanager
     def _started(self, loss_fn: LossFunction) -> Iterator[Loop]:
@@ -172,9 +177,9 @@ class Run:
             finally:
                 self._training = False
 
-    def _conclude(self, loop: Loop) -> None:
-        with self._refusals_reported():
-            loop.conclude()
+    def _leave(self) -> None:
+        assert self._loop is not None
+        self._loop.exit.leave()
 
     def _refusals_reported(self) -> contextlib.AbstractContextManager[None]:
         return refusals_reported(lambda: self._link)

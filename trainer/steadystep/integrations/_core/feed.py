@@ -10,7 +10,7 @@ import torch.distributed as dist
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.timeline import Timeline
 from steadystep.training.base.options import RunOptions
-from steadystep.training.data.loading import Collate, Fetcher, FetchRequest, Loader
+from steadystep.training.data.loading import Collate, Fetcher, FetchRequest, Loader, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class MicroBatchFeed:
         own = options.job.device_micro_batch_size or experiment.max_micro_batch_size or experiment.global_batch_size
         self._limit = _least_of_all(own, process)
         self.accumulation_steps = self.plan(1).accumulation_steps
-        fetcher = Fetcher(dataset, collate, experiment.seed)
-        self._loader = Loader(fetcher, processes, pin_memory=process.device.type == "cuda")
+        self._fetcher = Fetcher(dataset, collate, experiment.seed)
+        self._loader = Loader(self._fetcher, processes, pin_memory=process.device.type == "cuda")
 
     def plan(self, step: int) -> BatchPlan:
         return plan_batch(self._timeline.span(step).size, self._process.world_size, self._limit)
@@ -61,6 +61,10 @@ class MicroBatchFeed:
         for offsets, is_filler in self._micro_batches(step):
             indexes, batch = self._loader.take()
             yield FedMicroBatch(offsets.start, () if is_filler else tuple(indexes), len(indexes)), batch
+
+    def fetch_apart(self, positions: range) -> MicroBatch:
+        """Of the first epoch, without disturbing what is prefetched."""
+        return self._fetcher.in_training_order(FetchRequest(1, positions))
 
     def close(self) -> None:
         self._loader.close()

@@ -23,7 +23,8 @@ from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.base.options import RunOptions, resolve_options
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
-from steadystep.training.data.loading import Collate, loader_processes
+from steadystep.training.checks.probe import Prober
+from steadystep.training.data.loading import Collate, MicroBatch, loader_processes
 from steadystep.training.data.seeding import CPU
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.transaction import StepTransaction
@@ -31,6 +32,7 @@ from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
 from steadystep.training.link.reporter import Reporter
+from steadystep.training.loop.exits import LoopExit
 from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import learning_rate
 from steadystep.training.state.training_state import TrainingState
@@ -95,6 +97,7 @@ class Session:
         extras: Mapping[str, Any],
         *,
         needs_evaluation: bool = False,
+        loss: Callable[[MicroBatch], tuple[torch.Tensor, float]] | None = None,
     ) -> None:
         """Join the job, and take up its state.
 
@@ -110,7 +113,9 @@ class Session:
             self._link = open_link((self._process.rank, self._process.world_size))
             self._reporter = Reporter(self._link, self.timeline)
             context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device)
-            self._worker = Worker(context, self._reporter, CPU)
+            prober = Prober(self._state, self._process.device, self.feed.fetch_apart, loss, collective=True)
+            self._worker = Worker(context, self._reporter, CPU, prober)
+            self.exit = LoopExit(self._worker, self._link)
             self._watchdog = Watchdog(self._link, self._worker.membership, self._process.device)
         self._carry_on()
         self.feed.start_at(self.steps_done + 1)
@@ -181,6 +186,13 @@ class Session:
             self._state.concluding, self._body_is_open = True, False
             self._carry_on()
 
+    def leave_loop(self) -> None:
+        """As `conclude`, but the run is complete only if the script ends cleanly."""
+        if self._voted and self._rates.updates:
+            self.end_step()
+        with self._watchdog.suspended(state_is_whole=False):
+            self.exit.leave()
+
     @property
     def _loss_scale(self) -> float:
         return float(self._scaler.get_scale()) if self._scaler else 1.0
@@ -209,11 +221,15 @@ class Session:
 
     def _vote(self) -> None:
         step = self._step
-        tally = step.vote(step.ballot(time.perf_counter() - self._started), self.feed.plan(step.number))
+        gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
+        ballot = step.ballot(time.perf_counter() - self._started, gradients, self._loss_scale)
+        step.vote(ballot, self.feed.plan(step.number))
+        with self.refusals_reported():
+            self._worker.must_redo(step, can_redo=False)  # it raises if the states differ, and the job starts again
         with self._watchdog.suspended(state_is_whole=False):
             self._voted, self._rate = True, learning_rate(self._rates.optimizer)
         step.prepare_update(self._state.parameters)
-        if not tally.count and not self._scaler:  # a loss scaler insists on gradients
+        if step.skipped and not self._scaler:  # a loss scaler insists on gradients
             for parameter in self._state.parameters:
                 parameter.grad = None
 

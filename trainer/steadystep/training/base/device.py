@@ -38,10 +38,11 @@ def pin_arithmetic() -> None:
 
 
 def describe_hardware(device: torch.device) -> str:
-    """What is left that changes the bits, once the arithmetic is pinned."""
+    """All that changes the last bits of a result."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{processor} on {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def await_copies(gpus: Iterable[torch.device]) -> None:
@@ -71,9 +72,13 @@ class ComputeDevice:
         if optimizer.state and self.device.type != "cpu":
             optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state beside its parameters
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """That of autocast."""
+        return _AUTOCAST[self.precision]
+
     def autocast(self) -> torch.autocast:
-        dtype = _AUTOCAST[self.precision]
-        return torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None)
+        return torch.autocast(self.device.type, dtype=self.dtype, enabled=self.dtype is not None)
 
     def place(self, batch: Any) -> Any:
         """Move the tensors in a batch to the device, and leave all else as it is."""

@@ -5,8 +5,16 @@ class Refusal(ValueError):
     """The script or its settings are wrong in a way that trying again cannot mend."""
 
 
+class TurnedAway(Refusal):
+    """This worker differs from those that it was to join."""
+
+
 class GroupBroken(RuntimeError):
     """A peer is gone, or the coordinator has revoked this generation."""
+
+
+class LeftAlone(GroupBroken):
+    """Some workers have left the loop, by a break or an exception, and others have not."""
 
 
 class Fenced(RuntimeError):

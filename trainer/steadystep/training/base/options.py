@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from steadystep.contract import env
-from steadystep.contract.settings import Experiment, JobSettings
+from steadystep.contract.settings import Experiment, JobSettings, Verification
 from steadystep.training.base.errors import Refusal
 
 
@@ -25,17 +25,34 @@ class RunOptions:
     def experiment(self) -> Experiment:
         return self.job.experiment
 
+    @property
+    def verifies(self) -> bool:
+        return self.job.verification != "Disabled"
+
+    @property
+    def enforces(self) -> bool:
+        return self.job.verification in (None, "Enforce")
+
 
 def resolve_options(
     arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int
 ) -> RunOptions:
-    """`arguments` are named like the fields of Experiment; None means not given."""
+    """`arguments` are named like the fields of Experiment, or are `verification`; None means not given."""
     given = {name: value for name, value in arguments.items() if value is not None}
+    verification = given.pop("verification", None)
+    if verification not in (None, *get_args(Verification)):
+        raise Refusal(f"verification must be one of {', '.join(get_args(Verification))}, not {verification!r}.")
     if env.SETTINGS not in os.environ:
         folder = output_dir or os.environ.get(env.OUTPUT_DIR)
         experiment = _validated({**given, "samples": samples})
         path = Path(folder).absolute() if folder else None
-        alone = JobSettings(job_id=uuid.uuid4().hex, experiment=experiment, shared_output=False, balance=False)
+        alone = JobSettings(
+            job_id=uuid.uuid4().hex,
+            experiment=experiment,
+            shared_output=False,
+            balance=False,
+            verification=verification,
+        )
         return RunOptions(alone, path, ())
 
     job = env.job_settings(os.environ)
@@ -47,6 +64,10 @@ def resolve_options(
     overridden = [
         f"{name}={value!r} (the job has {settings[name]!r})" for name, value in given.items() if settings[name] != value
     ]
+    if verification and job.verification is None:
+        job = JobSettings(**dict(job) | {"verification": verification})
+    elif verification not in (None, job.verification):
+        overridden.append(f"verification={verification!r} (the job has {job.verification!r})")
     job_folder = Path(os.environ[env.OUTPUT_DIR])
     if output_dir and Path(output_dir).absolute() != job_folder:
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")

@@ -16,7 +16,7 @@ AllgatherOptions = c10d.AllgatherOptions
 work_from_future = c10d._create_work_from_future  # type: ignore[attr-defined]
 default_store = dist.distributed_c10d._get_default_store
 remove_autograd_hooks: Any = nn.parallel.DistributedDataParallel._remove_autograd_hooks
-REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"  # the name of its node in the autograd graph
+norm_of_each = torch._foreach_norm
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -35,6 +35,16 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def own_members(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its parameters, buffers and children by name: the dicts themselves, which are quick to read and to put back."""
+    return module._parameters, module._buffers, module._modules
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """In place. Changes through `.data` are not counted."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def layer_versions(state_dict: object) -> Any:
     """What a module's state_dict carries beside its items, or None."""
     return getattr(state_dict, "_metadata", None)
@@ -43,6 +53,18 @@ def layer_versions(state_dict: object) -> Any:
 def set_layer_versions(state_dict: object, versions: Any) -> None:
     if versions is not None and isinstance(state_dict, OrderedDict):
         vars(state_dict)["_metadata"] = versions
+
+
+def has_inner_backward(loss: torch.Tensor) -> bool:
+    """Whether reentrant activation checkpointing hides parameters from the loss's graph."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
 
 
 def gloo_options(host: str, timeout: timedelta) -> Any:

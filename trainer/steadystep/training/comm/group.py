@@ -138,11 +138,15 @@ class Group:
         for _ in range(len(self._in_flight) if operations is None else min(operations, len(self._in_flight))):
             try:
                 while not _is_done(*self._in_flight[0]):
-                    if self._revoked():
-                        raise GroupBroken("the coordinator revoked this generation")
+                    if self._fault or self._revoked():
+                        raise GroupBroken(self._fault or "the coordinator revoked this generation")
             except RuntimeError as error:
                 raise GroupBroken(str(error)) from None
             del self._in_flight[0]
+
+    def give_up(self, reason: str) -> None:
+        """From any thread: end the wait that is under way, and every later one."""
+        self._fault = reason
 
     def close(self) -> None:
         """Let go of the sockets, which is how peers hear of it."""

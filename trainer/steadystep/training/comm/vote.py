@@ -12,10 +12,12 @@ from pydantic import BaseModel, ConfigDict
 
 from steadystep.contract.batch import BatchPlan
 from steadystep.contract.order import data_digest
-from steadystep.training.base.errors import Refusal
+from steadystep.training.base.errors import LeftAlone, Refusal
 from steadystep.training.comm.group import Group
 
 Loss = tuple[float, float]  # a sum, and the count that it is over
+
+_MOST_SUSPECTS = 128
 
 
 class Action(IntEnum):
@@ -25,6 +27,8 @@ class Action(IntEnum):
     EVALUATE = 2
     FINISH = 3
     HALT = 4
+    LEAVE = 5
+    VERIFY = 6
 
 
 class Intent:
@@ -42,9 +46,10 @@ class Intent:
         first, *others = self._rows.tolist()
         for rank, other in enumerate(others, start=1):
             if other != first:
-                raise Refusal(
+                # Whether one that left did so by mistake or by an exception, only its exit will tell.
+                raise (LeftAlone if Action.LEAVE in self._rows[:, 0].tolist() else Refusal)(
                     f"After step {first[1]}, worker 0 {_describe(first)}, but worker {rank} {_describe(other)}. "
-                    "Every worker must make the same calls to evaluate, and break at the same step: "
+                    "Every worker must make the same calls to evaluate, and break or stop at the same step: "
                     "neither may depend on is_main, the clock or the rank."
                 )
 
@@ -53,7 +58,9 @@ def _describe(row: list[int]) -> str:
     return {
         Action.STEP: "went on to the next step",
         Action.EVALUATE: f"called evaluate on {row[2]} samples",
-        Action.FINISH: "left the loop with break",
+        Action.FINISH: "called stop",
+        Action.LEAVE: "left the loop with break or an exception",
+        Action.VERIFY: "went on to the next step",
         Action.HALT: "paused",
     }[Action(row[0])]
 
@@ -68,6 +75,12 @@ class Ballot:
     micro_sizes: Sequence[int]
     losses: Sequence[Loss]  # one for each micro-batch
     indexes: Sequence[int]
+    digest: float = 0  # of this step's part of the state
+    tolerance: float = 0  # by which digests may differ, relative to their size
+    non_finite: bool = False  # its loss, or the summed gradient
+    second_try: bool = False  # at a step that was not finite
+    saves: bool = False  # a checkpoint is due after this step
+    unseated: bool = False  # it has no seat in the newest generation that it has heard of
     # The rest comes only from the library's own loop.
     out_of_memory: bool = False
     used: Sequence[bool] = ()  # for each trainable parameter, whether it got a gradient
@@ -98,6 +111,13 @@ class Tally(BaseModel):
     measured_passes: int
     noise_scale: float | None
     next_batch: int
+    # With defaults, so that the summary of an older release's worker can be read, and that worker told why it differs.
+    states_agree: bool = True
+    non_finite: bool = False
+    second_try: bool = False
+    suspects: tuple[int, ...] = ()  # if it was not finite: indexes of samples that may be the cause
+    saves: bool = False
+    shrinks: bool = False
 
 
 def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
@@ -113,6 +133,11 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         "measured_passes": len(ballot.squares),
         "noise_scale": math.nan if ballot.noise_scale is None else ballot.noise_scale,
         "next_batch": ballot.next_batch,
+        "digest": ballot.digest,
+        "non_finite": ballot.non_finite,
+        "second_try": ballot.second_try,
+        "saves": ballot.saves,
+        "unseated": ballot.unseated,
     }
     # Each micro-batch has its own loss, so that their exact sum is the same however they were shared out.
     slots = plan.accumulation_steps
@@ -134,6 +159,7 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
     padded = indexes.astype(np.int64).tolist()
     fetched = [index for own, count in zip(padded, by_rank["samples"], strict=True) for index in own[: int(count)]]
     loss_sum, count = sum_losses(all_losses.reshape(-1, 2).tolist())
+    non_finite = any(by_rank["non_finite"])
     return Tally(
         generation=int(min(by_rank["generation"])),
         stopping=any(by_rank["stopping"]),
@@ -151,7 +177,31 @@ def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
         measured_passes=int(sum(by_rank["measured_passes"])),
         noise_scale=None if math.isnan(by_rank["noise_scale"][0]) else by_rank["noise_scale"][0],
         next_batch=int(by_rank["next_batch"][0]),
+        states_agree=digests_agree(by_rank["digest"], ballot.tolerance),
+        non_finite=non_finite,
+        second_try=any(by_rank["second_try"]),
+        suspects=_suspects(all_losses, padded, by_rank["samples"], plan) if non_finite else (),
+        saves=any(by_rank["saves"]),
+        shrinks=any(by_rank["unseated"]),
     )
+
+
+def digests_agree(digests: Sequence[float], tolerance: float) -> bool:
+    return max(digests) - min(digests) <= tolerance * max(digests)
+
+
+def _suspects(losses: np.ndarray, indexes: list[list[int]], counts: list[float], plan: BatchPlan) -> tuple[int, ...]:
+    """The samples of the micro-batches whose loss is not finite. All of them, if only the gradient shows it."""
+    found, everyones = [], []
+    for sums, own, count, sizes in zip(losses[:, ::2], indexes, counts, plan.ranks, strict=True):
+        everyones += own[: int(count)]
+        # A worker that cut its share otherwise has sent one sum for all of it.
+        if np.count_nonzero(sums) != len(sizes) and not np.isfinite(sums).all():
+            found += own[: int(count)]
+            continue
+        for total, (start, stop) in zip(sums, pairwise(accumulate(sizes, initial=0)), strict=False):
+            found += [] if math.isfinite(total) else own[start:stop]
+    return tuple((found or everyones)[:_MOST_SUSPECTS])
 
 
 def sum_losses(losses: Sequence[Sequence[float]]) -> Loss:

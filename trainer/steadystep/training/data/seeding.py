@@ -1,6 +1,7 @@
 """Seeds the global generators of torch, numpy and `random`."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 
@@ -21,6 +22,11 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
 def torch_generator_state(device: torch.device) -> torch.Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def generator_states(device: torch.device) -> object:
+    """Equal for as long as nothing is drawn from any of them."""
+    return torch_generator_state(device).numpy().tobytes(), pickle.dumps(np.random.get_state()), random.getstate()
 
 
 @contextlib.contextmanager

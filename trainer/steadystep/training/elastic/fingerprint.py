@@ -22,6 +22,7 @@ class Fingerprint:
 
     def __init__(self, context: RunContext) -> None:
         settings = context.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
+        settings["verification"] = context.options.job.verification or "Enforce"
         self._lines = {
             "datasets": [f"{context.timeline.samples} samples", f"contents that hash to {_probe(context.dataset)}"],
             "settings": [f"{name}={value}" for name, value in settings.items()],

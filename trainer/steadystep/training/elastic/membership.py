@@ -2,19 +2,26 @@
 
 import math
 import os
+import signal
+import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
 
-from steadystep.contract.messages import Generation, Report
+from steadystep.contract.messages import Exit, Generation, Report
 from steadystep.training.base.device import describe_hardware
 from steadystep.training.base.errors import Fenced, GroupBroken
+from steadystep.training.checks.hangs import HangWatch
+from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.fingerprint import Fingerprint
 from steadystep.training.elastic.lifecycle import Lifecycle, State
-from steadystep.training.elastic.state_sync import WorkerSummary, sync_state
+from steadystep.training.elastic.starting import StartingPoint
+from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
+from steadystep.training.elastic.verifier import Verifier
 from steadystep.training.link.reporter import Reporter, log
 from steadystep.training.storage.output import OutputFolder
 
@@ -26,7 +33,7 @@ class Membership:
     """A worker's seat in the job, and the process group that goes with it."""
 
     def __init__(
-        self, context: RunContext, reporter: Reporter, output: OutputFolder | None, device: torch.device
+        self, context: RunContext, reporter: Reporter, output: OutputFolder | None, device: torch.device, prober: Prober
     ) -> None:
         """`device` is that of the tensors which the group will carry."""
         self._options, self._state, self._reporter, self._output = context.options, context.state, reporter, output
@@ -37,7 +44,13 @@ class Membership:
         self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
         self.group: Group | None = None
         self.rank: int | None = None
-        self.started_the_run = False  # it was the main worker when nobody had any state
+        self.watch = HangWatch(context.options, reporter, self._end_stuck_process)
+        self.verifier = Verifier(context, reporter, prober, self.watch)
+        self.starting_point = StartingPoint(context, output, self.verifier)
+        self.undo_step: Callable[[], object] = lambda: None  # makes the state that of the last step, in mid-step
+        self._rewinds = not prober.collective  # a framework's loop cannot be put back to an earlier step
+        self._proven = False
+        self._goes_back_to: int | None = None
         self.lifecycle = Lifecycle()
 
     def join(self, tally: Tally | None, holds_gradient: bool) -> Tally | None:
@@ -47,34 +60,31 @@ class Membership:
         self.lifecycle.enter(State.FORMING)
         self._reporter.forming(self.generation)
         self.group = self._link.connect(self.generation, rank, self._device)
-        own = WorkerSummary(
-            fingerprint=self._fingerprint.digest,
-            hardware=self._hardware,
-            step=self._state.step if self._state.is_current else None,
-            tally=tally,
-            holds_gradient=holds_gradient,
-            concluding=self._state.concluding,
-        )
         if rank == 0 and self._output:
             self._output.fence(self.generation.number, rank)
-        missed, hardware = sync_state(self.group, own, self._state, self._fingerprint, self._resume)
-        self._check_storage_is_shared(self.group)
-        if rank == 0:
-            self._warn_of_hardware(*hardware)
-            if self._output:
-                self._output.open_log()
-            if own.step is None:
-                self._reporter.resumed(self._state.step, self.group.size)
+        missed = self._level(self.group, tally, holds_gradient=holds_gradient)
         self.lifecycle.enter(State.TRAINING)
         self._link.update(Report(phase="training", holds_state=True, is_main=rank == 0))
         return missed
 
+    def verify(self, group: Group) -> bool:
+        """Collective. Compares the workers' whole states. False if they differed, and have gone back."""
+        if self.verifier.states_agree(group):
+            return True
+        self._state.is_current, self._goes_back_to = False, self._state.findings.verified_step
+        if self._rewinds and not self._state.left_loop:
+            self._level(group, None, holds_gradient=False)
+            return False
+        if self.rank == 0 and self._output:
+            self._output.distrust_after(self._goes_back_to)
+        raise GroupBroken("the workers' states differ")
+
     def lose_group(self, fault: GroupBroken | Fenced) -> None:
         self.close_group()
         self.lifecycle.enter(State.BROKEN)
+        if isinstance(fault, GroupBroken) and (self._link.must_stop or not self._link.elastic):
+            self._rescue()  # the peer that is stuck may be the main one
         if not self._link.elastic:
-            if isinstance(fault, GroupBroken) and self.rank == 0:
-                self._rescue()
             raise fault  # without a coordinator there is no next generation
         log.info("Lost the group after step %d: %s", self._state.step, fault)
 
@@ -111,7 +121,64 @@ class Membership:
             self._output.close()
         self._link.leave()
 
+    def _level(self, group: Group, tally: Tally | None, *, holds_gradient: bool) -> Tally | None:
+        state, digests = self._state, self.verifier.digests
+        own = WorkerSummary(
+            fingerprint=self._fingerprint.digest,
+            hardware=self._hardware,
+            step=state.step if state.is_current else None,
+            tally=tally,
+            holds_gradient=holds_gradient,
+            concluding=state.concluding,
+            left_loop=state.left_loop,
+            proven=self._proven,
+            mixed_hardware=digests.mixed_hardware,
+            goes_back_to=self._goes_back_to,
+        )
+        synced = sync_state(group, own, state, self._fingerprint, self.starting_point.load)
+        self._goes_back_to = None
+        self._note_hardware(synced, group.rank)
+        if group.rank == 0:  # before the proof, which may break the group
+            if self._output:
+                self._output.open_log()
+            if synced.summaries[0].step is None:
+                self._reporter.resumed(state.step, group.size)
+        self._proven |= synced.loaded and group.rank == synced.source
+        try:
+            self.verifier.prove(group, synced.source, synced.joiners, loaded=synced.loaded)
+        finally:
+            if (
+                synced.loaded
+                and group.rank == 0
+                and self._rewinds
+                and self._options.enforces
+                and (self._link.elastic or group.size > 1)
+            ):
+                self.starting_point.keep_first_state()
+        self._proven = True
+        self._check_storage_is_shared(group)
+        return synced.missed
+
+    def _end_stuck_process(self, problem: str | None) -> NoReturn:
+        """From another thread. With no `problem`, the worker was told to stop."""
+        newest = self._link.generation
+        peers_go_on = problem and self._link.is_given_up() and newest and len(newest.seats) > 1
+        self.lifecycle.enter(State.BROKEN)
+        if not peers_go_on:
+            self.undo_step()
+            self._rescue(probe=False)
+        sys.stdout.flush()
+        if problem:
+            # As a kill, it costs a retry only if the job has not advanced since the last one.
+            self._link.update(Report(exit=Exit(code=-signal.SIGKILL, message=problem)))
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            self.leave()
+        except BaseException as leaving:
+            os._exit(getattr(leaving, "code", 128 + signal.SIGINT))
+
     def _save_together(self, group: Group) -> None:
+        self.verifier.probe_for_checkpoint(group)
         if self.rank == 0 and self._output:
             self._output.save()
         elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
@@ -151,26 +218,14 @@ class Membership:
         self._rescue()
         return self._link.wait_for_generation(after, math.inf) or self.leave()
 
-    def _rescue(self) -> None:
-        if self._output and self._state.is_current and self.generation and self.rank is not None:
+    def _rescue(self, *, probe: bool = True) -> None:
+        if self._output and self._state.is_current and self._proven and self.generation and self.rank is not None:
+            if probe:
+                self.verifier.probe_for_checkpoint(Group.alone(self._device), alone=True)
             try:
                 self._output.rescue(self.generation.number, self.rank)
             except OSError as error:
                 self._reporter.warn("CheckpointFailed", f"The checkpoint of step {self._state.step} failed: {error}.")
-
-    def _resume(self) -> bool:
-        self.started_the_run = True
-        if not self._output:
-            return False
-        self._output.resume()
-        if self._output.is_complete():
-            log.warning(
-                "steadystep: this run was completed at step %d, so there is nothing to train.", self._state.step
-            )
-            return True
-        if self._state.step:
-            log.warning("steadystep: resuming after step %d.", self._state.step)
-        return False
 
     def _check_storage_is_shared(self, group: Group) -> None:
         blind = group.gather(torch.tensor([bool(self._output and self._output.seems_unshared())])).sum().item()
@@ -183,8 +238,11 @@ class Membership:
                 "If it is lost, so are the checkpoints. Use a volume that all nodes share (ReadWriteMany).",
             )
 
-    def _warn_of_hardware(self, expected: str, *found: str) -> None:
-        if (others := set(found) - {expected}) and self._options.experiment.bitwise:
+    def _note_hardware(self, synced: SyncResult, rank: int) -> None:
+        expected = synced.summaries[synced.source].hardware
+        others = {one.hardware for one in synced.summaries} - {expected}
+        self.verifier.digests.mixed_hardware = bool(others) or any(one.mixed_hardware for one in synced.summaries)
+        if others and rank == 0 and self._options.experiment.bitwise:
             self._reporter.warn_once(
                 "HardwareDiffers",
                 f"A worker has other hardware ({min(others)}) than the job began on ({expected}). "

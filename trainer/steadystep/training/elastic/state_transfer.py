@@ -70,9 +70,9 @@ def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
     text = None
     if group.rank == roles.source:
         layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
-        header = [outline, layouts, list(state.recent_lines), state.concluding]
+        header = [outline, layouts, list(state.recent_lines), state.concluding, state.left_loop]
         text = memoryview(bytearray(json.dumps(header).encode()))
-    outline, layouts, lines, concluding = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
+    outline, layouts, lines, concluding, left_loop = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
     specs = [_TensorSpec(*layout) for layout in layouts]
     if group.rank not in roles.receivers:
         _send(group, roles, specs, own)
@@ -91,7 +91,7 @@ def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
     state.load(unflatten_state(outline, tensors))
     state.recent_lines.clear()
     state.recent_lines.extend(map(tuple, lines))
-    state.concluding, state.is_current = concluding, True
+    state.concluding, state.left_loop, state.is_current = concluding, left_loop, True
 
 
 def _send(group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], own: Mapping[str, torch.Tensor]) -> None:

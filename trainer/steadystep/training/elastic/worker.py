@@ -1,11 +1,14 @@
 """What happens between steps, whoever computes them: forming, logging, saving, pausing and finishing."""
 
+from typing import NoReturn
+
 import torch
 
 from steadystep.contract.goodput.steptime import Placement
-from steadystep.contract.messages import Generation
+from steadystep.contract.messages import Generation, Report
 from steadystep.contract.steplog import StepRecord
-from steadystep.training.base.errors import Fenced, GroupBroken, Refusal
+from steadystep.training.base.errors import Fenced, GroupBroken, LeftAlone, Refusal
+from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Tally
 from steadystep.training.elastic.context import RunContext
@@ -14,18 +17,20 @@ from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.storage.output import OutputFolder
 
+_MOST_NON_FINITE_STEPS = 10
+
 
 class Worker:
     """For each step: `next_step`, `record` after its commit, and `after_body`. A worker that leaves exits in here."""
 
-    def __init__(self, context: RunContext, reporter: Reporter, device: torch.device) -> None:
+    def __init__(self, context: RunContext, reporter: Reporter, device: torch.device, prober: Prober) -> None:
         """`device` is that of the tensors which the group will carry."""
         self._context, self._state, self._timeline = context, context.state, context.timeline
         self._reporter, self._link = reporter, reporter.link
         folder = context.options.output_dir
         self._output = OutputFolder(folder, context.options, context.state, reporter) if folder else None
-        self.membership = Membership(context, reporter, self._output, device)
-        self._group_sizes = context.state.group_sizes
+        self.membership = Membership(context, reporter, self._output, device, prober)
+        self._tried: int | None = None  # the step that was not finite at its first try
         self._tally: Tally | None = None  # of the last step applied
         self.step: StepTransaction | None = None  # the newest that was begun
 
@@ -37,6 +42,11 @@ class Worker:
     def generation(self) -> Generation:
         assert self.membership.generation is not None
         return self.membership.generation
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the script has said that the run is complete."""
+        return self._state.concluding
 
     def next_step(self) -> StepTransaction | None:
         """Carry on through any number of generations. None at the run's end.
@@ -52,73 +62,155 @@ class Worker:
                     if step and missed:
                         step.tally, step.late = missed, True
                         return step
+                elif self._state.left_loop:
+                    self._follow_out_of_the_loop()
                 elif self._state.concluding or self._state.step >= self._timeline.total_steps:
-                    self._finish(group)
-                    return None
+                    if self._finish(group):
+                        return None
                 elif generation.halt:
-                    membership.part(save=True)
-                    membership.leave()
+                    if membership.verify(group):
+                        membership.part(save=True)
+                        membership.leave()
                 elif generation.hold_after is not None and self._state.step >= generation.hold_after:
-                    membership.hold()
+                    if membership.verify(group):
+                        membership.hold()
                 else:
-                    self.step = StepTransaction(self._context, self._link, group)
+                    self.step = self._begin_step(group)
                     return self.step
             except (GroupBroken, Fenced) as fault:
                 membership.lose_group(fault)
 
-    def conclude(self) -> None:
-        """Complete the run at the step that it has reached."""
-        self._state.concluding = True
-        self.next_step()
+    def must_redo(self, step: StepTransaction, *, can_redo: bool = True) -> bool:
+        """Collective, after the vote. If so, drop the step and ask for the next. Raises GroupBroken or Fenced."""
+        tally = step.tally
+        if not tally.states_agree and not self.membership.verify(step.group):
+            return True
+        if can_redo and not tally.redo and step.skipped == "non-finite" and not tally.second_try:
+            self._tried = step.number
+            return True
+        return tally.redo
 
     def record(self, step: StepTransaction, record: StepRecord) -> None:
         self._tally = tally = step.tally
-        self._state.recent_lines.append((record.step, record.to_line()))
+        state, self._tried = self._state, None
+        state.recent_lines.append((record.step, record.to_line()))
         placement = Placement(tally.world_size, self.generation.nodes)
-        self._state.step_timer.step_finished(tally, self.generation.number, placement)
+        state.step_timer.step_finished(tally, self.generation.number, placement)
+        self.membership.watch.step_finished(max(tally.seconds), step.group)
+        skipped = record.skipped == "non-finite"
+        state.findings.non_finite_steps += skipped
+        state.findings.non_finite_in_a_row = state.findings.non_finite_in_a_row + 1 if skipped else 0
         if self.is_main:
-            self._reporter.progressed(record, tally, self._state.step_timer.model, placement)
+            self._reporter.progressed(record, tally, state.step_timer.model, placement, state.findings.non_finite_steps)
+            self._reporter.finiteness(record, tally)
         self._reporter.step_finished(record, self.generation, is_main=self.is_main)
         if self.is_main and self._output:
             try:
                 self._output.write_log()
             except Fenced as fault:
                 self.membership.lose_group(fault)
+        if state.findings.non_finite_in_a_row >= _MOST_NON_FINITE_STEPS:
+            raise Refusal(
+                f"{_MOST_NON_FINITE_STEPS} steps in a row, up to step {record.step}, had a loss or a gradient that is "
+                "not finite. None of them was applied, and the checkpoints are kept. Look at the samples that the "
+                "warnings name, or lower the learning rate."
+            )
 
     def after_body(self, step: StepTransaction) -> None:
         membership, tally = self.membership, step.tally
         self._reporter.body_finished()
-        if self._state.step >= self._timeline.total_steps:
+        self._state.structure.check()
+        if self._state.step >= self._timeline.total_steps or self._state.concluding:
             return
-        self._check_optimizer_is_unchanged()
         stop = tally.stopping and not step.late
-        # One stop is often the first of many, so it is worth a checkpoint even if the others stay.
-        if self.is_main and self._output and (stop or self._output.checkpoint_is_due()):
-            self._output.save_in_background()
-        if membership.group and (stop or tally.generation > self.generation.number):
-            try:
+        parts = stop or tally.generation > self.generation.number
+        try:
+            # A late worker's peers are past this point.
+            if (group := membership.group) and not step.late:
+                # One stop is often the first of many, so it is worth a checkpoint even if the others stay.
+                saves = stop or tally.saves
+                # What a leaver did wrong would be in everyone's weights, with nobody left to differ.
+                if saves or (parts and (tally.shrinks or self._link.relaunches)):
+                    saves &= membership.verify(group)
+                if saves:
+                    self._save_in_background(group)
+            if membership.group and parts:
                 membership.part()
-            except (GroupBroken, Fenced) as fault:
-                membership.lose_group(fault)
+        except (GroupBroken, Fenced) as fault:
+            membership.lose_group(fault)
         if stop and (self._link.stopping or not self._link.elastic):
             membership.leave()
 
+    def leave_loop(self) -> tuple[tuple[str, str], ...]:
+        """Save the checkpoint and the model, if all workers have left the loop here. Raises LeftAlone if not.
+
+        Returns the renames that complete the run. Whether they are made depends on how the script ends.
+        """
+        membership, self._state.left_loop = self.membership, True
+        self._state.structure.check()
+        while True:
+            try:
+                if (group := membership.group) is None:
+                    membership.join(self._tally, holds_gradient=False)
+                    continue
+                Intent(group, Action.LEAVE, self._state.step).check()
+                membership.verify(group)
+                membership.verifier.probe_for_checkpoint(group)
+                renames = self._output.prepare_completion() if self.is_main and self._output else ()
+                Intent(group, Action.LEAVE, self._state.step).check()  # nobody goes on before the model is saved
+                return renames
+            except (GroupBroken, Fenced) as fault:
+                if isinstance(fault, LeftAlone) or not self._state.is_current:
+                    membership.close_group()
+                    raise
+                membership.lose_group(fault)
+
+    def withdraw_model(self) -> None:
+        """The one of `leave_loop`: the script has come back into the loop, or has failed."""
+        self._state.left_loop = False
+        if self.is_main and self._output:
+            self._output.withdraw_model()
+
     def close(self) -> None:
+        self.membership.watch.close()
         self.membership.close_group()
         if self._output:
             self._output.close()
 
-    def _check_optimizer_is_unchanged(self) -> None:
-        if (sizes := self._state.group_sizes) != self._group_sizes:
-            raise Refusal(
-                f"The optimizer went from groups of {self._group_sizes} parameters to {sizes}, so it would not fit a "
-                "worker that joins or resumes. Give it all of them at the start, and unfreeze with requires_grad_."
-            )
+    def _begin_step(self, group: Group) -> StepTransaction:
+        number, verifier = self._state.step + 1, self.membership.verifier
+        return StepTransaction(
+            self._context,
+            self._link,
+            group,
+            verifier.digests if verifier.compares_in(group) else None,
+            saves=self.is_main and self._output is not None and self._output.checkpoint_is_due(number),
+            second_try=self._tried == number,
+        )
 
-    def _finish(self, group: Group) -> None:
+    def _save_in_background(self, group: Group) -> None:
+        if self._output:
+            self.membership.verifier.probe_for_checkpoint(group)
+            self.membership.starting_point.forget_first_state()
+            if self.is_main:
+                self._output.save_in_background()
+
+    def _follow_out_of_the_loop(self) -> NoReturn:
+        """As a joiner of workers that have all left. It runs nothing below the loop, since they may have failed."""
+        renames = self.leave_loop()
+        self.membership.finish()
+        self._link.update(Report(renames_on_success=renames))
+        raise SystemExit(0)
+
+    def _finish(self, group: Group) -> bool:
+        """False if the job has had to go back."""
         self._state.concluding = True
         try:
             Intent(group, Action.FINISH, self._state.step).check()
+            if not self.membership.verify(group):
+                return False
+            if self._output:
+                self.membership.verifier.probe_for_checkpoint(group)
             if self.is_main and self._output and not self._output.is_complete():
                 self._output.complete()
             Intent(group, Action.FINISH, self._state.step).check()  # nobody goes on before the model is saved
@@ -126,3 +218,4 @@ class Worker:
             if not (self._output and self._output.is_complete()):
                 raise
         self.membership.finish()
+        return True

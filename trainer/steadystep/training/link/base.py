@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn
@@ -31,28 +30,46 @@ class Link(ABC):
         self.stopping = False
         self.timeouts = env.timeouts(os.environ)
         self.lock = threading.RLock()  # over the report: checkpoints, heartbeats and watchdogs have threads
-        self._sigterm_before: Any = None
-        if threading.current_thread() is threading.main_thread():
-            self._sigterm_before = signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._interrupted = False
+        self._handlers_before: dict[signal.Signals, Any] = {}
+        self.catch_signals()
 
     @property
     def newest_number(self) -> int:
         return self.generation.number if self.generation else 0
+
+    @property
+    def must_stop(self) -> bool:
+        """By a signal, or because the job is being paused."""
+        return self.stopping or (self.generation is not None and self.generation.halt)
 
     def update(self, changes: Report) -> None:
         """Take over the fields that `changes` was given."""
         with self.lock:
             self.report = self.report.updated(changes)
 
+    def catch_signals(self) -> None:
+        """SIGTERM and a first Ctrl-C let the step finish and be saved."""
+        if threading.current_thread() is threading.main_thread() and not self._handlers_before:
+            self._handlers_before[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._on_sigterm)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self._handlers_before[signal.SIGINT] = signal.signal(signal.SIGINT, self._on_sigint)
+
     def restore_signals(self) -> None:
-        if self._sigterm_before is not None:
-            signal.signal(signal.SIGTERM, self._sigterm_before)
-            self._sigterm_before = None
+        while self._handlers_before and threading.current_thread() is threading.main_thread():
+            number, handler = self._handlers_before.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def is_given_up(self) -> bool:
+        """Whether the coordinator has revoked the generation that this worker is in."""
+        return self.generation is not None and 0 < self.report.generation <= self.generation.revoked
 
     def leave(self) -> NoReturn:
         self.update(Report(phase="left"))
+        if self._interrupted and not self.elastic:
+            raise KeyboardInterrupt
         # Any other launcher has only the exit code to tell it that training is unfinished.
-        sys.exit(0 if self.elastic else 128 + signal.SIGTERM)
+        raise SystemExit(0 if self.elastic else 128 + signal.SIGTERM)
 
     @abstractmethod
     def rank_in(self, generation: Generation) -> int | None: ...
@@ -67,6 +84,11 @@ class Link(ABC):
 
     def _on_sigterm(self, *_: object) -> None:
         self.stopping = True
+
+    def _on_sigint(self, *_: object) -> None:
+        self.stopping = self._interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.write(2, b"steadystep: stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.\n")
 
 
 class FixedLink(Link):

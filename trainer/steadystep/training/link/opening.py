@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep.contract.settings import SettingError
-from steadystep.training.base.errors import Refusal
+from steadystep.training.base.errors import Refusal, TurnedAway
 from steadystep.training.link.base import FixedLink, Link
 from steadystep.training.link.elastic import ElasticLink
 from steadystep.training.link.relaunch import RelaunchLink
@@ -29,5 +29,7 @@ def refusals_reported(link: Callable[[], Link | None] = lambda: None) -> Iterato
         if env.AGENT not in os.environ:
             raise
         print(f"steadystep: error: {refusal}", file=sys.stderr)
-        (link() or open_link()).update(Report(exit=Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=True)))
+        alone = isinstance(refusal, TurnedAway)
+        ending = Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=not alone, turned_away=alone)
+        (link() or open_link()).update(Report(exit=ending))
         raise SystemExit(2) from None

@@ -7,14 +7,14 @@ import time
 from steadystep.contract.goodput.batch_size import split_batch
 from steadystep.contract.goodput.steptime import Placement, StepTimeModel
 from steadystep.contract.messages import MAX_RECENT, Cause, Generation, LastStep, Progress, Report, Resize, with_notice
-from steadystep.contract.steplog import StepRecord
+from steadystep.contract.steplog import SkipReason, StepRecord
 from steadystep.contract.timeline import Timeline
 from steadystep.training.comm.vote import Tally
 from steadystep.training.link.base import Link
 
 log = logging.getLogger("steadystep")
 
-_SKIPPED = {
+_SKIPPED: dict[SkipReason | None, tuple[str, str]] = {
     "overflow": ("Overflow", "overflowed in fp16, so its update was skipped and the loss scale lowered"),
     "no-targets": ("NoTargets", "had no target to learn from, so its update was skipped"),
 }
@@ -85,11 +85,13 @@ class Reporter:
                 pause_seconds=now - before.time,
             )
             self.link.update(Report(resizes=(*self.link.report.resizes, resize)[-MAX_RECENT:]))
-        if record.skipped:
+        if record.skipped in _SKIPPED:
             reason, what = _SKIPPED[record.skipped]
             self.warn_once(reason, f"Step {record.step} {what}. The step log marks every such step as skipped.")
 
-    def progressed(self, record: StepRecord, tally: Tally, model: StepTimeModel | None, placement: Placement) -> None:
+    def progressed(
+        self, record: StepRecord, tally: Tally, model: StepTimeModel | None, placement: Placement, non_finite_steps: int
+    ) -> None:
         timeline, seconds_left = self._timeline, None
         if tally.samples >= timeline.batch:  # an epoch's short step says nothing of the limit
             self._micro_limit = tally.micro_batch_size if tally.accumulation_steps > 1 else None
@@ -111,8 +113,19 @@ class Reporter:
             step_time=model,
             work_left=timeline.base_steps - timeline.progress_after(record.step),
             seconds_left=seconds_left,
+            non_finite_steps=non_finite_steps,
         )
         self.link.update(Report(progress=progress))
+
+    def finiteness(self, record: StepRecord, tally: Tally) -> None:
+        problem = f"Step {record.step} had a loss or a gradient that is not finite"
+        samples = f"Its cause may be among the samples {', '.join(map(str, tally.suspects))}."
+        if record.skipped == "non-finite":
+            self.warn("NonFinite", f"{problem}, so its update was skipped. {samples}")
+        elif tally.non_finite:
+            self.warn_once("NonFinite", f"{problem}. It was applied even so, as verification is Warn. {samples}")
+        elif tally.second_try:
+            self.warn("NonFiniteOnce", f"{problem}, but only at its first try. If this recurs, suspect a device.")
 
     def _measure_from(self, moment: float, members: str, world_size: int, cause: Cause | None = None) -> None:
         self.link.last_step = LastStep(time=moment, members=members, world_size=world_size, cause=cause)

@@ -14,8 +14,10 @@ from steadystep.contract.goodput.noise import Measurement
 from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.steplog import StepRecord
 from steadystep.training.base.errors import GroupBroken
+from steadystep.training.checks.hangs import HangWatch, Stage
+from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Intent, Tally
+from steadystep.training.comm.vote import Action, Intent
 from steadystep.training.data.loading import FetchRequest, Loader, MicroBatch
 from steadystep.training.data.seeding import generators_preserved, torch_generator_state
 from steadystep.training.elastic.context import LoopContext
@@ -70,7 +72,20 @@ class StepExecutor:
         self._buffers.restore()
         self._state.set_memory_aside()
 
-    def compute(self, step: StepTransaction, nodes: int) -> Tally:
+    def prober(self) -> Prober:
+        def fetch(positions: range) -> MicroBatch:
+            self._loader.serve(iter([FetchRequest(1, positions)]))
+            self._prefetched_for = None
+            return self._loader.take()
+
+        return Prober(self._state, self._device, fetch, self._loss, self._context.compute.dtype)
+
+    def restore_buffers(self) -> None:
+        """In the middle of a step, to what they were before it."""
+        if self._last and self._last.number > self._state.step:
+            self._buffers.restore()
+
+    def compute(self, step: StepTransaction, nodes: int, watch: HangWatch) -> None:
         """Compute and reduce the step's gradient, and vote. Raises GroupBroken, after which it can be tried again."""
         if self._last and self._last.holds_gradient:
             self._drop_gradient()  # the buffers are restored already, and may since have come from a peer
@@ -82,18 +97,21 @@ class StepExecutor:
             intent = Intent(group, Action.STEP, self._state.step)
             self._begin(step.number, group, plan, assignment)
             started = time.perf_counter()
-            squares = self._accumulate(step, micro_batches)
+            with watch.during(Stage.COMPUTING, step.number, group):
+                squares = self._accumulate(step, micro_batches)
             seconds = time.perf_counter() - started
             if squares is None:
                 self._make_room(step.number, micro_batches)
-            intent.check()
-            used = self._reduction.finish()
+            with watch.during(Stage.AWAITING_BODIES, step.number, group):
+                intent.check()
+            with watch.during(Stage.AWAITING_GRADIENTS, step.number, group):
+                used = self._reduction.finish()
         except GroupBroken:
             self._undo()
             raise
         self._buffers.restore()  # until the vote is known, the state is that of the last finished step
         ballot = replace(
-            step.ballot(seconds),
+            step.ballot(seconds, self._reduction.sums(), self._context.updater.loss_scale),
             out_of_memory=squares is None,
             micro_sizes=[len(offsets) for offsets in assignment.usual_micro_batches(plan)],
             used=used,
@@ -101,23 +119,23 @@ class StepExecutor:
             noise_scale=self._state.noise.value,
             next_batch=self._batch_after(step.number, Placement(group.size, nodes)) if group.rank == 0 else 0,
         )
-        tally = step.vote(ballot, plan)
+        with watch.during(Stage.AWAITING_GRADIENTS, step.number, group):
+            tally = step.vote(ballot, plan)
         if not tally.redo:
             self.planner.observe(assignment, plan, tally.seconds)
-        return tally
 
     def apply(self, step: StepTransaction) -> StepRecord:
         tally, updater, tuner = step.tally, self._context.updater, self._context.tuner
         progress = self._context.timeline.progress_after(step.number - 1)
         self._reduction.install(tally.used)
-        if tally.measured_passes > 1:
+        if tally.measured_passes > 1 and not tally.non_finite:
             whole = self._norms.of_step() / self._gradient_factor(step) ** 2
             self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
         step.prepare_update(updater.parameters)
         with tuner.scaled_optimizer(tally) if tuner else contextlib.nullcontext():
             rate = learning_rate(updater.optimizer)
-            overflowed = tally.count > 0 and not updater.update()
-        if overflowed:
+            overflowed = not step.skipped and not updater.update()
+        if overflowed or step.skipped == "non-finite":
             self._buffers.restore()
         record = step.commit(rate, overflowed=overflowed)
         if tuner:
@@ -175,12 +193,16 @@ class StepExecutor:
         return [add_up(parts) / self._gradient_factor(step) ** 2 / count for parts, count in norms]
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
-        compute = self._context.compute
         generator = torch_generator_state(self._device) if self.drew_random_numbers is None else None
-        with torch.enable_grad(), compute.autocast():
-            result = self._loss_fn(self._context.model, compute.place(micro_batch.batch))
+        result = self._loss(micro_batch)
         if generator is not None:
             self.drew_random_numbers = not torch.equal(generator, torch_generator_state(self._device))
+        return result
+
+    def _loss(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
+        compute = self._context.compute
+        with torch.enable_grad(), compute.autocast():
+            result = self._loss_fn(self._context.model, compute.place(micro_batch.batch))
         return as_sum_and_count(result, len(micro_batch.indexes), "The loss function")
 
     def _make_room(self, step: int, micro_batches: list[range]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from steadystep.contract import env
 from steadystep.contract.messages import Report
 from steadystep.contract.steplog import StepRecord
-from steadystep.training.base.errors import GroupBroken
+from steadystep.training.base.errors import Fenced, GroupBroken
 from steadystep.training.data.loading import Loader
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.elastic.transaction import StepTransaction
@@ -16,6 +16,7 @@ from steadystep.training.link.base import Link
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.loop.evaluation import MetricFunction, evaluate
 from steadystep.training.loop.executor import LossFunction, StepExecutor
+from steadystep.training.loop.exits import LoopExit
 
 
 class Loop:
@@ -23,7 +24,9 @@ class Loop:
         self._context = context
         self._reporter = Reporter(link, context.timeline)
         self._executor = StepExecutor(context, loss_fn, loader, self._reporter)
-        self._worker = Worker(context, self._reporter, context.device)
+        self._worker = Worker(context, self._reporter, context.device, self._executor.prober())
+        self._worker.membership.undo_step = self._executor.restore_buffers
+        self.exit = LoopExit(self._worker, link)
         self._advised = False
         self._executor.warm_up(int(os.environ.get(env.WORLD_SIZE) or os.environ.get("WORLD_SIZE", "1")))
         if not link.relaunches:  # there, the standby has said so before the launch
@@ -43,13 +46,13 @@ class Loop:
             yield record
             self._worker.after_body(step)
 
-    def conclude(self) -> None:
-        self._worker.conclude()
+    def stop(self) -> None:
+        self._context.state.concluding = True
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
         limit = self._executor.planner.job_limit or self._context.options.experiment.global_batch_size
         membership, step = self._worker.membership, self._worker.step
-        if membership.group and not (step and step.late):
+        if membership.group and not (step and step.late) and not self.exit.has_left:
             try:
                 return evaluate(self._context, dataset, metric_fn, limit, membership.group)
             except GroupBroken as fault:
@@ -68,15 +71,18 @@ class Loop:
             generation = self._worker.generation
             planner.job_limit = generation.max_micro_batch_size or planner.job_limit
             try:
-                if step.late or not self._executor.compute(step, generation.nodes).redo:
+                if step.late:
                     return step
-            except GroupBroken as fault:
+                self._executor.compute(step, generation.nodes, self._worker.membership.watch)
+                if not self._worker.must_redo(step):
+                    return step
+            except (GroupBroken, Fenced) as fault:
                 self._worker.membership.lose_group(fault)
         return None
 
     def _advise(self) -> None:
         """Said once for the job, not once for each worker."""
-        if self._advised or not self._worker.membership.started_the_run:
+        if self._advised or not self._worker.membership.starting_point.is_used:
             return
         self._advised, options = True, self._context.options
         if options.overridden:

@@ -20,6 +20,9 @@ class Reduction(Protocol):
     def finish(self) -> list[bool]:
         """Wait until every sum is whole. Returns which parameters got a gradient on this worker."""
 
+    def sums(self) -> list[torch.Tensor]:
+        """After `finish`: at least those of the parameters that this worker used."""
+
     def install(self, used: Sequence[bool]) -> None:
         """Put the sums into `.grad` of the parameters that any worker used, and update the buffers."""
 

@@ -55,6 +55,9 @@ class BitwiseReduction:
         self._group.wait()
         return self._used
 
+    def sums(self) -> list[torch.Tensor]:
+        return [part for total in self._totals for part in total]
+
     def install(self, used: Sequence[bool]) -> None:
         wanted = {id(parameter) for parameter, is_used in zip(self._parameters, used, strict=True) if is_used}
         for same, total in zip(self._by_type.values(), self._totals, strict=False):

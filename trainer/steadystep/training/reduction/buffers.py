@@ -19,7 +19,7 @@ class Buffers:
         # Looked up by name each time, since a layer may assign a new tensor instead of changing the old.
         self.slots = [
             (module, name)
-            for module in model.modules()
+            for _, module in sorted(model.named_modules(), key=lambda pair: pair[0])  # alike on every worker
             for name, _ in module.named_buffers(recurse=False)
             if torch_private.is_persistent(module, name)
         ]

@@ -48,7 +48,7 @@ class DdpReduction:
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         if self._overlaps is None and loss.requires_grad:
-            self._overlaps = not _has_inner_backward(loss)
+            self._overlaps = not torch_private.has_inner_backward(loss)  # or DDP would send buckets too soon
         if last and self._ddp and self._overlaps:
             self._reduce_during(self._ddp, loss)
         elif loss.requires_grad:
@@ -63,6 +63,9 @@ class DdpReduction:
         self._buffers.start_sharing(self._group, source=0)
         self._group.wait()
         return [parameter.grad is not None for parameter in self._parameters]
+
+    def sums(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
 
     def install(self, used: Sequence[bool]) -> None:
         for parameter, is_used in zip(self._parameters, used, strict=True):
@@ -106,18 +109,6 @@ def _hand_over(reduction: DdpReduction, bucket: dist.GradBucket) -> torch.future
     reduction.send(bucket)
     # Gradients are views of the bucket, so the sum lands in them whenever it arrives.
     return _done(bucket.buffer())
-
-
-def _has_inner_backward(loss: torch.Tensor) -> bool:
-    """Reentrant activation checkpointing hides parameters from DDP, which would send their buckets too soon."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            if node.name() == torch_private.REENTRANT_CHECKPOINT:
-                return True
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return False
 
 
 class _ParameterHolder(nn.Module):

@@ -1,7 +1,7 @@
 """Everything that a checkpoint holds and a joiner receives."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,12 @@ from steadystep.contract.goodput.noise import NoiseScale
 from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like
+from steadystep.training.state.attributes import Attributes
+from steadystep.training.state.findings import Findings
+from steadystep.training.state.optimizer_state import put_in_order, undo_casts
 from steadystep.training.state.snapshot import plain
 from steadystep.training.state.step_timer import StepTimer
+from steadystep.training.state.structure import Structure
 
 Snapshot = dict[str, Any]
 
@@ -28,17 +32,26 @@ class TrainingState:
                 raise Refusal(f"state[{name!r}] needs a string for a name, and state_dict and load_state_dict methods.")
         # Saved without torch.compile's wrapper, so that the weights load into the plain model.
         self.model = torch_private.uncompiled(model)
+        self.compiled = any(map(torch_private.is_compiled, model.modules()))
         self._optimizer = optimizer
         self._parts = {"model": self.model, **parts, **{f"state[{name!r}]": extra for name, extra in extras.items()}}
-        self._model_parameters = list(self.model.parameters())
-        known = set(map(id, self._model_parameters))
-        self._other_parameters = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
-        self.parameters: list[nn.Parameter] = self._model_parameters + self._other_parameters
+        self.extras = extras
+        roots = {name: part for name, part in self._parts.items() if isinstance(part, nn.Module)}
+        self.modules = {f"{name}.{path}": one for name, root in roots.items() for path, one in root.named_modules()}
+        self.named_parameters = _name_parameters(roots, optimizer)
+        self.parameters = list(self.named_parameters.values())  # in the same order on every worker
+        self._own_count = len(list(self.model.parameters()))  # they come first
+        device = self.parameters[0].device if self.parameters else torch.device("cpu")
+        self._attributes = Attributes({**self.modules, "optimizer": optimizer}, device)
+        self.structure = Structure(self.model, optimizer)
+        self._never_finite = set(_non_finite(self._tensors()))  # such as a mask, or an observer's first minimum
+        self.findings = Findings()
         self.step = 0
         self.spare: list[torch.Tensor] = []
         self.noise, self.step_timer = NoiseScale(), StepTimer()
         self.is_current = False  # whether this is the job's state, not just what the script built
         self.concluding = False  # training is over, and only the final save is left
+        self.left_loop = False  # in the body of its step, which an exception may have cut short
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
         self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint
@@ -50,13 +63,18 @@ class TrainingState:
             self.spare = [torch.zeros_like(p) for p in self.parameters * moments if p.requires_grad and p.is_cpu]
 
     def snapshot(self, *, copy_tensors: bool) -> Snapshot:
-        others = [parameter.data for parameter in self._other_parameters]
+        others = [parameter.data for parameter in self.parameters[self._own_count :]]
+        name_of = self._name_of()
         return {
             "step": self.step,
             "noise": self.noise.state_dict(),
             "stopwatch": self.step_timer.state_dict(),
             "trainable": [parameter.requires_grad for parameter in self.parameters],
             "other_parameters": plain(others, "parameters", copy_tensors=copy_tensors),
+            "names": [name_of[id(parameter)] for parameter in self.parameters],
+            "groups": [[name_of[id(p)] for p in group["params"]] for group in self._optimizer.param_groups],
+            "attributes": plain(self._attributes.state_dict(), "attributes", copy_tensors=copy_tensors),
+            "findings": self.findings.model_dump_json(),
             "parts": {name: plain(p.state_dict(), name, copy_tensors=copy_tensors) for name, p in self._parts.items()},
         }
 
@@ -68,28 +86,69 @@ class TrainingState:
         stored = snapshot["parts"]
         if stored.keys() != self._parts.keys():
             raise Refusal(f"The run's state has {', '.join(stored)}; but this script has {', '.join(self._parts)}.")
+        if set(names := snapshot.get("names", ())) == self.named_parameters.keys():  # the first format has none
+            self.parameters[:] = [self.named_parameters[name] for name in names]
+            put_in_order(self._optimizer, snapshot["groups"], self._name_of())
         for name, part in self._parts.items():
             try:
                 part.load_state_dict(stored[name])
+                if part is self._optimizer:
+                    undo_casts(part, stored[name])
             except (RuntimeError, ValueError, KeyError) as error:
                 raise Refusal(f"The run's {name} does not fit this script's: {error}") from None
-        for parameter, value in zip(self._other_parameters, snapshot["other_parameters"], strict=True):
+        for parameter, value in zip(self.parameters[self._own_count :], snapshot["other_parameters"], strict=True):
             parameter.data.copy_(value)
         for parameter, trainable in zip(self.parameters, snapshot["trainable"], strict=True):
             parameter.requires_grad_(trainable)
         self.noise.load_state_dict(snapshot["noise"])
         self.step_timer.load_state_dict(snapshot["stopwatch"])
+        self._attributes.load_state_dict(snapshot.get("attributes", {}))
+        self.findings = Findings.model_validate_json(snapshot.get("findings", "{}"))
         self.step = snapshot["step"]
 
-    @property
-    def group_sizes(self) -> list[int]:
-        return [len(group["params"]) for group in self._optimizer.param_groups]
+    def tensors_of(self, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """A parameter, and what the optimizer keeps for it."""
+        parameter = self.named_parameters[name]
+        yield name, parameter.data
+        for key, value in sorted(self._optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
+            if isinstance(value, torch.Tensor):
+                yield f"the optimizer's {key} of {name}", value
+
+    def first_non_finite(self) -> str | None:
+        return next((name for name in _non_finite(self._tensors()) if name not in self._never_finite), None)
 
     def layout(self) -> list[str]:
         """What must be equal on all workers, in words that an error can show."""
         tensors = {name: value for name, value in self.model.state_dict().items() if isinstance(value, torch.Tensor)}
+        groups, name_of = self._optimizer.param_groups, self._name_of()
         return [
-            *(f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}" for name, tensor in tensors.items()),
-            f"{type(self._optimizer).__name__} with groups of {self.group_sizes} parameters",
-            f"state of {', '.join(self._parts)}",
+            *(f"{name} of shape {tuple(tensors[name].shape)}, {tensors[name].dtype}" for name in sorted(tensors)),
+            f"{type(self._optimizer).__name__} with groups of {[len(group['params']) for group in groups]} parameters",
+            *sorted(f"{name_of[id(p)]} in group {n}" for n, group in enumerate(groups) for p in group["params"]),
+            f"state of {', '.join(sorted(self._parts))}",
         ]
+
+    def _name_of(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self.named_parameters.items()}
+
+    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self.named_parameters:
+            yield from self.tensors_of(name)
+        yield from self.model.named_buffers()
+
+
+def _name_parameters(roots: Mapping[str, nn.Module], optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:
+    """The model's, and then any others that the optimizer trains."""
+    named = dict(roots["model"].named_parameters())
+    known = set(map(id, named.values()))
+    others = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
+    paths = {id(p): f"{name}.{path}" for name, root in roots.items() for path, p in root.named_parameters()}
+    return named | {paths.get(id(p), f"parameter {n} outside the model"): p for n, p in enumerate(others)}
+
+
+def _non_finite(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[str]:
+    for name, tensor in tensors:
+        # A sum is quickest, but may overflow by itself.
+        is_float = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.itemsize > 1
+        if is_float and not tensor.sum().isfinite() and not tensor.isfinite().all():
+            yield name

@@ -29,6 +29,10 @@ class BufferedStepLog:
 
     def begin_takeover(self) -> None:
         self._cut_back_to, self._retry_at = self._state.step, 0.0
+        while self._held and self._held[-1][0] > self._state.step:
+            self._held.pop()
+        if self._log and self._log.last_step > self._state.step:  # the job has gone back
+            self.close()
 
     def write_unless_resting(self) -> bool:
         """Returns whether it wrote. An attempt may copy the whole log, so one that failed is not made at every step."""

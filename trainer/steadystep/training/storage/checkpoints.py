@@ -16,6 +16,7 @@ from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.fencing import FencedWriter, durable_file
 
 _STATE = "state.pt"
+UNFINISHED = "unfinished"  # marks one from a loop's body that was left, until the script has ended cleanly
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -23,13 +24,16 @@ class DamagedCheckpoint(Exception):
     """A checkpoint that is not what its manifest says."""
 
 
-def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, newest first."""
-    named = [(_NAME.fullmatch(path.name), path) for path in (folder / CHECKPOINTS).glob("step-*")]
+def list_checkpoints(folder: Path, *, unfinished: bool = False) -> dict[int, Path]:
+    """By step, newest first: those that a run can go on from, or else the others."""
+    paths = [path for path in (folder / CHECKPOINTS).glob("step-*") if (path / UNFINISHED).exists() == unfinished]
+    named = [(_NAME.fullmatch(path.name), path) for path in paths]
     return dict(sorted(((int(name[1]), path) for name, path in named if name), reverse=True))
 
 
-def write_checkpoint(writer: FencedWriter, snapshot: Snapshot, experiment: Experiment, keep: int) -> None:
+def write_checkpoint(
+    writer: FencedWriter, snapshot: Snapshot, experiment: Experiment, keep: int, *, unfinished: bool
+) -> None:
     destination = writer.folder / CHECKPOINTS / f"step-{snapshot['step']:08d}"
     with writer.publishing(destination) as draft:
         draft.mkdir()
@@ -37,8 +41,11 @@ def write_checkpoint(writer: FencedWriter, snapshot: Snapshot, experiment: Exper
         manifest = Manifest(step=snapshot["step"], experiment=experiment, sha256={_STATE: _sha256(draft / _STATE)})
         with durable_file(draft / MANIFEST) as file:
             file.write(manifest.model_dump_json(indent=2).encode())
+        if unfinished:
+            (draft / UNFINISHED).touch()
         writer.remove(destination)
-    for step, old in list(list_checkpoints(writer.folder).items())[keep:]:
+    older = list(list_checkpoints(writer.folder).items())[keep:]
+    for step, old in (*older, *list_checkpoints(writer.folder, unfinished=True).items()):
         if step != snapshot["step"]:
             writer.remove(old)
 

@@ -13,8 +13,14 @@ from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.snapshot import weights_sha256
 from steadystep.training.state.training_state import Snapshot, TrainingState
 from steadystep.training.storage.buffered_log import BufferedStepLog
-from steadystep.training.storage.checkpoints import list_checkpoints, save_tensors, write_checkpoint
-from steadystep.training.storage.fencing import FencedWriter, has_writer_of
+from steadystep.training.storage.checkpoints import (
+    UNFINISHED,
+    list_checkpoints,
+    save_tensors,
+    set_aside,
+    write_checkpoint,
+)
+from steadystep.training.storage.fencing import FencedWriter, durable_file, has_writer_of
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 
 
@@ -48,8 +54,8 @@ class OutputFolder:
                 raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
             raise
 
-    def resume(self) -> None:
-        """Load the newest whole checkpoint, if there is one."""
+    def resume(self) -> bool:
+        """Load the newest whole checkpoint. False if there is none."""
         check_folder(self._folder, self._options.experiment)
         if snapshot := newest_snapshot(self._folder, self._options.experiment, self._reporter):
             self._state.load(snapshot)
@@ -57,6 +63,18 @@ class OutputFolder:
             self._reporter.link.update(Report(last_checkpoint=self._saved_step))
         if not self.is_complete():
             self._writers[-1].remove(self._folder / COMPLETED)
+            if list_checkpoints(self._folder, unfinished=True):
+                self._writers[-1].remove(self._folder / MODEL)
+        return snapshot is not None
+
+    def distrust_after(self, step: int) -> None:
+        """Take the checkpoints after this step out of use."""
+        self._wait()
+        self._current_writer().check()
+        self._saved_step = None
+        for later, path in list_checkpoints(self._folder).items():
+            if later > step:
+                set_aside(path)
 
     def open_log(self) -> None:
         """Take the log over, cut back to this worker's step."""
@@ -72,9 +90,9 @@ class OutputFolder:
                 "StepLogFailed", f"The step log cannot be written: {error}. Training goes on."
             )
 
-    def checkpoint_is_due(self) -> bool:
+    def checkpoint_is_due(self, step: int) -> bool:
         policy = self._options.job.checkpoint
-        if policy.every_steps and self._state.step % policy.every_steps == 0:
+        if policy.every_steps and step % policy.every_steps == 0:
             return True
         return policy.every_seconds is not None and time.monotonic() - self._saved_at >= policy.every_seconds
 
@@ -83,7 +101,7 @@ class OutputFolder:
         self._wait()
         if self._saved_step != self._state.step and not self._log.awaits_takeover:
             self._saved_at = time.monotonic()
-            snapshot = self._state.snapshot(copy_tensors=True)
+            snapshot = self._snapshot()
             self._writing = self._background.submit(self._save_or_warn, self._writers[-1], snapshot)
 
     def save(self) -> None:
@@ -91,24 +109,42 @@ class OutputFolder:
         self._log.catch_up()
         self._reporter.storage_works("StepLogFailed")
         if self._saved_step != self._state.step:
-            self._save(self._writers[-1], self._state.snapshot(copy_tensors=True))
+            self._save(self._writers[-1], self._snapshot())
 
     def rescue(self, generation: int, rank: int) -> None:
         """Save without a group, unless a peer has saved this step or a later generation has taken over."""
         self._wait()
         if self._state.step > max(list_checkpoints(self._folder), default=0):
-            with contextlib.suppress(Fenced):
+            with contextlib.suppress(Fenced, Refusal):
                 self.fence(generation, rank)
                 self.open_log()
                 self.save()
 
-    def complete(self) -> None:
+    def prepare_completion(self) -> tuple[tuple[str, str], ...]:
+        """Save the checkpoint and the model. Returns the renames that make the run complete."""
         self.save()
         writer, weights = self._writers[-1], self._state.weights()
         with writer.publishing(self._folder / MODEL) as draft:
             save_tensors(weights, draft)
         completion = Completion(step=self._state.step, weights_sha256=weights_sha256(weights))
-        writer.write_text(COMPLETED, completion.model_dump_json(indent=2))
+        with durable_file(writer.staging / COMPLETED) as file:
+            file.write(completion.model_dump_json(indent=2).encode())
+        marks = [path / UNFINISHED for path in list_checkpoints(self._folder, unfinished=True).values()]
+        renames = [
+            *((mark, writer.staging / UNFINISHED) for mark in marks),
+            (writer.staging / COMPLETED, self._folder / COMPLETED),
+        ]
+        return tuple((str(source), str(destination)) for source, destination in renames)
+
+    def complete(self) -> None:
+        self.prepare_completion()
+        writer = self._writers[-1]
+        writer.write_text(COMPLETED, (writer.staging / COMPLETED).read_text())
+
+    def withdraw_model(self) -> None:
+        """The one of `prepare_completion`, when the run turns out not to be complete."""
+        with contextlib.suppress(Fenced, OSError):
+            self._writers[-1].remove(self._folder / MODEL)
 
     def close(self) -> None:
         """The staging folder stays on storage: it is what fences earlier generations."""
@@ -127,6 +163,14 @@ class OutputFolder:
         self._wait()  # a checkpoint may still be syncing the log that is about to be replaced
         writer.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
 
+    def _snapshot(self) -> Snapshot:
+        if self._options.verifies and (name := self._state.first_non_finite()):
+            problem = f"After step {self._state.step}, {name} is not finite"
+            if self._options.enforces:
+                raise Refusal(f"{problem}, so nothing more is saved. The checkpoints before it are kept.")
+            self._reporter.warn_once("NonFiniteState", f"{problem}. It is saved even so, as verification is Warn.")
+        return self._state.snapshot(copy_tensors=True) | {"left_loop": self._state.left_loop}
+
     def _wait(self) -> None:
         if self._writing:
             wait([self._writing])
@@ -134,7 +178,15 @@ class OutputFolder:
 
     def _save(self, writer: FencedWriter, snapshot: Snapshot) -> None:
         self._log.sync_through(snapshot["step"])
-        write_checkpoint(writer, snapshot, self._options.experiment, self._options.job.checkpoint.keep)
+        write_checkpoint(
+            writer,
+            snapshot,
+            self._options.experiment,
+            self._options.job.checkpoint.keep,
+            unfinished=snapshot["left_loop"],
+        )
+        if snapshot["left_loop"]:
+            return
         self._saved_step = snapshot["step"]
         self._reporter.storage_works("CheckpointFailed")
         self._reporter.link.update(Report(last_checkpoint=self._saved_step))

@@ -34,6 +34,12 @@ def completed_step(folder: Path) -> int | None:
 
 def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter) -> Snapshot | None:
     logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
+    for step in list_checkpoints(folder, unfinished=True):
+        reporter.warn(
+            "CheckpointUnfinished",
+            f"Passing over the checkpoint of step {step}: the script left its loop there and did not end cleanly, "
+            "so that step's body may not have run to its end.",
+        )
     # One that the log does not reach is a last resort: resuming from it leaves a gap in the log.
     for step in sorted(checkpoints, key=lambda step: step > logged):
         try:

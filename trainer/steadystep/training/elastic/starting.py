@@ -1,0 +1,43 @@
+"""Where the state comes from when no worker has it: a checkpoint, or the script as it began."""
+
+import copy
+
+from steadystep.training.elastic.context import RunContext
+from steadystep.training.elastic.verifier import Verifier
+from steadystep.training.link.reporter import log
+from steadystep.training.state.training_state import Snapshot
+from steadystep.training.storage.output import OutputFolder
+
+
+class StartingPoint:
+    def __init__(self, context: RunContext, output: OutputFolder | None, verifier: Verifier) -> None:
+        self._state, self._output, self._verifier = context.state, output, verifier
+        self._first: Snapshot | None = None
+        self.is_used = False
+
+    def load(self, verified_step: int | None) -> None:
+        """With a `verified_step`, the workers' states have differed since, and this worker's own is of no use."""
+        state, output = self._state, self._output
+        self.is_used, state.concluding, state.left_loop = True, False, False
+        if output and verified_step is not None:
+            output.distrust_after(verified_step)
+        if not (output and output.resume()) and state.step:
+            if self._first is None:
+                raise RuntimeError("The workers' states differ, and there is no checkpoint to go back to.")
+            state.load(copy.deepcopy(self._first))
+        while state.recent_lines and state.recent_lines[-1][0] > state.step:
+            state.recent_lines.pop()
+        self._verifier.begin_run()
+        state.concluding, state.is_current = bool(output and output.is_complete()), True
+        if state.concluding:
+            log.warning("steadystep: this run was completed at step %d, so there is nothing to train.", state.step)
+        elif state.step:
+            log.warning("steadystep: resuming after step %d.", state.step)
+
+    def keep_first_state(self) -> None:
+        """On the host, as what to go back to until there is a checkpoint."""
+        if self._first is None and not self._state.step:
+            self._first = self._state.snapshot(copy_tensors=True)
+
+    def forget_first_state(self) -> None:
+        self._first = None

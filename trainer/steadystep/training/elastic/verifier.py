@@ -1,0 +1,187 @@
+"""The checks that take a whole group: its workers hold the same state, and a joiner computes what they do."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from steadystep.contract.messages import MAX_TEXT, Divergence, Report
+from steadystep.training.base.errors import GroupBroken, Refusal, TurnedAway
+from steadystep.training.checks.digests import Digests
+from steadystep.training.checks.hangs import HangWatch, Stage
+from steadystep.training.checks.probe import MOST_SAMPLES, Prober, difference
+from steadystep.training.comm.group import Group
+from steadystep.training.comm.vote import Action, Intent, digests_agree
+from steadystep.training.elastic.context import RunContext
+from steadystep.training.link.reporter import Reporter
+from steadystep.training.state.findings import Probe
+
+_REPEATS = 3  # a script that flips a coin of its own may agree with itself once or twice by chance
+_MOST_RETURNS = 10  # to one verified state
+_ADVICE = (
+    "Every worker must run the same code on the same data, and a variable that changes during training belongs in "
+    "`state`. If neither is the cause, suspect its device."
+)
+
+
+class Verifier:
+    def __init__(self, context: RunContext, reporter: Reporter, prober: Prober, watch: HangWatch) -> None:
+        self._options, self._state, self._samples = context.options, context.state, context.timeline.batch
+        self._reporter, self._link, self._prober, self._watch = reporter, reporter.link, prober, watch
+        self.digests = Digests(context.state)
+        self._compares = context.options.verifies
+
+    def compares_in(self, group: Group) -> bool:
+        return self._compares and group.size > 1
+
+    def states_agree(self, group: Group) -> bool:
+        """Collective. Compares the whole state. If False, it has been told, and the job must go back."""
+        if self.compares_in(group):
+            with self._watch.during(Stage.AWAITING_BODIES, self._state.step, group):
+                Intent(group, Action.VERIFY, self._state.step).check()
+            parts, tolerance = self.digests.parts, self.digests.tolerance
+            rows = group.gather(torch.tensor([self.digests.of_part(part) for part in parts], dtype=torch.float64))
+            odd = [part for part, own in zip(parts, rows.T.tolist(), strict=True) if not digests_agree(own, tolerance)]
+            if odd:
+                own = json.dumps(self.digests.by_tensor([name for part in odd for name in part]))
+                self._tell_of_divergence([json.loads(text) for text in group.gather_bytes(own.encode())], group.rank)
+                if self._options.enforces:
+                    return False
+                self._compares = False  # they would differ at every step from here on
+        self._state.findings.verified_step = self._state.step
+        return True
+
+    def probe_for_checkpoint(self, group: Group, *, alone: bool = False) -> None:
+        """Leaves in the state what a resume must reproduce. Collective, unless `alone`."""
+        findings, collective = self._state.findings, self._prober.collective
+        takes_part = not collective if alone else collective or group.rank == 0
+        if self._probes and takes_part and not (findings.probe and findings.probe.step == self._state.step):
+            findings.probe = self._probe(group)
+
+    def begin_run(self) -> None:
+        """On the worker that has just loaded the state, or has none to load."""
+        findings, limit = self._state.findings, self._options.experiment.max_micro_batch_size
+        findings.verified_step = self._state.step
+        findings.probe_samples = findings.probe_samples or min(MOST_SAMPLES, self._samples, limit or MOST_SAMPLES)
+
+    def prove(self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool) -> None:
+        """Collective. The joiners must agree with the source; and if it has `loaded` the state, it with that state's probe.
+
+        Raises TurnedAway on a joiner that differs, and GroupBroken on the others.
+        """
+        stored = self._state.findings.probe
+        expected = stored if loaded and stored and stored.step == self._state.step else None
+        if not self._probes or not (joiners or loaded) or self._state.concluding:
+            return
+        own = self._probe(group) if self._prober.collective or group.rank in (source, *joiners) else None
+        with self._watch.during(Stage.AWAITING_GRADIENTS, self._state.step + 1, group):
+            texts = group.gather_bytes(own.model_dump_json().encode() if own else b"")
+        probes = {rank: Probe.model_validate_json(text) for rank, text in enumerate(texts) if text}
+        odd = {rank: text for rank in joiners if (text := difference(probes[source], probes[rank]))}
+        changed = expected and difference(expected, probes[source])
+        halves = None
+        if loaded and not self._state.step and not self._options.experiment.bitwise and probes[source].samples > 1:
+            halves = (
+                self._prober.whole_and_halves(probes[source].samples)
+                if self._prober.collective or group.rank == source
+                else None
+            )
+        if loaded:
+            self._state.findings.probe = probes[source]
+        is_suspect = torch.tensor([bool(odd or changed or halves)])
+        if not group.gather(is_suspect).any() or not self._is_repeatable(group, source, probes[source]):
+            return
+        if group.rank == source and changed:
+            self._tell_of_change(changed)
+        if group.rank == source and halves:
+            self._tell_of_split(*halves)
+        if odd:
+            self._turn_away(group.rank, source, odd)
+
+    @property
+    def _probes(self) -> bool:
+        return self._options.verifies and self._state.findings.repeatable
+
+    def _probe(self, group: Group) -> Probe:
+        with self._watch.during(Stage.COMPUTING, self._state.step + 1, group):
+            return self._prober.probe(self._state.findings.probe_samples)
+
+    def _is_repeatable(self, group: Group, source: int, first: Probe) -> bool:
+        repeats = (
+            [self._probe(group) for _ in range(_REPEATS)] if self._prober.collective or group.rank == source else []
+        )
+        agrees = group.gather(torch.tensor([not any(difference(first, again) for again in repeats)]))[source]
+        self._state.findings.repeatable = bool(agrees)
+        if not agrees and group.rank == source:
+            self._reporter.warn(
+                "NotRepeatable",
+                "The script gives two results for the same samples, as with a random generator of its own. So its "
+                "result depends on the job's size, and joiners and resumes cannot be checked. Draw from the global "
+                "generators of torch, numpy or random, which are seeded for each step.",
+            )
+        return bool(agrees)
+
+    def _turn_away(self, rank: int, source: int, odd: Mapping[int, str]) -> None:
+        joiner = rank if rank in odd else min(odd)
+        problem = (
+            f"Worker {joiner} does not compute what worker {source} does after step {self._state.step}: {odd[joiner]}."
+        )
+        if self._options.enforces:
+            raise TurnedAway(f"{problem} {_ADVICE}") if rank in odd else GroupBroken(problem)
+        if rank == source:
+            self._reporter.warn("JoinerDiffers", f"{problem} It joins even so, as verification is Warn. {_ADVICE}")
+
+    def _tell_of_change(self, what: str) -> None:
+        message = (
+            f"The script does not compute what it did when step {self._state.step} was saved: {what}. Unless you have "
+            "changed it on purpose, the run is no longer the same experiment. A variable that changes during training "
+            "belongs in `state`."
+        )
+        self._reporter.warn("ResumeDiffers", message)
+        self._link.update(Report(resume_differs=message[:MAX_TEXT]))
+
+    def _tell_of_split(self, whole: float, halves: float) -> None:
+        self._reporter.warn(
+            "LossDependsOnSplit",
+            f"The loss of a few samples is {whole:.6g} together, but {halves:.6g} in two halves. So the result depends on "
+            "how a step is split between workers. If the loss is a mean over tokens, return (sum, count). If it compares "
+            "samples, as with in-batch negatives, set reproducibility to Bitwise, which fixes the micro-batches.",
+        )
+
+    def _tell_of_divergence(self, everyone: Sequence[Mapping[str, float]], rank: int) -> None:
+        tensor, odd, is_outvoted = _odd_ones(everyone, self.digests.tolerance)
+        step, verified, before = self._state.step, self._state.findings.verified_step, self._link.report.divergence
+        workers = " and ".join(f"worker {one}" for one in odd[:8])
+        problem = f"After step {step}, {tensor} " + (
+            f"on {workers} differs from the others'" if is_outvoted else f"differs between {workers}"
+        )
+        if not self._options.enforces:
+            if rank == 0:
+                self._reporter.warn("ReplicasDiffer", f"{problem}. Training goes on, as verification is Warn.")
+            return
+        times = before.times + 1 if before and before.verified_step == verified else 1
+        if before and ((before.step, before.tensor) == (step, tensor) or times > _MOST_RETURNS):
+            raise Refusal(
+                f"{problem}, and did so again when the steps were repeated. So the script itself causes it: every "
+                "worker must change the model and the optimizer alike, whatever its rank and is_main."
+            )
+        divergence = Divergence(step=step, tensor=tensor[:MAX_TEXT], verified_step=verified, times=times)
+        outvoted = self._link.report.outvoted + (is_outvoted and rank in odd)
+        self._link.update(Report(divergence=divergence, outvoted=outvoted))
+        if rank == 0:
+            self._reporter.warn("ReplicasDiffer", f"{problem}. The job goes back to its last verified state.")
+
+
+def _odd_ones(everyone: Sequence[Mapping[str, float]], tolerance: float) -> tuple[str, list[int], bool]:
+    """The first tensor that differs, and the ranks outside its majority. With no majority: one of each side, and False."""
+    digests = {name: [own.get(name, 1e300) for own in everyone] for own in everyone for name in own}
+    tensor = next((name for name, own in digests.items() if not digests_agree(own, tolerance)), next(iter(digests)))
+    values = digests[tensor]
+    sides = [
+        next(rank for rank, other in enumerate(values) if digests_agree((other, own), tolerance)) for own in values
+    ]
+    side, votes = Counter(sides).most_common(1)[0]
+    if 2 * votes > len(sides):
+        return tensor, [rank for rank, own in enumerate(sides) if own != side], True
+    return tensor, sorted(set(sides)), False
