@@ -1,12 +1,14 @@
 """Small training problems. The library and the plain reference loop are given the same ones."""
 
 import copy
+import os
 import random
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
@@ -285,3 +287,148 @@ class Augmented(Regression):
 
     def loss(self, model, rows):
         return super().loss(model, rows[:, 0].long()) * rows[:, 1:].mean()
+
+
+class InAnyOrder(Regression):
+    """Layers of one shape, whose order in the model and in the optimizer differs between processes, as a set's does."""
+
+    max_grad_norm = 0.5
+
+    def make_model(self):
+        layers = [(name, nn.Linear(6, 6, bias=False)) for name in "abcde"]
+        random.Random(os.getpid()).shuffle(layers)
+        return nn.ModuleDict(layers)
+
+    def make_optimizer(self):
+        return torch.optim.AdamW(random.Random(-os.getpid() - 1).sample(list(self.model.parameters()), 5), lr=0.05)
+
+    def loss(self, model, ids):
+        hidden = self.inputs[ids]
+        for name in "abcde":
+            hidden = model[name](hidden)
+        return functional.mse_loss(hidden[:, 0], self.targets[ids])
+
+
+class Damped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = 1.0
+        self.register_buffer("offset", torch.zeros(()), persistent=False)
+
+    def forward(self, inputs):
+        return (inputs * 0.5 if self.training else inputs) / self.temperature + self.offset
+
+
+class CountingSGD(torch.optim.SGD):
+    """Its count is in no state_dict."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad /= self.count
+        super().step()
+
+
+class OutsideTheStateDict(Regression):
+    """The body changes a mode, a number and a buffer that does not persist."""
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 8), Damped(), nn.Linear(8, 1))
+
+    def make_optimizer(self):
+        return CountingSGD(self.model.parameters(), lr=0.1)
+
+    def after_step(self, number):
+        if number == 2:
+            self.model[1].eval()
+        self.model[1].temperature *= 1.1
+        self.model[1].offset += 0.01
+
+
+class MasterWeightsSGD(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            assert state.setdefault("kind", "fp64") == "fp64"
+            parameter.copy_(state.setdefault("master", parameter.double()).sub_(parameter.grad, alpha=0.01))
+
+
+class WithMasterWeights(Single):
+    def make_optimizer(self):
+        return MasterWeightsSGD(self.model.parameters())
+
+
+class Annealed(Regression):
+    """The loss reads a plain variable, which the body changes."""
+
+    penalty = 1.0
+
+    def loss(self, model, ids):
+        return super().loss(model, ids) + self.penalty * model(self.inputs[ids]).square().mean()
+
+    def after_step(self, number):
+        self.penalty *= 0.5
+
+
+class Detached(Regression):
+    """The same loss as Regression's, with another gradient."""
+
+    def loss(self, model, ids):
+        return functional.mse_loss(model[2](model[:2](self.inputs[ids]).detach()).squeeze(1), self.targets[ids])
+
+
+class Pruned(Regression):
+    def after_step(self, number):
+        if number == 5:
+            prune.l1_unstructured(self.model[0], "weight", 0.5)
+
+
+class OwnGenerator(Regression):
+    generator = np.random.default_rng(0)
+
+    def loss(self, model, ids):
+        return super().loss(model, ids) * self.generator.uniform(0.9, 1.1)
+
+
+class InBatchNegatives(Regression):
+    def loss(self, model, ids):
+        hidden = model[0](self.inputs[ids])
+        return functional.cross_entropy(hidden @ hidden.T, torch.arange(len(ids))) + super().loss(model, ids)
+
+
+class Poisoned(Regression):
+    """Sample 7 has a target that is NaN."""
+
+    def __init__(self, samples):
+        super().__init__(samples)
+        self.targets[7] = torch.nan
+
+
+class Count:
+    def __init__(self):
+        self.value = 0
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+class Counting(Noisy):
+    """Each call of the loss leaves a trace in the model and in `state`, and the next loss depends on it."""
+
+    def __init__(self, samples):
+        super().__init__(samples)
+        self.model.calls, self.state = 0, {"count": Count()}
+
+    def loss(self, model, ids):
+        model.calls += 1
+        self.state["count"].value += 1
+        return super().loss(model, ids) * (1 + model.calls / 100) * (1 + self.state["count"].value / 100)

@@ -1,8 +1,10 @@
 """A user's training script. The env variable SCRIPT says what it trains, and which mishaps it meets."""
 
+import contextlib
 import errno
 import functools
 import json
+import math
 import os
 import signal
 import sys
@@ -17,6 +19,7 @@ from tqdm import tqdm
 
 import steadystep
 from steadystep.training.base.errors import GroupBroken
+from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.elastic import transaction
 from steadystep.training.storage import checkpoints
@@ -27,6 +30,7 @@ script |= script.get("on_rank", {}).get(str(rank), {})
 notes = Path(script["notes"])
 problem = getattr(problems, script["problem"])(script["samples"])
 current_step = None  # a joiner learns it from its first step
+probing = False
 
 
 def note(kind, **fields):
@@ -49,6 +53,12 @@ def mishap(place):
             elif planned["do"] == "wait for the test":
                 while not (notes / "go on").exists():
                     time.sleep(0.01)
+            elif planned["do"] == "sleep":
+                time.sleep(script["seconds_asleep"])  # stands for a long evaluation
+            elif planned["do"] == "hang":
+                threading.Event().wait()
+            elif planned["do"].startswith("flip"):
+                flip_a_bit(*planned["do"].split()[1:])
             elif planned["do"] == "exit":
                 sys.exit(0)
             elif planned["do"] == "out of memory":
@@ -58,14 +68,35 @@ def mishap(place):
     return None
 
 
+def flip_a_bit(kind, bit="40"):
+    """In the last element of the first layer's weight, or of its first moment."""
+    weight = next(problem.model.parameters())
+    tensor = weight.data if kind == "weight" else problem.optimizer.state[weight]["exp_avg"]
+    tensor.numpy().reshape(-1).view(f"u{tensor.itemsize}")[-1] ^= 1 << int(bit)
+
+
+@contextlib.contextmanager
+def apart_from_training(prober, without_trace=Prober._without_trace):
+    global probing
+    probing = True
+    with without_trace(prober):
+        try:
+            yield
+        finally:
+            probing = False
+
+
 def loss_fn(model, batch):
+    if probing:
+        note("probes", batch=batch.tolist())
+        return problem.loss(model, batch)
     if len(batch) > script.get("fits", len(batch)):
         raise torch.OutOfMemoryError
     time.sleep(script.get("seconds_a_sample", 0) * len(batch))  # stands for a larger model
     loss = problem.loss(model, batch)
     note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
-    if mishap("forward") == "overflow":
-        return loss * 1e30
+    if factor := {"overflow": 1e30, "nan": math.nan}.get(mishap("forward")):
+        return loss * factor
     if isinstance(loss, torch.Tensor):
         loss.register_hook(lambda gradient: mishap("backward"))
     return loss
@@ -95,8 +126,12 @@ def save_with_mishaps(value, path, save=checkpoints.save_tensors):
 
 
 step_15_reached = threading.Event()
+Prober._without_trace = apart_from_training
 checkpoints.save_tensors = save_with_mishaps
 torch.set_num_threads(script.get("threads", 1))
+if script.get("other_data"):
+    stock_sample = type(problem.dataset).__getitem__
+    type(problem.dataset).__getitem__ = lambda dataset, index: stock_sample(dataset, (index + 1) % len(dataset))
 if script.get("shuffled"):
     problem.dataset.reverse()
 
@@ -144,10 +179,25 @@ run = steadystep.Run(
     state=problem.state,
     **script.get("run", {}),
 )
-wrappers = {None: lambda steps: steps, "bar": tqdm, "held": lambda steps: map(lambda step: step, steps)}  # noqa: C417
+
+
+def failing(steps):
+    for step in steps:
+        if step.number == 3:
+            raise ConnectionError("the tracker is down")
+        yield step
+
+
+wrappers = {
+    "failing": failing,
+    None: lambda steps: steps,
+    "bar": tqdm,
+    "held": lambda steps: map(lambda step: step, steps),
+}  # noqa: C417
 steps = wrappers[script.get("wrapper")](run.train(loss_fn))
 for step in steps:
     current_step = step.number
+    mishap("before the body")
     problem.after_step(step.number)
     children = [child.pid for child in psutil.Process().children()] if script.get("watch") else None
     sockets = psutil.Process().net_connections() if script.get("watch") else []
@@ -156,6 +206,7 @@ for step in steps:
         "steps",
         step=step.number,
         lr=step.lr,
+        skipped=step.skipped,
         next_rates=[group["lr"] for group in problem.optimizer.param_groups],
         world_size=step.world_size,
         is_main=run.is_main,
@@ -169,6 +220,12 @@ for step in steps:
     action = mishap("body")
     if action == "break":
         break
+    if action == "stop":
+        run.stop()
+    if action == "spoil":
+        next(model.parameters()).data.fill_(math.nan)
+    if action == "clamp":
+        next(model.parameters()).data.clamp_(-0.1, 0.1)
     if action == "evaluate" or step.number in script.get("evaluate_at", []):
         note("metrics", step=step.number, **run.evaluate(problem.dataset[:-3], metric_fn))
     current_step += 1

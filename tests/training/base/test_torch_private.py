@@ -41,7 +41,7 @@ def test_no_other_file_of_the_library_uses_a_private_name():
         for name in private_names(node)
         if name.startswith("_") and not name.endswith("__")
     }
-    assert found == {"_exit", "_getframe"}, "of os and sys"
+    assert found == {"_exit", "_current_frames"}, "of os and sys"
 
 
 def test_the_base_classes_of_the_norm_layers():
@@ -55,6 +55,7 @@ def test_arithmetic_on_many_tensors_is_in_place():
     torch_private.add_each(tensors, [torch.ones(2), torch.ones(1)])
     torch_private.multiply_each(tensors, 3)
     assert [tensor.tolist() for tensor in tensors] == [[6, 6], [3]]
+    assert torch_private.norm_of_each(tensors)[1] == 3
 
 
 def test_both_ways_of_compiling_are_seen_through():
@@ -91,9 +92,22 @@ def test_layer_versions_decide_how_a_state_dict_loads():
         layer.load_state_dict(part)
 
 
-def test_reentrant_checkpointing_has_its_own_node():
-    output = checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True)
-    assert output.grad_fn.name() == torch_private.REENTRANT_CHECKPOINT
+def test_only_reentrant_checkpointing_has_an_inner_backward():
+    outputs = [checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=kind) for kind in (True, False)]
+    assert [torch_private.has_inner_backward(output * 2) for output in outputs] == [True, False]
+
+
+def test_a_modules_members_are_its_own_dicts():
+    module = nn.BatchNorm1d(1)
+    parameters, buffers, children = torch_private.own_members(module)
+    module.inner = nn.Identity()
+    assert (list(parameters), next(iter(buffers)), list(children)) == (["weight", "bias"], "running_mean", ["inner"])
+
+
+def test_changes_in_place_are_counted():
+    tensor = torch.ones(1)
+    before = torch_private.times_changed(tensor)
+    assert torch_private.times_changed(tensor.add_(1)) > before
 
 
 def test_gloo_takes_its_options_and_gathers_with_a_timeout():

@@ -50,6 +50,7 @@ def make_run(model=None, optimizer=torch.optim.SGD, dataset=None, **arguments):
         ({"global_batch_size": 0}, "global_batch_size"),
         ({"epochs": 1}, "exactly one of epochs and steps"),
         ({"reproducibility": "Bitwise"}, "max_micro_batch_size"),
+        ({"verification": "enforce"}, "verification must be one of Enforce, Warn, Disabled"),
         ({"precision": "fp8"}, "precision"),
         ({"max_grad_norm": 0}, "max_grad_norm"),
         ({"loader_workers": -1}, "loader_workers"),
@@ -151,13 +152,6 @@ def test_workers_that_differ_are_refused(lab, odd, message):
 
     assert message in run.text
     assert not run.log
-
-
-def test_a_joiner_that_differs_is_refused(lab):
-    run = lab.run(script(on_rank={"1": {"samples": 51}}), 8, duration={"steps": 4}, resize="2:2,3:2", expect=1)
-
-    assert "datasets differ" in run.text
-    assert set(run.column("worldSize")) == {1}
 
 
 def test_the_declared_length_is_checked(lab):

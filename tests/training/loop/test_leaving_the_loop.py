@@ -1,4 +1,5 @@
 import psutil
+import torch
 
 from support.jobs import finish, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
@@ -12,6 +13,7 @@ def test_break_on_every_worker_saves_and_succeeds(lab):
     assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=4)))
     assert [note["saved"] for note in lab.notes("after")] == [True, True]
     assert run.checkpoints == [4]
+    assert (run.output / "completed.json").exists()
 
 
 def test_a_break_under_a_progress_bar_completes_the_run_before_the_code_below(lab):
@@ -34,7 +36,39 @@ def test_break_on_some_workers_fails_and_says_why(lab):
 
     assert "worker 1 left the loop with break" in run.text
     assert not (run.output / "model.pt").exists()
-    assert not lab.notes("after")
+    assert not (run.output / "completed.json").exists()
+
+
+def test_stop_on_every_worker_completes_the_run_and_on_some_fails_it(new_lab):
+    run = new_lab().run(script(mishaps=[mishap("stop", 4, "body", 0, 1)]), 8, **TEN_STEPS)
+    assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=4)))
+
+    refused = new_lab().run(script(mishaps=[mishap("stop", 4, "body", 1)]), 8, expect=2, **TEN_STEPS)
+    assert "worker 1 called stop" in refused.text
+
+
+def test_an_error_in_a_generator_around_the_loop_fails_the_job(lab):
+    run = lab.run(script(wrapper="failing"), 8, backoffLimit=1, expect=1, **TEN_STEPS)
+
+    assert run.text.rstrip().endswith("ConnectionError: the tracker is down")
+    assert not (run.output / "completed.json").exists()
+
+
+def test_an_exception_in_one_workers_body_costs_a_retry_and_no_step(lab):
+    raising = script(mishaps=[mishap("raise", 4, "body", 0)])
+    run = lab.run(raising, 8, backoffLimit=1, **TEN_STEPS)
+
+    assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=10)))
+    assert [note["step"] for note in lab.notes("steps") if note["rank"] == 1][:10] == list(range(1, 11))
+
+
+def test_a_body_that_was_cut_short_on_all_workers_is_run_again(lab):
+    raising = script("Awkward", mishaps=[mishap("raise", 4, "before the body", 0, 1)])
+    run = lab.run(raising, 8, backoffLimit=1, checkpoint={"everySteps": 3}, **TEN_STEPS)
+
+    assert "resuming after step 3" in run.text
+    reference = plain_loop(raising, batches_of(50, 8, steps=10)).problem.state["ema"].state_dict()
+    torch.testing.assert_close(lab.extra_state()["ema"], reference, rtol=0, atol=1e-9)
 
 
 def test_a_complete_run_loads_its_state_and_runs_no_step(lab):

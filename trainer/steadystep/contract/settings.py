@@ -99,8 +99,7 @@ class JobSettings(JsonModel):
     shared_output: bool = True  # False when each replica has an output folder of its own
     balance: bool = True  # share each step out by the workers' measured speeds
     device_micro_batch_size: BatchSize | None = None  # this replica's limit, in place of the job's; not for Bitwise
-    resize_strategy: Verification = Literal["Enforce", "Warn", "Disabled"]
-ResizeStrategy = "InPlace"
+    resize_strategy: ResizeStrategy = "InPlace"
     derived_env: tuple[tuple[str, str], ...] = ()  # the user's variables that refer to others, as written
     verification: Verification | None = None  # None: as the script says, or else Enforce
     step_timeout_seconds: float | None = Field(default=None, gt=0)  # None: the limit follows the times of the steps

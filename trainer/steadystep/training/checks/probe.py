@@ -5,7 +5,7 @@ import copy
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -121,8 +121,9 @@ class Prober:
                 yield
         finally:
             for now, before in members:
-                now.clear()
-                now.update(before)
+                if now.keys() != before.keys() or any(now[key] is not value for key, value in before.items()):
+                    now.clear()
+                    now.update(before)
             for tensor, value in values:
                 if not torch.equal(tensor.to_dense(), value.to_dense()):
                     tensor.data.copy_(value)
@@ -182,6 +183,8 @@ def _describe(batch: Any) -> tuple[float, float]:
                     (numbers + 2 * numbers.abs()) @ (torch.arange(len(flat), device="cpu") % 251 + 251).double()
                 )
             value = repr((value.shape, 0 if flat.is_floating_point() else checksum([flat])))
+        if is_dataclass(value):
+            value = {field.name: getattr(value, field.name) for field in fields(value)}
         if isinstance(value, Mapping):
             pending += [value[key] for key in sorted(value, key=str)]
         elif isinstance(value, list | tuple):

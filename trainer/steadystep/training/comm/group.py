@@ -51,6 +51,7 @@ class Group:
         self._backends: dict[str, Any] = {}
         self._in_flight: list[tuple[Any, bool]] = []
         self._fault: str | None = None
+        self.was_given_up = False
         if size == 1:
             return
         self._backends["cpu"] = self._gloo(dist.PrefixStore("cpu", store), host)
@@ -146,7 +147,7 @@ class Group:
 
     def give_up(self, reason: str) -> None:
         """From any thread: end the wait that is under way, and every later one."""
-        self._fault = reason
+        self._fault, self.was_given_up = reason, True
 
     def close(self) -> None:
         """Let go of the sockets, which is how peers hear of it."""

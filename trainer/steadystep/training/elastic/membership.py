@@ -80,10 +80,15 @@ class Membership:
         raise GroupBroken("the workers' states differ")
 
     def lose_group(self, fault: GroupBroken | Fenced) -> None:
+        gave_up = self.group is not None and self.group.was_given_up  # on a stuck peer, which may be the main one
         self.close_group()
         self.lifecycle.enter(State.BROKEN)
-        if isinstance(fault, GroupBroken) and (self._link.must_stop or not self._link.elastic):
-            self._rescue()  # the peer that is stuck may be the main one
+        if self._link.elastic:
+            saves = gave_up and self._link.must_stop
+        else:
+            saves = gave_up or (isinstance(fault, GroupBroken) and self.rank == 0)
+        if saves:
+            self._rescue()
         if not self._link.elastic:
             raise fault  # without a coordinator there is no next generation
         log.info("Lost the group after step %d: %s", self._state.step, fault)
@@ -132,11 +137,13 @@ class Membership:
             concluding=state.concluding,
             left_loop=state.left_loop,
             proven=self._proven,
+            repeatable=state.findings.repeatable,
             mixed_hardware=digests.mixed_hardware,
             goes_back_to=self._goes_back_to,
         )
         synced = sync_state(group, own, state, self._fingerprint, self.starting_point.load)
         self._goes_back_to = None
+        state.findings.repeatable &= all(one.repeatable for one in synced.summaries)
         self._note_hardware(synced, group.rank)
         if group.rank == 0:  # before the proof, which may break the group
             if self._output:
@@ -145,7 +152,8 @@ class Membership:
                 self._reporter.resumed(state.step, group.size)
         self._proven |= synced.loaded and group.rank == synced.source
         try:
-            self.verifier.prove(group, synced.source, synced.joiners, loaded=synced.loaded)
+            if not (state.concluding if synced.loaded else synced.summaries[synced.source].concluding):
+                self.verifier.prove(group, synced.source, synced.joiners, loaded=synced.loaded)
         finally:
             if (
                 synced.loaded

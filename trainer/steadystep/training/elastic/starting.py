@@ -21,14 +21,15 @@ class StartingPoint:
         self.is_used, state.concluding, state.left_loop = True, False, False
         if output and verified_step is not None:
             output.distrust_after(verified_step)
-        if not (output and output.resume()) and state.step:
+        if not (output and output.resume()) and not state.is_as_built:
             if self._first is None:
-                raise RuntimeError("The workers' states differ, and there is no checkpoint to go back to.")
+                raise RuntimeError("No worker holds a sound state and there is no checkpoint, so the job starts over.")
             state.load(copy.deepcopy(self._first))
         while state.recent_lines and state.recent_lines[-1][0] > state.step:
             state.recent_lines.pop()
         self._verifier.begin_run()
         state.concluding, state.is_current = bool(output and output.is_complete()), True
+        state.is_as_built = False
         if state.concluding:
             log.warning("steadystep: this run was completed at step %d, so there is nothing to train.", state.step)
         elif state.step:

@@ -27,6 +27,7 @@ class WorkerSummary(BaseModel):
     # With defaults, so that an older release's worker can be read, and told why it differs.
     left_loop: bool = False
     proven: bool = True  # it has been seen to compute what its peers do
+    repeatable: bool = True
     mixed_hardware: bool = False
     goes_back_to: int | None = None  # it knows that the workers' states have differed since this step
 

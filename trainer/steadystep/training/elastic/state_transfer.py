@@ -79,6 +79,7 @@ def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
         return
 
     spare, state.spare, state.is_current = state.spare, [], False
+    state.is_as_built = False
     weights = {identity(parameter) for parameter in state.parameters}
     try:
         tensors = _receive(

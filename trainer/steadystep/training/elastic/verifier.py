@@ -30,10 +30,10 @@ class Verifier:
         self._options, self._state, self._samples = context.options, context.state, context.timeline.batch
         self._reporter, self._link, self._prober, self._watch = reporter, reporter.link, prober, watch
         self.digests = Digests(context.state)
-        self._compares = context.options.verifies
+        self._differing: Group | None = None  # under Warn: its states would differ at every later step
 
     def compares_in(self, group: Group) -> bool:
-        return self._compares and group.size > 1
+        return self._options.verifies and group.size > 1 and group is not self._differing
 
     def states_agree(self, group: Group) -> bool:
         """Collective. Compares the whole state. If False, it has been told, and the job must go back."""
@@ -48,7 +48,7 @@ class Verifier:
                 self._tell_of_divergence([json.loads(text) for text in group.gather_bytes(own.encode())], group.rank)
                 if self._options.enforces:
                     return False
-                self._compares = False  # they would differ at every step from here on
+                self._differing = group
         self._state.findings.verified_step = self._state.step
         return True
 
@@ -66,13 +66,13 @@ class Verifier:
         findings.probe_samples = findings.probe_samples or min(MOST_SAMPLES, self._samples, limit or MOST_SAMPLES)
 
     def prove(self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool) -> None:
-        """Collective. The joiners must agree with the source; and if it has `loaded` the state, it with that state's probe.
+        """Collective. The joiners must agree with the source; and it with a state that it has `loaded`.
 
         Raises TurnedAway on a joiner that differs, and GroupBroken on the others.
         """
         stored = self._state.findings.probe
         expected = stored if loaded and stored and stored.step == self._state.step else None
-        if not self._probes or not (joiners or loaded) or self._state.concluding:
+        if not self._probes or not (joiners or loaded):
             return
         own = self._probe(group) if self._prober.collective or group.rank in (source, *joiners) else None
         with self._watch.during(Stage.AWAITING_GRADIENTS, self._state.step + 1, group):
@@ -142,11 +142,12 @@ class Verifier:
         self._link.update(Report(resume_differs=message[:MAX_TEXT]))
 
     def _tell_of_split(self, whole: float, halves: float) -> None:
-        self._reporter.warn(
+        self._reporter.warn_once(
             "LossDependsOnSplit",
-            f"The loss of a few samples is {whole:.6g} together, but {halves:.6g} in two halves. So the result depends on "
-            "how a step is split between workers. If the loss is a mean over tokens, return (sum, count). If it compares "
-            "samples, as with in-batch negatives, set reproducibility to Bitwise, which fixes the micro-batches.",
+            f"The loss of a few samples is {whole:.6g} together, but {halves:.6g} in two halves. So the result "
+            "depends on how a step is split between workers. If the loss is a mean over tokens, return (sum, count). "
+            "If it compares samples, as with in-batch negatives, set reproducibility to Bitwise, which fixes the "
+            "micro-batches.",
         )
 
     def _tell_of_divergence(self, everyone: Sequence[Mapping[str, float]], rank: int) -> None:
@@ -158,7 +159,7 @@ class Verifier:
         )
         if not self._options.enforces:
             if rank == 0:
-                self._reporter.warn("ReplicasDiffer", f"{problem}. Training goes on, as verification is Warn.")
+                self._reporter.warn_once("ReplicasDiffer", f"{problem}. Training goes on, as verification is Warn.")
             return
         times = before.times + 1 if before and before.verified_step == verified else 1
         if before and ((before.step, before.tensor) == (step, tensor) or times > _MOST_RETURNS):
@@ -174,7 +175,7 @@ class Verifier:
 
 
 def _odd_ones(everyone: Sequence[Mapping[str, float]], tolerance: float) -> tuple[str, list[int], bool]:
-    """The first tensor that differs, and the ranks outside its majority. With no majority: one of each side, and False."""
+    """The first tensor that differs, and who is outside its majority. With none: one of each side, and False."""
     digests = {name: [own.get(name, 1e300) for own in everyone] for own in everyone for name in own}
     tensor = next((name for name, own in digests.items() if not digests_agree(own, tolerance)), next(iter(digests)))
     values = digests[tensor]

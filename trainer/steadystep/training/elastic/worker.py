@@ -152,7 +152,9 @@ class Worker:
             try:
                 if (group := membership.group) is None:
                     membership.join(self._tally, holds_gradient=False)
-                    continue
+                    if self._state.left_loop:
+                        continue
+                    raise LeftAlone("The job went back to its last verified state while this worker left the loop.")
                 Intent(group, Action.LEAVE, self._state.step).check()
                 membership.verify(group)
                 membership.verifier.probe_for_checkpoint(group)

@@ -40,8 +40,9 @@ class LoopExit:
         _exit_calls.clear()
 
     def leave(self) -> None:
-        """While an iterator is being closed. Python would ignore an error from here, and one may be on its way already."""
-        if self.has_left or _exit_calls:  # `sys.exit(0)` in the body, as on a signal, is no break
+        """While an iterator is being closed. Python would ignore an error from here, and one may be on its way."""
+        # `sys.exit(0)` in the body, as on a signal, is no break.
+        if self.has_left or (_exit_calls and not self._worker.has_stopped):
             return
         self.has_left, self._error_before = True, getattr(sys, "last_value", None)
         atexit.register(self._at_exit)

@@ -1,4 +1,4 @@
-"""What a `state_dict` leaves out: modes, plain numbers and tensors that the script has changed since it made its Run."""
+"""What a `state_dict` leaves out: modes, numbers and tensors that the script has changed since it made its Run."""
 
 from collections.abc import Mapping
 from typing import Any

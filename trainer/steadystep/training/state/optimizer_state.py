@@ -10,7 +10,7 @@ from steadystep.training.base.errors import Refusal
 
 
 def put_in_order(optimizer: Optimizer, groups: Sequence[Sequence[str]], name_of: Mapping[int, str]) -> None:
-    """torch matches state to parameters by position, and a script that takes them from a set has another in each process."""
+    """torch matches state to parameters by position, which differs between processes if they came from a set."""
     for number, (group, names) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
         own = {name_of[id(parameter)]: parameter for parameter in group["params"]}
         if odd := sorted(own.keys() ^ set(names)):
@@ -19,7 +19,7 @@ def put_in_order(optimizer: Optimizer, groups: Sequence[Sequence[str]], name_of:
 
 
 def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
-    """`load_state_dict` gives every tensor the type of its parameter, which would round an fp32 copy of bf16 weights."""
+    """`load_state_dict` gives every tensor its parameter's type, which would round an fp32 copy of bf16 weights."""
     for group, saved in zip(optimizer.param_groups, stored.get("param_groups", ()), strict=False):
         for parameter, index in zip(group["params"], saved["params"], strict=False):
             if parameter in optimizer.state and index in stored.get("state", ()):

@@ -50,6 +50,7 @@ class TrainingState:
         self.spare: list[torch.Tensor] = []
         self.noise, self.step_timer = NoiseScale(), StepTimer()
         self.is_current = False  # whether this is the job's state, not just what the script built
+        self.is_as_built = True  # nothing has been loaded into it, even in part, and no step made
         self.concluding = False  # training is over, and only the final save is left
         self.left_loop = False  # in the body of its step, which an exception may have cut short
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
