@@ -192,8 +192,8 @@ wrappers = {
     "failing": failing,
     None: lambda steps: steps,
     "bar": tqdm,
-    "held": lambda steps: map(lambda step: step, steps),
-}  # noqa: C417
+    "held": lambda steps: map(lambda step: step, steps),  # noqa: C417
+}
 steps = wrappers[script.get("wrapper")](run.train(loss_fn))
 for step in steps:
     current_step = step.number
