@@ -146,8 +146,8 @@ def become(arguments, folder, variables, descriptors):
         run(*arguments)
     except SystemExit as leaving:
         code = leaving.code or 0
-    except BaseException:
-        code = 1
+    except BaseException as error:
+        code, sys.last_value = 1, error
         sys.excepthook(*sys.exc_info())
     if not isinstance(code, int):
         print(code, file=sys.stderr)

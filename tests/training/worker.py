@@ -68,7 +68,7 @@ def mishap(place):
     return None
 
 
-def flip_a_bit(kind, bit="40"):
+def flip_a_bit(kind, bit="20"):
     """In the last element of the first layer's weight, or of its first moment."""
     weight = next(problem.model.parameters())
     tensor = weight.data if kind == "weight" else problem.optimizer.state[weight]["exp_avg"]

@@ -259,6 +259,21 @@ spec:
                 - InPlace
                 - Relaunch
                 - Recreate
+              verification:
+                description: 'What the job''s checks of itself do when they find something. Enforce: repair it, or refuse.
+                  Warn: say so. Disabled: make none. By default the script decides, and otherwise it is Enforce. Immutable.'
+                type: string
+                enum:
+                - Enforce
+                - Warn
+                - Disabled
+              stepTimeoutSeconds:
+                description: A worker that spends longer on one step's data, loss and gradient counts as hung. By default
+                  the limit follows the job's own steps.
+                type: integer
+                maximum: 2147483647
+                minimum: 1
+                format: int64
               backoffLimit:
                 description: Failures of the script before the job fails.
                 type: integer
@@ -492,6 +507,10 @@ spec:
                 == oldSelf.resizeStrategy)
               message: resizeStrategy is immutable; to change it, create another job
               fieldPath: .resizeStrategy
+            - rule: has(self.verification) == has(oldSelf.verification) && (!has(self.verification) || self.verification ==
+                oldSelf.verification)
+              message: verification is immutable; to change it, create another job
+              fieldPath: .verification
             - rule: has(self.checkpoint.claimName) == has(oldSelf.checkpoint.claimName) && (!has(self.checkpoint.claimName)
                 || self.checkpoint.claimName == oldSelf.checkpoint.claimName)
               message: checkpoint.claimName is immutable; to change it, create another job

@@ -159,6 +159,18 @@ class TrainingJobSpec(ClosedModel):
         "stay, and their processes checkpoint and start again; for a framework's loop. Recreate: the pods are "
         "replaced; for an image with nothing of Steadystep in it. Immutable.",
     )
+    verification: settings.Verification | None = Field(
+        default=None,
+        description="What the job's checks of itself do when they find something. Enforce: repair it, or refuse. "
+        "Warn: say so. Disabled: make none. By default the script decides, and otherwise it is Enforce. Immutable.",
+    )
+    step_timeout_seconds: int | None = Field(
+        default=None,
+        ge=1,
+        le=2**31 - 1,
+        description="A worker that spends longer on one step's data, loss and gradient counts as hung. "
+        "By default the limit follows the job's own steps.",
+    )
     backoff_limit: int = Field(default=6, ge=0, le=10**6, description="Failures of the script before the job fails.")
     ttl_seconds_after_finished: int | None = Field(
         default=None,
@@ -239,4 +251,6 @@ class TrainingJobSpec(ClosedModel):
             balance=self.batch.balance,
             resize_strategy=self.resize_strategy,
             derived_env=self.derived_env(),
+            verification=self.verification,
+            step_timeout_seconds=self.step_timeout_seconds,
         )

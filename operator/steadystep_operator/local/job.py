@@ -141,6 +141,10 @@ class LocalJob:
         if ending is None or replica.accounted or replica.removed or (member.stopping and not ending.permanent):
             return
         replica.accounted, before = True, self._failures
+        if ending.turned_away and self._size > self._spec.min_replicas:
+            self._size -= 1  # another in its place would differ too
+            self._display.say(f"{member.name} was turned away, so the job trains on with {self._size}")
+            return
         self._failures = before.after(
             ending, started=replica.started, ended=time.time(), step=self._step, max_wait=MAX_RETRY_WAIT_SECONDS
         )

@@ -26,7 +26,7 @@ def test_flipped_bits_are_named_and_leave_an_undisturbed_runs_bytes(new_lab):
     flips = [
         mishap("flip weight 0", 3, "forward", 1),
         mishap("flip moment", 12, "body", 2),
-        mishap("flip weight 62", 15, "body", 0),
+        mishap("flip weight 30", 15, "body", 0),
         mishap("flip weight", 20, "body", 1),
     ]
     job = {**JOB, "reproducibility": "Bitwise"}

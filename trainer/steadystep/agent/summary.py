@@ -37,6 +37,6 @@ def as_termination_message(report: Report) -> bytes:
     texts = Report(notices=(), storage_problem=None, drift=None, resume_differs=None, overdue=None, divergence=None)
     report = report.updated(texts)
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
-        shorter = Exit(**dict(report.exit) | {"message": report.exit.message[100:]})
+        shorter = Exit.model_validate(dict(report.exit) | {"message": report.exit.message[100:]})
         report = report.updated(Report(exit=shorter))
     return text

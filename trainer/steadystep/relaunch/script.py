@@ -32,7 +32,7 @@ def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     except SystemExit as leaving:
         code = _exit_code(leaving)
     except BaseException as error:
-        code = 1
+        code, sys.last_value = 1, error  # as Python leaves it for exit handlers
         with contextlib.suppress(SystemExit):
             sys.excepthook(type(error), error.with_traceback(_from_script(error)), error.__traceback__)
     # Python's own way out, but for unloading the modules, which takes a second of every resize.

@@ -65,7 +65,7 @@ def resolve_options(
         f"{name}={value!r} (the job has {settings[name]!r})" for name, value in given.items() if settings[name] != value
     ]
     if verification and job.verification is None:
-        job = JobSettings(**dict(job) | {"verification": verification})
+        job = JobSettings.model_validate(dict(job) | {"verification": verification})
     elif verification not in (None, job.verification):
         overridden.append(f"verification={verification!r} (the job has {job.verification!r})")
     job_folder = Path(os.environ[env.OUTPUT_DIR])

@@ -52,7 +52,10 @@ def sync_state(
     summaries = [WorkerSummary.model_validate_json(text) for text in group.gather_bytes(own.model_dump_json().encode())]
     goes_back_to = min((one.goes_back_to for one in summaries if one.goes_back_to is not None), default=None)
     if goes_back_to is not None:
-        summaries, state.is_current = [WorkerSummary(**dict(one) | {"step": None}) for one in summaries], False
+        summaries, state.is_current = (
+            [WorkerSummary.model_validate(dict(one) | {"step": None}) for one in summaries],
+            False,
+        )
     source = max(range(group.size), key=lambda rank: summaries[rank].trust)
     ahead = summaries[source]
     _check_alike(group, summaries, source, fingerprint)

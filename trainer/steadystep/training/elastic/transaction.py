@@ -118,4 +118,4 @@ class StepTransaction:
 def _are_finite(tensors: Sequence[torch.Tensor]) -> bool:
     norms = torch_private.norm_of_each(list(tensors)) if tensors else []
     # A norm may overflow by itself, above all in half precision.
-    return not norms or bool(torch.stack(norms).isfinite().all()) or all(one.isfinite().all() for one in tensors)
+    return not norms or bool(torch.stack(list(norms)).isfinite().all()) or all(one.isfinite().all() for one in tensors)
