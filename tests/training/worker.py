@@ -144,7 +144,7 @@ def transfer_with_mishaps(group, outgoing, incoming, send_and_receive=Group.send
 
 
 def without_space(*arguments, call, **options):
-    if current_step in range(*script["no_space"]["steps"]):
+    if current_step in range(*script["no_space"]["steps"]) and not (notes / "go on").exists():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return call(*arguments, **options)
 

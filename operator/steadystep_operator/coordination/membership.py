@@ -22,6 +22,8 @@ def next_roster(roster: Roster, members: Members, target: Target) -> Roster | No
     if not present:
         return _start(roster, members, target)
     disturbed = _is_disturbed(roster, members, present)
+    if disturbed and not any(member.holds_state for member in present) and _leavers_with_state(roster, members):
+        return _start(roster, members, target)  # joiners alone would go back to the last checkpoint
     if roster.halt:
         return _issue(roster, present, target, "failure", repair=True, halt=True) if disturbed else None
     if not disturbed and not _is_formed(roster, present):
@@ -89,15 +91,19 @@ def _is_concluding(members: Members) -> bool:
 
 
 def _start(roster: Roster, members: Members, target: Target) -> Roster | None:
-    if holders := [member for member in members.values() if member.active and member.holds_state]:
+    if any(member.active and member.holds_state for member in members.values()):
         # Leavers may be waiting for the lost ones to finish a step, which only a new generation ends.
-        stranded = [member for member in holders if member.name in roster.leavers]
+        stranded = _leavers_with_state(roster, members)
         # Any other is still writing its checkpoint.
         return _change(roster, members, stranded, target, repair=True) if stranded else None
     joiners = _joiners(roster, members, target.size)
     if not joiners or len(joiners) < target.minimum:
         return None
     return _issue(roster, _ranked(joiners, main=joiners[0]), target, "start", repair=True)
+
+
+def _leavers_with_state(roster: Roster, members: Members) -> list[Member]:
+    return [m for m in members.values() if m.name in roster.leavers and m.active and m.holds_state]
 
 
 def _change(

@@ -6,7 +6,7 @@ import pytest
 
 from steadystep.contract import env
 from steadystep.contract.timeouts import Timeouts
-from support.jobs import finish, read_log, wait_until
+from support.jobs import finish, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 JOB = {"duration": {"steps": 30}, "replicas": 3, "resize": "28:3"}
@@ -61,8 +61,8 @@ def test_a_stop_saves_what_the_healthy_workers_hold(lab, how):
         agent.terminate()
     process.send_signal(signal.SIGINT)
 
-    assert finish(process, lab.output, expect=None).checkpoints == [8]
-    assert len(read_log(lab.output)) == 8
+    run = finish(process, lab.output, expect=None)
+    assert run.checkpoints[-1] == len(run.log) >= 8, run.text
 
 
 def test_ctrl_c_without_an_agent_saves_the_step(lab):

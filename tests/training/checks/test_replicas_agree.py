@@ -71,8 +71,10 @@ def test_only_enforce_goes_back(lab, verification, warnings):
 
 
 def test_mixed_hardware_may_round_differently_but_no_more(lab):
-    mishaps = [mishap("flip weight 1", 3, "body", 1), mishap("flip weight 57", 9, "body", 1)]
+    mishaps = [mishap("flip weight 1", 3, "body", 1), mishap("flip weight 62", 9, "body", 1)]
     run = lab.run(script(mishaps=mishaps, on_rank={"1": {"other_hardware": True}}), 8, **JOB)
 
-    assert run.text.count("differs from the others'") == run.text.count("After step 9, 0.weight on worker 1") == 1
+    assert run.text.count("differs from the others'") == run.text.count("After step 9, 0.weight on worker 1") == 1, (
+        run.text
+    )
     assert_same_experiment(run, plain_loop(script(), batches_of(50, 8, steps=20)))

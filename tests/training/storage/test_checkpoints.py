@@ -123,8 +123,8 @@ def test_a_writer_that_was_replaced_can_publish_nothing(tmp_path):
 
     with pytest.raises(Fenced):
         publish_across_a_takeover()
-    old_log.catch_up(lines("old", 4))
-    old_log.close()
+    with contextlib.closing(old_log), pytest.raises(Fenced):
+        old_log.catch_up(lines("old", 4))
     for stale_act in (
         lambda: old.remove(tmp_path / "steps.jsonl"),
         lambda: StepLog(old, 4),

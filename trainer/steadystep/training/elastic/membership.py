@@ -147,7 +147,7 @@ class Membership:
         self._note_hardware(synced, group.rank)
         if group.rank == 0:  # before the proof, which may break the group
             if self._output:
-                self._output.open_log()
+                self._output.open_log(resumed=synced.loaded)
             if synced.summaries[0].step is None:
                 self._reporter.resumed(state.step, group.size)
         self._proven |= synced.loaded and group.rank == synced.source
@@ -213,6 +213,8 @@ class Membership:
             if rank is not None:
                 return generation, rank
             if self.generation:
+                if self.lifecycle.state is State.BROKEN:
+                    self._rescue()  # those that stay may all be joiners
                 self.leave()
             heard = generation.number
 

@@ -52,6 +52,7 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
 
     converted = convert(value, path)
     await_copies(devices)
+    copies.clear()  # `convert` refers to itself, so it would hold them until the next garbage collection
     return converted
 
 

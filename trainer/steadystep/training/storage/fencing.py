@@ -5,6 +5,7 @@ folders of all before it, so from that instant none of their renames can succeed
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import uuid
@@ -12,9 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from steadystep.training.base.errors import Fenced
+from steadystep.training.base.errors import Fenced, Refusal
 
 _WRITERS = ".writers"
+_LOCKS: dict[Path, BinaryIO] = {}
 
 
 class FencedWriter:
@@ -36,8 +38,11 @@ class FencedWriter:
             self.remove(other)
 
     def check(self) -> None:
-        if not self.staging.is_dir():
+        if self.staging.is_dir():
+            return
+        if any(self.staging.parent.glob("*")):
             raise Fenced(f"Another run has taken over {self.folder}.")
+        self.staging.mkdir(parents=True, exist_ok=True)  # nobody has: the folder itself was removed
 
     @contextlib.contextmanager
     def publishing(self, destination: Path) -> Iterator[Path]:
@@ -71,6 +76,22 @@ class FencedWriter:
 
     def _new_path(self) -> Path:
         return self.staging / uuid.uuid4().hex
+
+
+def lock_folder(folder: Path) -> BinaryIO:
+    """Outside a job, where no coordinator says which of two runs is the later. Closing the file unlocks it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if earlier := _LOCKS.get(folder):
+        earlier.close()  # of a Run in this process, as when a notebook's cell is run again
+    _LOCKS[folder] = lock = (folder / ".lock").open("ab")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise Refusal(f"Another run is writing to {folder}. Wait for it, or use another folder.") from None
+    except OSError:
+        pass  # some network file systems have no locks; fencing still keeps the two apart
+    return lock
 
 
 def has_writer_of(folder: Path, job_id: str) -> bool:

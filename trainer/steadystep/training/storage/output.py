@@ -1,10 +1,14 @@
 """A worker's side of the output folder. Only the main worker writes, except to rescue a broken group's state."""
 
 import contextlib
+import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
+from steadystep.contract import env
 from steadystep.contract.messages import Report
 from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
 from steadystep.training.base.errors import Fenced, Refusal
@@ -20,8 +24,12 @@ from steadystep.training.storage.checkpoints import (
     set_aside,
     write_checkpoint,
 )
-from steadystep.training.storage.fencing import FencedWriter, durable_file, has_writer_of
+from steadystep.training.storage.fencing import FencedWriter, durable_file, has_writer_of, lock_folder
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
+
+_LONGEST_REST_SECONDS = 30
+
+T = TypeVar("T")
 
 
 class OutputFolder:
@@ -29,11 +37,12 @@ class OutputFolder:
         self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
         self._writers: list[FencedWriter] = []  # the last is current; a checkpoint may still be using an earlier one
         self._pending_fence: tuple[int, int] | None = None  # the generation and rank of the next writer
-        self._log = BufferedStepLog(state, self._current_writer, self._prepare_takeover)
+        self._log = BufferedStepLog(state, self._current_writer, self._prepare_takeover, reporter.warn)
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
         self._writing: Future[None] | None = None
+        self._lock: BinaryIO | None = None
         self._saved_step: int | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._is_overdue = time.monotonic(), False
 
     def is_complete(self) -> bool:
         return completed_step(self._folder) == self._state.step
@@ -46,6 +55,8 @@ class OutputFolder:
         """A worker that holds the job's state outlives a full disk, and tries again with each line of the log."""
         self._pending_fence = generation, rank
         try:
+            if env.SETTINGS not in os.environ and rank == 0 and self._lock is None:
+                self._lock = lock_folder(self._folder)
             self._current_writer()
         except OSError as error:
             if self._state.is_current:
@@ -76,10 +87,12 @@ class OutputFolder:
             if later > step:
                 set_aside(path)
 
-    def open_log(self) -> None:
+    def open_log(self, *, resumed: bool = False) -> None:
         """Take the log over, cut back to this worker's step."""
         self._log.begin_takeover()
         self.write_log()
+        if resumed:
+            self._log.look_for_damage()
 
     def write_log(self) -> None:
         try:
@@ -92,7 +105,7 @@ class OutputFolder:
 
     def checkpoint_is_due(self, step: int) -> bool:
         policy = self._options.job.checkpoint
-        if policy.every_steps and step % policy.every_steps == 0:
+        if self._is_overdue or (policy.every_steps and step % policy.every_steps == 0):
             return True
         return policy.every_seconds is not None and time.monotonic() - self._saved_at >= policy.every_seconds
 
@@ -100,11 +113,15 @@ class OutputFolder:
         """Blocks only to copy the state, and while the checkpoint before is still being written."""
         self._wait()
         if self._saved_step != self._state.step and not self._log.awaits_takeover:
-            self._saved_at = time.monotonic()
+            self._saved_at, self._is_overdue = time.monotonic(), False
             snapshot = self._snapshot()
             self._writing = self._background.submit(self._save_or_warn, self._writers[-1], snapshot)
 
     def save(self) -> None:
+        """Holds the state until storage takes it."""
+        self._until_written("The checkpoint", self._save_now)
+
+    def _save_now(self) -> None:
         self._wait()
         self._log.catch_up()
         self._reporter.storage_works("StepLogFailed")
@@ -118,11 +135,14 @@ class OutputFolder:
             with contextlib.suppress(Fenced, Refusal):
                 self.fence(generation, rank)
                 self.open_log()
-                self.save()
+                self._save_now()
 
     def prepare_completion(self) -> tuple[tuple[str, str], ...]:
         """Save the checkpoint and the model. Returns the renames that make the run complete."""
         self.save()
+        return self._until_written("The model", self._write_model)
+
+    def _write_model(self) -> tuple[tuple[str, str], ...]:
         writer, weights = self._writers[-1], self._state.weights()
         with writer.publishing(self._folder / MODEL) as draft:
             save_tensors(weights, draft)
@@ -139,7 +159,7 @@ class OutputFolder:
     def complete(self) -> None:
         self.prepare_completion()
         writer = self._writers[-1]
-        writer.write_text(COMPLETED, (writer.staging / COMPLETED).read_text())
+        self._until_written(COMPLETED, lambda: writer.write_text(COMPLETED, (writer.staging / COMPLETED).read_text()))
 
     def withdraw_model(self) -> None:
         """The one of `prepare_completion`, when the run turns out not to be complete."""
@@ -150,6 +170,25 @@ class OutputFolder:
         """The staging folder stays on storage: it is what fences earlier generations."""
         self._background.shutdown()
         self._log.close()
+        if self._lock:
+            self._lock.close()
+
+    def _until_written(self, what: str, write: Callable[[], T]) -> T:
+        link, rest, stop_seen = self._reporter.link, self._reporter.link.timeouts.heartbeat, None
+        while True:
+            try:
+                result = write()
+            except OSError as error:
+                stop_seen = (stop_seen or time.monotonic()) if link.stopping else None
+                if stop_seen and time.monotonic() - stop_seen > link.timeouts.silence:
+                    raise
+                problem = f"{what} of step {self._state.step} cannot be written: {error}"
+                self._reporter.storage_failed("CheckpointFailed", f"{problem}. The job holds its state, and retries.")
+                time.sleep(link.timeouts.heartbeat if link.stopping else rest)
+                rest = min(2 * rest, _LONGEST_REST_SECONDS)
+            else:
+                self._reporter.storage_works("CheckpointFailed")
+                return result
 
     def _current_writer(self) -> FencedWriter:
         if self._pending_fence:
@@ -160,7 +199,11 @@ class OutputFolder:
         return self._writers[-1]
 
     def _prepare_takeover(self, writer: FencedWriter) -> None:
-        self._wait()  # a checkpoint may still be syncing the log that is about to be replaced
+        self._wait()  # a checkpoint may still be syncing the log that is about to be closed
+        if self._saved_step is not None and not list_checkpoints(self._folder):
+            gone = f"The checkpoints in {self._folder} are gone, the one of step {self._saved_step} too."
+            self._reporter.warn("CheckpointsRemoved", f"{gone} Training goes on, and saves a new one at once.")
+            self._saved_step, self._is_overdue = None, True
         writer.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
 
     def _snapshot(self) -> Snapshot:

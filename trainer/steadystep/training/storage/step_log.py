@@ -1,59 +1,93 @@
-"""Writes steps.jsonl."""
+"""Writes steps.jsonl. Nothing here that training waits for takes longer as the log grows."""
 
+import io
+import math
 import os
 import re
 from collections.abc import Iterator, Reversible
 from pathlib import Path
+from typing import BinaryIO
 
 from steadystep.contract.steplog import STEP_LOG
 from steadystep.training.storage.fencing import FencedWriter
 
-_WHOLE_LINE = re.compile(rb'\{[^\n\0]*"step": ?(\d+)[^\n\0]*\}\r?\n')
+_WHOLE_LINE = re.compile(rb'\{[^\n\0]*"step": ?(\d{1,15})[^\n\0]*\}\r?\n')
+_BLOCK_BYTES = 2**16
 
 
 def last_logged_step(folder: Path) -> int:
-    return max((step for step, _ in _lines(folder / STEP_LOG)), default=0)
+    try:
+        with (folder / STEP_LOG).open("rb") as file:
+            return _end_through(file, math.inf)[0]
+    except FileNotFoundError:
+        return 0
+
+
+def first_damage(folder: Path, length: int) -> str | None:
+    """Reads the first `length` bytes, and says where their steps first fail to count up."""
+    before = None
+    with (folder / STEP_LOG).open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if (length := length - len(line)) < 0:
+                break
+            if (step := _step_of(line)) is None:
+                return f"line {number} cannot be read"
+            if before is not None and step != before + 1:
+                return f"line {number} has step {step}, after step {before}"
+            before = step
+    return None
 
 
 class StepLog:
-    """The log of one writer.
-
-    It starts as a copy of the log so far, renamed over it. A former writer that still appends does so to a file that
-    no longer has a name.
-    """
+    """The log as one writer holds it. That writer looks at its fence before every change."""
 
     def __init__(self, writer: FencedWriter, through_step: int) -> None:
-        self._path = writer.folder / STEP_LOG
-        self.last_step = 0
-        with writer.publishing(self._path) as draft:
-            self._file = draft.open("ab", buffering=0)
-            with draft.open("ab") as copy:
-                for step, line in _lines(self._path):
-                    if self.last_step < step <= through_step:
-                        copy.write(line)
-                        self.last_step = step
-            self.sync()
-        self._size = os.fstat(self._file.fileno()).st_size
+        self._writer, self._path = writer, writer.folder / STEP_LOG
+        writer.check()
+        self._file = self._path.open("a+b", buffering=0)
+        try:
+            self.last_step, self.size = _end_through(self._file, through_step)
+            writer.check()
+            self._file.truncate(self.size)
+        except BaseException:
+            self.close()
+            raise
 
-    def is_published(self) -> bool:
-        return self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+    def is_whole(self) -> bool:
+        """False once it has been removed, replaced or cut short."""
+        try:
+            named = self._path.stat()
+        except FileNotFoundError:
+            return False
+        return os.path.samestat(named, os.fstat(self._file.fileno())) and named.st_size >= self.size
 
-    def catch_up(self, recent_lines: Reversible[tuple[int, str]]) -> None:
-        """Append the lines that the log does not have yet: all of them or, on an error, none."""
+    def catch_up(self, recent_lines: Reversible[tuple[int, str]]) -> range:
+        """Append the lines that the log does not have yet: all of them or, on an error, none.
+
+        Returns the steps that it lacks before them.
+        """
         missing = []
         for step, line in reversed(recent_lines):
             if step <= self.last_step:
                 break
             missing.append((step, line))
         data = rest = "".join(line for _, line in reversed(missing)).encode()
+        # A former writer that was frozen just after looking at its fence has added a line since.
+        has_strays = os.fstat(self._file.fileno()).st_size > self.size
+        self._writer.check()
+        if has_strays:
+            self._file.truncate(self.size)
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
         except OSError:
-            self._file.truncate(self._size)
+            self._file.truncate(self.size)
             raise
-        self._size += len(data)
-        self.last_step = missing[0][0] if missing else self.last_step
+        self.size += len(data)
+        if not missing:
+            return range(0)
+        gap, self.last_step = range(self.last_step + 1, missing[-1][0]), missing[0][0]
+        return gap
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -62,10 +96,44 @@ class StepLog:
         self._file.close()
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Leaves out a line that a crash has torn."""
-    if path.exists():
-        with path.open("rb") as file:
-            for line in file:
-                if whole := _WHOLE_LINE.fullmatch(line):
-                    yield int(whole[1]), line
+def _end_through(file: BinaryIO, through_step: float) -> tuple[int, int]:
+    """The last step up to this one that the log has, and where its line ends.
+
+    A step's number is believed only if the line before agrees, so that one damaged digit costs no other line.
+    """
+    later: list[tuple[int | None, int]] = []  # the lines after this one, the nearest last
+    for step, end in _backwards(file):
+        if later and step is not None and later[-1][0] == step + 1 <= through_step:
+            last, end = step + 1, later.pop()[1]
+            break
+        later = [*later[-2:], (step, end)]
+    else:
+        last, end = 0, 0
+    while later:
+        step, later_end = later.pop()
+        if step is None or last >= through_step:
+            break
+        if step == through_step + 1 or (step > through_step and later and later[-1][0] == step + 1):
+            break  # what follows a gap
+        # Beyond a gap if its number is higher, and otherwise damaged: then its place tells which step it is.
+        last, end = step if last < step <= through_step else last + 1, later_end
+    return last, end
+
+
+def _backwards(file: BinaryIO) -> Iterator[tuple[int | None, int]]:
+    """Each line's step, or None if a crash has torn it, and where the line ends."""
+    end = start = file.seek(0, os.SEEK_END)
+    rest = b""
+    while start:
+        size = min(start, _BLOCK_BYTES)
+        start = file.seek(start - size)
+        lines = io.BytesIO(file.read(size) + rest).readlines()
+        rest = lines.pop(0) if start else b""
+        for line in reversed(lines):
+            yield _step_of(line), end
+            end -= len(line)
+
+
+def _step_of(line: bytes) -> int | None:
+    whole = _WHOLE_LINE.fullmatch(line)
+    return int(whole[1]) if whole else None
