@@ -1,6 +1,7 @@
 import torch
 
-from steadystep.training.data.loading import Fetcher, FetchRequest, Loader
+from steadystep.training.data.fetching import Fetcher, FetchRequest
+from steadystep.training.data.loading import Loader, LoaderOptions
 
 NUMBERS = torch.arange(24.0).view(2, 3, 4)
 SMALL = {
@@ -19,7 +20,8 @@ OTHERS = {
 
 def test_a_batch_arrives_from_a_loader_process_as_it_was_made():
     made = SMALL | OTHERS
-    loader = Loader(Fetcher([0], lambda _: made, seed=0), 1, pin_memory=False)
+    loader = Loader(Fetcher([0], lambda _: made, seed=0), LoaderOptions(1), pin_memory=False)
+    loader.start()
     loader.serve(iter([FetchRequest(1, range(1))]))
     arrived = loader.take().batch
     loader.close()

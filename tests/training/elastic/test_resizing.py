@@ -9,7 +9,14 @@ from support.training import assert_same_experiment, batches_of, cosine, plain_l
 
 def test_resizing_changes_nothing_and_restarts_nobody(lab):
     rate = {"schedule": "Cosine", "peak": 0.02, "warmupSteps": 5}
-    run = lab.run(script(watch=True), 12, 4, duration={"steps": 40}, learningRate=rate, resize="7:3,15:2,26:4")
+    run = lab.run(
+        script(watch=True, run={"loader_workers": 1}),
+        12,
+        4,
+        duration={"steps": 40},
+        learningRate=rate,
+        resize="7:3,15:2,26:4",
+    )
 
     assert_same_experiment(run, plain_loop(script(), batches_of(50, 12, steps=40), cosine(0.02, 40, 5)))
     assert run.column("worldSize") == [1] * 7 + [3] * 8 + [2] * 11 + [4] * 14

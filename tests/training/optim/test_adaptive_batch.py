@@ -8,7 +8,7 @@ from support.training import batches_of, cosine, plain_loop, script
 from training.problems import NoisyRegression
 
 SAMPLES, BASE, LENGTH = 3001, 8, 1500
-PROBLEM = script("NoisyRegression", SAMPLES, run={"loader_workers": 0})
+PROBLEM = script("NoisyRegression", SAMPLES)
 
 
 def run_adaptive(lab, problem, scaling=None, **spec):

@@ -28,13 +28,12 @@ def estimate(run):
         pytest.param("KnownNoise", {}, {"micro": 30}, PLAIN, id="accumulation"),
         pytest.param("KnownNoise", {}, {"replicas": 3, "micro": 33}, PLAIN, id="three unequal shares"),
         pytest.param("KnownNoise", {}, {"micro": 60, "reproducibility": "Bitwise"}, PLAIN, id="Bitwise"),
-        pytest.param("KnownNoiseInHalf", {"precision": "fp16"}, {}, PLAIN, id="loss scaling"),
+        pytest.param("KnownNoiseInHalf", {"run": {"precision": "fp16"}}, {}, PLAIN, id="loss scaling"),
         pytest.param("KnownNoiseUnderAdam", {}, {}, UNDER_ADAM, id="Adam"),
         pytest.param("KnownNoiseByToken", {}, {}, BY_TOKEN, id="token weights"),
     ],
 )
 def test_the_estimate_is_within_a_tenth(lab, problem, options, spec, truth):
-    options = {"run": {"loader_workers": 0, **options}}
     found = estimate(lab.run(script(problem, 100 * BATCH, **options), BATCH, duration={"steps": 640}, **spec))
     print(f"estimate {found:.2f}, truth {truth:.2f}")
     assert found == pytest.approx(truth, rel=0.1)

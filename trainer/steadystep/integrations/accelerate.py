@@ -9,11 +9,14 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import send_to_device
 from torch import nn
 
+from steadystep.contract.settings import Verification
 from steadystep.integrations._core.feed import ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import Session
 from steadystep.training.base.errors import Refusal
-from steadystep.training.data.loading import Collate
+from steadystep.training.data.fetching import Collate
+from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.link.opening import refusals_reported
 from steadystep.training.loop.exits import StepIterator, body
 from steadystep.training.optim.update import SchedulerFactory
 
@@ -43,6 +46,7 @@ class Run:
         steps: int | None = None,
         seed: int | None = None,
         drop_last: bool | None = None,
+        verification: Verification | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         arguments = {
@@ -52,11 +56,12 @@ class Run:
             "steps": steps,
             "seed": seed,
             "drop_last": drop_last,
+            "verification": verification,
         }
-        self._accelerator = accelerator
-        self._session = session = Session(
-            dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader_workers
-        )
+        with refusals_reported():
+            loader = LoaderOptions(loader_workers or 0, sets_epoch=True)
+        self._accelerator, self._stopping = accelerator, False
+        self._session = session = Session(dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader)
         accelerator.gradient_accumulation_steps = session.feed.accumulation_steps
         # Or a prepared DataLoader that was left at its last batch would make every later micro-batch end a step.
         accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
@@ -82,7 +87,7 @@ class Run:
 
     def batches(self) -> Iterator[Any]:
         """This process's micro-batches, on its device, from where the run stands to the end of its last epoch."""
-        return StepIterator(self._batches(), self._session.leave_loop)
+        return StepIterator(self._batches(), self._leave)
 
     def backward(self, loss: torch.Tensor | tuple[torch.Tensor, Any]) -> None:
         """In place of `accelerator.backward`. Takes the mean over the batch's samples, or (summed loss, count)."""
@@ -90,13 +95,23 @@ class Run:
         self._accelerator.backward(weighed * self._accelerator.gradient_accumulation_steps)  # it divides by that
         self._session.end_micro_batch()
 
+    def stop(self) -> None:
+        """Complete the run at the last whole step. Every process must call it."""
+        self._stopping = True
+
     def _batches(self) -> Generator[Any, None, None]:
         session = self._session
         while not session.finished:
             for batch in session.rest_of_epoch():
                 session.begin_micro_batch()
-                with body(session.exit, session.leave_loop):
+                with body(session.exit, self._leave):
                     yield send_to_device(batch, self._accelerator.device, non_blocking=True)
+                if self._stopping:
+                    session.conclude()
+                    return
+
+    def _leave(self) -> None:
+        self._session.leave_loop(stopped=self._stopping)
 
 
 def rank_of(accelerator: Accelerator) -> ProcessRank:

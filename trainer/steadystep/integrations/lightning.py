@@ -1,28 +1,37 @@
 """Steadystep in the Lightning `Trainer`."""
 
+import contextlib
 import functools
+import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader
 
 from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations._core.feed import ProcessRank
+from steadystep.integrations._core.samplers import check_sampler
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import check_launch, dataset_length
+from steadystep.training.data.fetching import MicroBatch
+from steadystep.training.data.loading import LoaderOptions
 from steadystep.training.link.opening import refusals_reported
+from steadystep.training.optim.losses import as_sum_and_count
 
 __all__ = ["Trainer"]
+
+_START_HOOKS = ("on_train_start", "on_train_epoch_start")
 
 
 class Trainer(pl.Trainer):
@@ -101,11 +110,7 @@ def _check_loader(loader: Any) -> None:
     dataset_length(loader.dataset)
     if loader.batch_size is None:
         raise Refusal("The training DataLoader needs a batch_size, and no batch_sampler: the job forms the batches.")
-    if type(loader.sampler) not in (SequentialSampler, RandomSampler, DistributedSampler):
-        raise Refusal(
-            f"The training DataLoader's {type(loader.sampler).__name__} would not be used: each epoch takes every "
-            "sample of the dataset once. To train on some of them, make the dataset a Subset."
-        )
+    check_sampler(loader)
 
 
 class _LightningHooks(pl.Callback):
@@ -132,7 +137,7 @@ class _LightningHooks(pl.Callback):
             ProcessRank(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
             {} if env.SETTINGS in os.environ else self._experiment(stock),
             output_dir=None if env.OUTPUT_DIR in os.environ else trainer.log_dir,
-            loader_workers=stock.num_workers,
+            loader=LoaderOptions.of(stock, sets_epoch=False),
         )
         timeline = session.timeline
         trainer.accumulate_grad_batches = session.feed.accumulation_steps
@@ -153,9 +158,9 @@ class _LightningHooks(pl.Callback):
 
     def weighed(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.session.begin_micro_batch()
-        output = training_step(*args, **kwargs)
-        if output is None:
-            return None
+        module = self._trainer.lightning_module
+        with _patched(module, training_step=functools.partial(_never_none, module, module.training_step)):
+            output = training_step(*args, **kwargs)
         outputs = output if isinstance(output, Mapping) else {"loss": output}
         loss = self.session.weigh(outputs["loss"], "training_step")
         return {**outputs, "loss": loss * self._trainer.accumulate_grad_batches}  # Lightning divides by that
@@ -170,7 +175,17 @@ class _LightningHooks(pl.Callback):
                 trainer.optimizers[0], settings, session.timeline.total_steps, None, stepwise, others
             )
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        session.start(module, rates, scaler, _kept_state(trainer), needs_evaluation=_needs_validation(trainer))
+        hooks = (getattr(one, name) for one in (module, *trainer.callbacks) for name in _START_HOOKS)
+        session.start(
+            module,
+            rates,
+            scaler,
+            _kept_state(trainer),
+            needs_evaluation=_needs_validation(trainer),
+            loss=self._probe_loss,
+            half_precision="16" in trainer.precision,
+            has_start_hooks=any(not hook.__module__.startswith(("lightning.", "steadystep.")) for hook in hooks),
+        )
         if lost := _lost_state(trainer):
             message = f"A resize or a resume does not call {' or '.join(lost)}. Keep that state in a state_dict."
             session.warn("StateNotKept", message)
@@ -196,6 +211,15 @@ class _LightningHooks(pl.Callback):
 
     def on_train_end(self, trainer: Any, module: pl.LightningModule) -> None:
         self.session.conclude()
+
+    def _probe_loss(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
+        module, strategy = self._trainer.lightning_module, self._trainer.strategy
+        batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(micro_batch.batch))
+        arguments = (strategy.batch_to_device(batch), 0)[: len(inspect.signature(module.training_step).parameters)]
+        with _patched(module, log=lambda *_, **__: None), strategy.precision_plugin.train_step_context():
+            output = _never_none(module, module.training_step, *arguments)
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        return as_sum_and_count(loss, micro_batch.size, "training_step")
 
     def _catch_up(self) -> None:
         """Not before the first batch is asked for: Lightning zeroes these counters as an epoch begins."""
@@ -224,6 +248,25 @@ class _LightningHooks(pl.Callback):
             "seed": int(os.environ.get("PL_GLOBAL_SEED", "0")),
             "drop_last": stock.drop_last,
         }
+
+
+def _never_none(module: pl.LightningModule, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A batch that the script skips weighs nothing. It still needs a backward pass, which its peers await."""
+    if (output := training_step(*args, **kwargs)) is not None:
+        return output
+    return torch.stack([p.sum().float() for p in module.parameters() if p.requires_grad]).sum() * 0, 0
+
+
+@contextlib.contextmanager
+def _patched(owner: object, **methods: object) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in methods if name in vars(owner)}
+    vars(owner).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            vars(owner).pop(name, None)
+        vars(owner).update(before)
 
 
 def _set(tracker: Any, count: int) -> None:

@@ -13,11 +13,15 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
+from steadystep.integrations._core.samplers import check_sampler
 from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric
 from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.integrations.accelerate import check_data_parallel, rank_of
 from steadystep.training.base.errors import Refusal
+from steadystep.training.data.fetching import MicroBatch
+from steadystep.training.data.loading import LoaderOptions
 from steadystep.training.link.opening import refusals_reported
+from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import JobSchedule, step_scheduler
 
 __all__ = ["Trainer"]
@@ -30,6 +34,7 @@ _HISTORY = (
     "num_input_tokens_seen",
     "total_flos",
 )
+_START_HOOKS = ("on_train_begin", "on_epoch_begin")
 _LOSSES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")  # what the logged means are made of
 
 
@@ -71,13 +76,16 @@ class Trainer(transformers.Trainer):
         if not self._awaits_data:
             return stock
         self._awaits_data = False
+        with refusals_reported():
+            self._sampler_warning = check_sampler(stock)
+            loader = LoaderOptions.of(stock, sets_epoch=True)
         self._session = session = Session(
             stock.dataset,
             stock.collate_fn,
             rank_of(self.accelerator),
             {} if env.SETTINGS in os.environ else self._experiment(len(stock.dataset)),
             output_dir=None if env.OUTPUT_DIR in os.environ else args.output_dir,
-            loader_workers=args.dataloader_num_workers,
+            loader=loader,
         )
         args.per_device_train_batch_size = self._train_batch_size = session.feed.plan(1).micro_batch_size
         args.gradient_accumulation_steps = session.feed.accumulation_steps
@@ -109,6 +117,18 @@ class Trainer(transformers.Trainer):
         session.end_micro_batch()
         return torch.tensor(session.loss, device=self.args.device)  # the Trainer adds up what the micro-batches return
 
+    def _probe_loss(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
+        if not self.model.training:
+            self.model.train()
+        inputs = self._prepare_inputs(micro_batch.batch)
+        targets = self._get_num_items_in_batch([inputs], self.args.device)
+        with self.compute_loss_context_manager():
+            items = None if targets is None else torch.as_tensor(targets).clamp(min=1)
+            mean = self.compute_loss(self.model, inputs, num_items_in_batch=items)
+        return as_sum_and_count(
+            mean if targets is None else (mean * targets, targets), micro_batch.size, "compute_loss"
+        )
+
     def _load_best_model(self) -> None:
         self._session.conclude()  # the run's checkpoint must hold the weights of its step
         super()._load_best_model()
@@ -131,6 +151,11 @@ class _TransformersHooks(transformers.TrainerCallback):
         self._trainer = trainer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._trainer._awaits_data:
+            with refusals_reported():
+                raise Refusal(
+                    "get_train_dataloader is overridden, so the job cannot form the batches. Return super()'s."
+                )
         trainer, session = self._trainer, self._trainer._session
         optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         settings = session.options.experiment.learning_rate
@@ -138,7 +163,19 @@ class _TransformersHooks(transformers.TrainerCallback):
         model = trainer.accelerator.unwrap_model(trainer.model)
         stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
         scaler, extras = trainer.accelerator.scaler, {"trainer": _History(trainer)}
-        session.start(model, rates, scaler, extras, needs_evaluation=stops_early or args.load_best_model_at_end)
+        hooks = (getattr(one, name) for one in trainer.callback_handler.callbacks for name in _START_HOOKS)
+        session.start(
+            model,
+            rates,
+            scaler,
+            extras,
+            needs_evaluation=stops_early or args.load_best_model_at_end,
+            loss=trainer._probe_loss,
+            half_precision=args.fp16 or args.bf16,
+            has_start_hooks=any(not hook.__module__.startswith(("transformers.", "steadystep.")) for hook in hooks),
+        )
+        if trainer._sampler_warning:
+            session.warn("SamplerNotUsed", trainer._sampler_warning)
         state.global_step = trainer._initial_global_step = session.steps_done
         state.epoch = state.global_step / session.timeline.steps_per_epoch
         args.eval_on_start &= not session.steps_done  # or each resize would cost early stopping some patience

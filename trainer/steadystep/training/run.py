@@ -18,7 +18,8 @@ from steadystep.training.base.device import ComputeDevice, Precision, choose_dev
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.options import resolve_options
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
-from steadystep.training.data.loading import Collate, Fetcher, Loader, loader_processes
+from steadystep.training.data.fetching import Collate, Fetcher
+from steadystep.training.data.loading import Loader, LoaderOptions
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
@@ -112,7 +113,7 @@ class Run:
                 compute=compute,
                 updater=updater,
                 state=TrainingState(model, optimizer, parts, extras),
-                loader_workers=loader_processes(loader_workers, compute.device),
+                loader=LoaderOptions(0 if loader_workers is None else loader_workers),
                 tuner=tuner,
             )
 
@@ -165,8 +166,9 @@ class Run:
             raise Refusal("A Run trains once: one loop over `train` covers all of its epochs.")
         with contextlib.ExitStack() as cleanup:
             # Forked first: a loader that inherited a peer's socket would hide this worker's death from that peer.
-            loader = Loader(self._context.fetcher, self._context.loader_workers, pin_memory=self.device.type == "cuda")
+            loader = Loader(self._context.fetcher, self._context.loader, pin_memory=self.device.type == "cuda")
             cleanup.callback(loader.close)
+            loader.start()
             self._link = open_link()
             cleanup.callback(self._link.restore_signals)
             self._loop = Loop(self._context, loss_fn, loader, self._link)

@@ -19,6 +19,7 @@ class StepFacts:
     total_steps: int
     has_unknown_scheduler: bool
     micro_batches: int  # on each process
+    other_optimizer: str | None = None  # the class of one that has stepped too, and trains other parameters
 
 
 def drift(step: StepFacts) -> str | None:
@@ -28,6 +29,11 @@ def drift(step: StepFacts) -> str | None:
         return (
             f"Step {record.step} learned from {record.samples} samples, where the plan has {step.planned_samples}: "
             "the script skips batches, or their backward pass does not go through Steadystep."
+        )
+    if step.other_optimizer:
+        return (
+            f"In step {record.step} a second optimizer stepped, a {step.other_optimizer}. Only the Run's own is kept the "
+            "same at every size: with alternating optimizers, as in a GAN, the result depends on the job's size."
         )
     if step.updates != 1 and not record.skipped:
         cause = "gradients are not being accumulated" if step.updates == step.micro_batches else "it should step once"

@@ -9,8 +9,10 @@ import torch.distributed as dist
 
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.timeline import Timeline
+from steadystep.training.base.errors import Refusal
 from steadystep.training.base.options import RunOptions
-from steadystep.training.data.loading import Collate, Fetcher, FetchRequest, Loader, MicroBatch
+from steadystep.training.data.fetching import Collate, Fetcher, FetchRequest, MicroBatch
+from steadystep.training.data.loading import Loader, LoaderOptions, set_epoch
 
 
 @dataclass(frozen=True)
@@ -41,26 +43,38 @@ class MicroBatchFeed:
         dataset: Any,
         collate: Collate | None,
         process: ProcessRank,
-        processes: int,
+        loader: LoaderOptions,
     ) -> None:
-        self._timeline, self._process = timeline, process
+        self._timeline, self._process, self._options = timeline, process, loader
         experiment = options.experiment
         own = options.job.device_micro_batch_size or experiment.max_micro_batch_size or experiment.global_batch_size
         self._limit = _least_of_all(own, process)
         self.accumulation_steps = self.plan(1).accumulation_steps
         self._fetcher = Fetcher(dataset, collate, experiment.seed)
-        self._loader = Loader(self._fetcher, processes, pin_memory=process.device.type == "cuda")
+        self._loader = Loader(self._fetcher, loader, pin_memory=process.device.type == "cuda")
 
     def plan(self, step: int) -> BatchPlan:
         return plan_batch(self._timeline.span(step).size, self._process.world_size, self._limit)
 
+    def announce_epoch(self, step: int) -> None:
+        if self._options.sets_epoch:
+            set_epoch(self._fetcher.dataset, self._timeline.span(step).epoch)
+
     def start_at(self, step: int) -> None:
+        """For the rest of its epoch: by the next, the script may have changed the dataset."""
+        if not self._options.persistent_workers:
+            self._loader.close()
         self._loader.serve(self._requests(step))
+        self._loader.start()
 
     def batches(self, step: int) -> Iterator[tuple[FedMicroBatch, Any]]:
         for offsets, is_filler in self._micro_batches(step):
-            indexes, batch = self._loader.take()
-            yield FedMicroBatch(offsets.start, () if is_filler else tuple(indexes), len(indexes)), batch
+            indexes, batch, size = self._loader.take()
+            if not size:
+                raise Refusal(
+                    f"The collate function left nothing of the samples {list(indexes)}. A framework needs a batch."
+                )
+            yield FedMicroBatch(offsets.start, () if is_filler else tuple(indexes), size), batch
 
     def fetch_apart(self, positions: range) -> MicroBatch:
         """Of the first epoch, without disturbing what is prefetched."""
@@ -75,7 +89,8 @@ class MicroBatchFeed:
         return [(offsets, False) for offsets in own] + [(filler, True)] * (self.accumulation_steps - len(own))
 
     def _requests(self, first_step: int) -> Iterator[FetchRequest]:
-        for step in range(first_step, self._timeline.total_steps + 1):
+        epoch_end = self._timeline.span(first_step).epoch * self._timeline.steps_per_epoch
+        for step in range(first_step, min(epoch_end, self._timeline.total_steps) + 1):
             for offsets, _ in self._micro_batches(step):
                 yield FetchRequest.within(self._timeline.span(step), offsets)
 

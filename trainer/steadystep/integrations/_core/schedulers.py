@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
@@ -41,7 +42,9 @@ class SchedulerTracker:
         self.has_unknown_scheduler = "initial_lr" in optimizer.param_groups[0] and not self._theirs
         self._ours = build_scheduler(optimizer, factory, None if self._theirs else settings, total_steps)
         self.updates = 0  # of the optimizer, in this step
+        self.other_optimizer: str | None = None
         optimizer.register_step_post_hook(self._count_update)
+        self._watching_all = register_optimizer_step_post_hook(self._note_other)
 
     @property
     def stateful_parts(self) -> dict[str, Any]:
@@ -67,6 +70,16 @@ class SchedulerTracker:
     def advance(self) -> None:
         if self._ours:
             step_scheduler(self._ours)
+
+    def close(self) -> None:
+        self._watching_all.remove()
+
+    def _note_other(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer is not self.optimizer and not self.other_optimizer:
+            ours, theirs = (
+                {id(p) for group in one.param_groups for p in group["params"]} for one in (self.optimizer, optimizer)
+            )
+            self.other_optimizer = None if theirs <= ours else type(optimizer).__name__  # ours may wrap it
 
     def _count_update(self, *_: object) -> None:
         self.updates += 1

@@ -22,9 +22,13 @@ from steadystep.integrations._core.watchdog import Watchdog
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.base.options import RunOptions, resolve_options
+from steadystep.training.base.torch_private import NormWithStatistics
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
+from steadystep.training.checks.hangs import Stage
 from steadystep.training.checks.probe import Prober
-from steadystep.training.data.loading import Collate, MicroBatch, loader_processes
+from steadystep.training.comm.vote import Action, Intent
+from steadystep.training.data.fetching import Collate, MicroBatch
+from steadystep.training.data.loading import LoaderOptions
 from steadystep.training.data.seeding import CPU
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.transaction import StepTransaction
@@ -52,7 +56,7 @@ class Session:
         process: ProcessRank,
         arguments: Mapping[str, Any],
         output_dir: str | os.PathLike[str] | None,
-        loader_workers: int | None,
+        loader: LoaderOptions,
     ) -> None:
         """`arguments` are the experiment outside a job. Collective."""
         self._link: Link | None = None
@@ -68,8 +72,7 @@ class Session:
                     "Each run needs an output folder of its own, and a job has only one."
                 )
             self.timeline = Timeline(self.options.experiment, samples)
-            processes = loader_processes(loader_workers, process.device)
-            self.feed = MicroBatchFeed(self.options, self.timeline, dataset, collate, process, processes)
+            self.feed = MicroBatchFeed(self.options, self.timeline, dataset, collate, process, loader)
         self.finished = False
         self._waiting: deque[FedMicroBatch] = deque()  # handed out, and not yet begun
         self._begun = 0
@@ -98,10 +101,13 @@ class Session:
         *,
         needs_evaluation: bool = False,
         loss: Callable[[MicroBatch], tuple[torch.Tensor, float]] | None = None,
+        half_precision: bool = False,
+        has_start_hooks: bool = False,
     ) -> None:
         """Join the job, and take up its state.
 
         A run that goes on from a step skips that step's evaluation. With `needs_evaluation`, that would change the run.
+        `loss` is for probes. `has_start_hooks` says that the script has code which runs as training or an epoch begins.
         """
         self._needs_evaluation = needs_evaluation or rates.follows_a_metric
         with self.refusals_reported():
@@ -113,22 +119,32 @@ class Session:
             self._link = open_link((self._process.rank, self._process.world_size))
             self._reporter = Reporter(self._link, self.timeline)
             context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device)
-            prober = Prober(self._state, self._process.device, self.feed.fetch_apart, loss, collective=True)
+            autocast = torch.bfloat16 if half_precision else None
+            prober = Prober(self._state, self._process.device, self.feed.fetch_apart, loss, autocast, collective=True)
             self._worker = Worker(context, self._reporter, CPU, prober)
             self.exit = LoopExit(self._worker, self._link)
             self._watchdog = Watchdog(self._link, self._worker.membership, self._process.device)
+        self._sees_loss, self._watch = loss is not None, self._worker.membership.watch
         self._carry_on()
-        self.feed.start_at(self.steps_done + 1)
+        # Those hooks ran in the process that saved this state, and are about to run again.
+        runs_again = has_start_hooks and self.steps_done and self._state.epoch_begun in (None, self._next_epoch)
+        self._taken_up = self._state.snapshot(copy_tensors=True) if runs_again and not self.finished else None
 
     def rest_of_epoch(self) -> Iterator[Any]:
         """The batches. Between two steps, this may save a checkpoint or end the process for a resize."""
         self.end_step()  # a loop that counts its batches does not ask for one more
-        self._carry_on()
+        self._begin_epoch()
         while not self.finished:
             step = self.steps_done + 1
+            with self.refusals_reported(), self._watch.during(Stage.AWAITING_BODIES, step, self._step.group):
+                Intent(self._step.group, Action.STEP, self.steps_done).check()
             self._rates.begin(step)
+            self._buffers = {name: one.clone() for name, one in self._running_buffers().items()}
             self._started, self._first_scale = time.perf_counter(), self._loss_scale
-            for fed, batch in self.feed.batches(step):
+            batches = self.feed.batches(step)
+            for _ in range(self.feed.accumulation_steps):
+                with self.refusals_reported(), self._watch.during(Stage.COMPUTING, step, self._step.group):
+                    fed, batch = next(batches)
                 self._waiting.append(fed)
                 yield batch
             self.end_step()
@@ -140,9 +156,11 @@ class Session:
         self._fed = self._waiting.popleft()
         self._begun += 1
         self._step.begin_micro_batch(self._fed.offset, self._fed.indexes)
+        self._watch.enter(Stage.COMPUTING if self._sees_loss else Stage.IN_SCRIPT, self._step.number, self._step.group)
 
     def weigh(self, result: Any, source: str) -> torch.Tensor:
         """The loss whose gradient, added up over micro-batches and averaged over processes, is that of the step."""
+        self._watch.leave()
         with self.refusals_reported():
             total, count = as_sum_and_count(result, self._fed.samples, source)
         value: torch.Tensor = result[0] if isinstance(result, tuple | list) else result
@@ -169,7 +187,10 @@ class Session:
         record = self._step.commit(self._rate, overflowed=self._loss_scale < self._first_scale)
         self._check_for_drift(record)
         self._rates.advance()
-        with self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
+        if record.skipped == "non-finite":
+            for name, buffer in self._running_buffers().items():
+                buffer.copy_(self._buffers.get(name, buffer))
+        with self.refusals_reported(), self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
             self._worker.record(self._step, record)
         self._voted, self._body_is_open, self._begun = False, True, 0
 
@@ -181,21 +202,49 @@ class Session:
     def conclude(self) -> None:
         """Complete the run at the last step that was made. One that has only begun is dropped."""
         if not self.finished:
+            self._watch.leave()
             if self._voted or self._rates.updates:
                 self.end_step()
             self._state.concluding, self._body_is_open = True, False
             self._carry_on()
 
-    def leave_loop(self) -> None:
-        """As `conclude`, but the run is complete only if the script ends cleanly."""
+    def leave_loop(self, *, stopped: bool) -> None:
+        """As `conclude`, but the run is complete only if the script has `stopped` it, or ends cleanly."""
+        self._watch.leave()
         if self._voted and self._rates.updates:
             self.end_step()
+        self._state.concluding |= stopped
         with self._watchdog.suspended(state_is_whole=False):
             self.exit.leave()
 
     @property
     def _loss_scale(self) -> float:
         return float(self._scaler.get_scale()) if self._scaler else 1.0
+
+    @property
+    def _next_epoch(self) -> int:
+        return self.timeline.span(self.steps_done + 1).epoch
+
+    def _running_buffers(self) -> dict[str, torch.Tensor]:
+        """Those that a batch of NaNs would spoil."""
+        layers = {name: one for name, one in self._state.modules.items() if isinstance(one, NormWithStatistics)}
+        return {key: one for name, layer in layers.items() for key, one in layer.named_buffers(name)}
+
+    def _begin_epoch(self) -> None:
+        """Or the rest of one. The framework's own hooks for that have run."""
+        if self.finished:
+            return
+        if self._taken_up:
+            self._state.load(self._taken_up)
+            self._taken_up = None
+        if self.steps_done < self.timeline.total_steps:
+            self._state.epoch_begun = self._next_epoch
+            self.feed.announce_epoch(self.steps_done + 1)
+        with self.refusals_reported():
+            self._worker.membership.prove()
+        self._carry_on()
+        if not self.finished:
+            self.feed.start_at(self.steps_done + 1)
 
     def _carry_on(self) -> None:
         if self.finished:
@@ -217,6 +266,7 @@ class Session:
             _COMPLETED[self.options.output_dir] = self._reporter.link
         self._reporter.link.restore_signals()
         self._worker.close()
+        self._rates.close()
         self.feed.close()
 
     def _vote(self) -> None:
@@ -229,9 +279,11 @@ class Session:
         with self._watchdog.suspended(state_is_whole=False):
             self._voted, self._rate = True, learning_rate(self._rates.optimizer)
         step.prepare_update(self._state.parameters)
-        if step.skipped and not self._scaler:  # a loss scaler insists on gradients
+        if step.skipped and not self._scaler:
             for parameter in self._state.parameters:
                 parameter.grad = None
+        elif step.skipped == "non-finite" and gradients:
+            gradients[0].fill_(torch.nan)  # a loss scaler insists on gradients, and skips such a one by itself
 
     def _check_for_drift(self, record: StepRecord) -> None:
         rates = self._rates
@@ -240,6 +292,7 @@ class Session:
             planned_samples=self._step.span.size,
             planned_rate=rates.planned,
             updates=rates.updates,
+            other_optimizer=rates.other_optimizer,
             scheduler_steps=rates.scheduler_steps,
             scheduler_length=rates.scheduler_length,
             total_steps=self.timeline.total_steps,

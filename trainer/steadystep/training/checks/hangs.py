@@ -26,6 +26,7 @@ _NOT_THE_SCRIPTS = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(st
 
 class Stage(Enum):
     COMPUTING = auto()  # in the loader or the loss
+    IN_SCRIPT = auto()  # in a loop of the script's own, where the loss cannot be told from the body
     AWAITING_BODIES = auto()  # of its peers' loops, which may take as long as they like
     AWAITING_GRADIENTS = auto()  # of peers that have all begun the step
 
@@ -47,6 +48,7 @@ class HangWatch:
     def __init__(self, options: RunOptions, reporter: Reporter, end_process: Callable[[str | None], NoReturn]) -> None:
         """`end_process` is called on this watch's thread, with why; or with None if the worker was told to stop."""
         self._options, self._reporter, self._link, self._end_process = options, reporter, reporter.link, end_process
+        self._in_framework = in_framework
         self._explicit = options.job.step_timeout_seconds
         self._seconds: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._warm_group: Group | None = None
@@ -92,11 +94,11 @@ class HangWatch:
         link, seconds, slowest = self._link, now - watched.since, max(self._seconds.copy(), default=0)
         least = link.timeouts.step if watched.group is self._warm_group else link.timeouts.first_step
         limit = self._explicit or max(least, _TIMES_THE_SLOWEST * slowest)
-        acts = self._options.enforces or self._explicit is not None
+        acts = (self._options.enforces and watched.stage is not Stage.IN_SCRIPT) or self._explicit is not None
         self._stop_seen = (self._stop_seen or now) if link.must_stop else None
         is_late_to_stop = min(seconds, now - (self._stop_seen or now)) > link.timeouts.silence + 2 * slowest
 
-        if watched.stage is not Stage.COMPUTING:
+        if watched.stage not in (Stage.COMPUTING, Stage.IN_SCRIPT):
             # A little later than the limit, so that the one who is stuck has shown where.
             has_waited = (
                 acts and watched.stage is Stage.AWAITING_GRADIENTS and seconds > limit + link.timeouts.heartbeat
@@ -112,6 +114,9 @@ class HangWatch:
             patience = 2 * limit + link.timeouts.silence if self._explicit else max(limit, link.timeouts.collective)
             if acts and (link.is_given_up() or seconds > patience):
                 self._end_process(message)
+            # Its peers are in a framework's collective and cannot give up. This has all of them save and relaunch.
+            if acts and self._in_framework and link.relaunches and watched.group.size > 1:
+                link.update(Report(phase="broken"))
 
     def _show(self, watched: _Watched, seconds: float) -> str:
         if message := self._link.report.overdue:

@@ -16,7 +16,7 @@ from steadystep.contract.order import derive_seed
 from steadystep.training.base import torch_private
 from steadystep.training.base.device import describe_hardware
 from steadystep.training.checks.digests import checksum
-from steadystep.training.data.loading import MicroBatch
+from steadystep.training.data.fetching import MicroBatch
 from steadystep.training.data.seeding import generator_states, generators_preserved, seed_generators
 from steadystep.training.state.findings import Probe
 from steadystep.training.state.serialization import flatten_state

@@ -1,95 +1,82 @@
 """Fetches micro-batches, in this process or ahead of time in others."""
 
+import functools
 import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from steadystep.contract.order import EpochOrder, sample_seed
-from steadystep.contract.timeline import StepSpan
 from steadystep.training.base.errors import Refusal
+from steadystep.training.data.fetching import Fetcher, FetchRequest, MicroBatch
 from steadystep.training.data.inline_tensors import send_small_tensors_inline
-from steadystep.training.data.seeding import seed_generators
-
-Collate = Callable[[list[Any]], Any]
 
 _MAX_PROCESSES = 256
 
 
 @dataclass(frozen=True)
-class FetchRequest:
-    epoch: int
-    positions: range  # in the epoch's order; empty for a step in which this worker has no sample
+class LoaderOptions:
+    """As torch's DataLoader means them."""
+
+    num_workers: int = 0
+    worker_init_fn: Callable[[int], object] | None = None
+    prefetch_factor: int | None = None
+    timeout: float = 0
+    multiprocessing_context: Any = "fork"  # a script needs no __main__ guard, its dataset no pickling
+    persistent_workers: bool = True
+    sets_epoch: bool = False  # calls the dataset's `set_epoch`, as Accelerate's loaders do
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.num_workers, int) or not 0 <= self.num_workers <= _MAX_PROCESSES:
+            raise Refusal(
+                f"loader_workers must be a whole number from 0 to {_MAX_PROCESSES}. It is {self.num_workers!r}."
+            )
 
     @classmethod
-    def within(cls, span: StepSpan, offsets: range) -> "FetchRequest":
-        return cls(span.epoch, range(span.start + offsets.start, span.start + offsets.stop))
-
-
-class MicroBatch(NamedTuple):
-    indexes: Sequence[int]  # those that were really fetched
-    batch: Any
-
-
-class Fetcher:
-    """Reads samples from a dataset, each under its own seed, and collates them."""
-
-    def __init__(self, dataset: Any, collate: Collate | None, seed: int) -> None:
-        self._dataset = dataset
-        self._collate = collate or default_collate
-        self._seed = seed
-
-    def over(self, dataset: Any) -> "Fetcher":
-        return Fetcher(dataset, self._collate, self._seed)
-
-    def in_training_order(self, request: FetchRequest) -> MicroBatch:
-        order = EpochOrder(len(self._dataset), self._seed, request.epoch)
-        return self.fetch([order[position] for position in request.positions], request.epoch)
-
-    def fetch(self, indexes: Sequence[int], epoch: int) -> MicroBatch:
-        samples = []
-        for index in indexes:
-            seed_generators(sample_seed(self._seed, epoch, index))
-            samples.append(self._dataset[index])
-        return MicroBatch(indexes, self._collate(samples) if samples else None)
-
-
-def loader_processes(wanted: int | None, device: torch.device) -> int:
-    if wanted is None:
-        return 0 if sys.platform != "linux" else 2 if device.type == "cuda" else 1
-    if not isinstance(wanted, int) or not 0 <= wanted <= _MAX_PROCESSES:
-        raise Refusal(f"loader_workers must be a whole number from 0 to {_MAX_PROCESSES}. It is {wanted!r}.")
-    return wanted
+    def of(cls, loader: Any, *, sets_epoch: bool) -> "LoaderOptions":
+        return cls(
+            loader.num_workers,
+            loader.worker_init_fn,
+            loader.prefetch_factor,
+            loader.timeout,
+            loader.multiprocessing_context or "fork",
+            loader.persistent_workers,
+            sets_epoch,
+        )
 
 
 class Loader:
     """Serves a stream of requests. Its processes live on when `serve` swaps the stream for another."""
 
-    def __init__(self, fetcher: Fetcher, processes: int, *, pin_memory: bool) -> None:
-        self._fetcher = fetcher
+    def __init__(self, fetcher: Fetcher, options: LoaderOptions, *, pin_memory: bool) -> None:
+        self._fetcher, self._options, self._pin_memory = fetcher, options, pin_memory
         self._requests: Iterator[FetchRequest] = iter(())
         self._serial = 0
         self._prefetched: Iterator[tuple[int, MicroBatch]] | None = None
-        if processes:
-            self._prefetched = iter(
-                DataLoader(
-                    _Prefetcher(fetcher),
-                    batch_size=None,
-                    sampler=self._numbered_requests(),
-                    collate_fn=_unchanged,
-                    num_workers=processes,
-                    pin_memory=pin_memory,
-                    worker_init_fn=_set_up_process,
-                    multiprocessing_context="fork",  # a script needs no __main__ guard, its dataset no pickling
-                    generator=torch.Generator(),
-                )
+
+    def start(self) -> None:
+        """Its processes, unless they run. They see the dataset as it is now."""
+        if (options := self._options).num_workers and self._prefetched is None:
+            loader = DataLoader(
+                _Prefetcher(self._fetcher, sets_epoch=options.sets_epoch),
+                batch_size=None,
+                sampler=self._numbered_requests(),
+                collate_fn=_Pickled,
+                num_workers=options.num_workers,
+                pin_memory=self._pin_memory,
+                timeout=options.timeout,
+                worker_init_fn=functools.partial(_set_up_process, options.worker_init_fn),
+                multiprocessing_context=options.multiprocessing_context,
+                generator=torch.Generator(),
+                prefetch_factor=options.prefetch_factor,
             )
+            self._prefetched = iter(loader)
 
     def serve(self, requests: Iterator[FetchRequest]) -> None:
         self._requests = requests
@@ -109,21 +96,43 @@ class Loader:
             yield self._serial, next(self._requests, FetchRequest(0, range(0)))
 
 
+def set_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch - 1)  # the frameworks count from 0
+
+
 class _Prefetcher(Dataset[tuple[int, MicroBatch]]):
-    def __init__(self, fetcher: Fetcher) -> None:
-        self._fetcher = fetcher
+    def __init__(self, fetcher: Fetcher, *, sets_epoch: bool) -> None:
+        self.fetcher, self._sets_epoch, self._epoch = fetcher, sets_epoch, 0
 
     def __getitem__(self, numbered: tuple[int, FetchRequest]) -> tuple[int, MicroBatch]:
-        return numbered[0], self._fetcher.in_training_order(numbered[1])
+        serial, request = numbered
+        if self._sets_epoch and request.positions and request.epoch != self._epoch:
+            self._epoch = request.epoch
+            set_epoch(self.fetcher.dataset, request.epoch)
+        return serial, self.fetcher.in_training_order(request)
 
 
-def _unchanged(answer: Any) -> Any:
-    return answer
+class _Pickled:
+    """Arrives as what it holds. Left to the queue's own thread, an error in pickling would reach nobody."""
+
+    def __init__(self, answer: object) -> None:
+        try:
+            self._data = bytes(ForkingPickler.dumps(answer))
+        except Exception as error:
+            raise Refusal(f"A batch cannot be sent from a loader process: {error}. Load without processes.") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ForkingPickler.loads, (self._data,)
 
 
-def _set_up_process(_: int) -> None:
+def _set_up_process(users_own: Callable[[int], object] | None, number: int) -> None:
     send_small_tensors_inline()
     _follow_parent()
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.fetcher.dataset)  # the user's, as they expect
+    if users_own:
+        users_own(number)
 
 
 def _follow_parent() -> None:

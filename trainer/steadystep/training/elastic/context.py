@@ -9,7 +9,8 @@ from torch import nn
 from steadystep.contract.timeline import Timeline
 from steadystep.training.base.device import ComputeDevice
 from steadystep.training.base.options import RunOptions
-from steadystep.training.data.loading import Fetcher
+from steadystep.training.data.fetching import Fetcher
+from steadystep.training.data.loading import LoaderOptions
 from steadystep.training.optim.adaptive_batch import BatchSizeTuner
 from steadystep.training.optim.update import Updater
 from steadystep.training.state.training_state import TrainingState
@@ -34,5 +35,5 @@ class LoopContext(RunContext):
     fetcher: Fetcher
     compute: ComputeDevice
     updater: Updater
-    loader_workers: int
+    loader: LoaderOptions
     tuner: BatchSizeTuner | None

@@ -44,12 +44,13 @@ class Membership:
         self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
         self.group: Group | None = None
         self.rank: int | None = None
-        self.watch = HangWatch(context.options, reporter, self._end_stuck_process)
+        self.watch = HangWatch(context.options, reporter, self._end_stuck_process, in_framework=prober.collective)
         self.verifier = Verifier(context, reporter, prober, self.watch)
         self.starting_point = StartingPoint(context, output, self.verifier)
         self.undo_step: Callable[[], object] = lambda: None  # makes the state that of the last step, in mid-step
         self._rewinds = not prober.collective  # a framework's loop cannot be put back to an earlier step
         self._proven = False
+        self._unproven: SyncResult | None = None
         self._goes_back_to: int | None = None
         self.lifecycle = Lifecycle()
 
@@ -66,6 +67,18 @@ class Membership:
         self.lifecycle.enter(State.TRAINING)
         self._link.update(Report(phase="training", holds_state=True, is_main=rank == 0))
         return missed
+
+    def prove(self) -> None:
+        """Collective. A framework's loop calls it, once the script's own hooks have set things up for training."""
+        synced, group, self._unproven = self._unproven, self.group, None
+        if synced and group:
+            try:
+                self.verifier.prove(group, synced.source, synced.joiners, loaded=synced.loaded)
+            finally:
+                can_differ = self._rewinds and self._options.enforces and (self._link.elastic or group.size > 1)
+                if synced.loaded and group.rank == 0 and can_differ:
+                    self.starting_point.keep_first_state()
+        self._proven = True
 
     def verify(self, group: Group) -> bool:
         """Collective. Compares the workers' whole states. False if they differed, and have gone back."""
@@ -150,20 +163,11 @@ class Membership:
                 self._output.open_log(resumed=synced.loaded)
             if synced.summaries[0].step is None:
                 self._reporter.resumed(state.step, group.size)
-        self._proven |= synced.loaded and group.rank == synced.source
-        try:
-            if not (state.concluding if synced.loaded else synced.summaries[synced.source].concluding):
-                self.verifier.prove(group, synced.source, synced.joiners, loaded=synced.loaded)
-        finally:
-            if (
-                synced.loaded
-                and group.rank == 0
-                and self._rewinds
-                and self._options.enforces
-                and (self._link.elastic or group.size > 1)
-            ):
-                self.starting_point.keep_first_state()
-        self._proven = True
+        self._proven |= not self._rewinds or (synced.loaded and group.rank == synced.source)
+        is_over = state.concluding if synced.loaded else synced.summaries[synced.source].concluding
+        self._unproven = None if is_over else synced
+        if self._rewinds:
+            self.prove()
         self._check_storage_is_shared(group)
         return synced.missed
 

@@ -16,7 +16,7 @@ from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import dataset_length
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent, Loss, sum_losses
-from steadystep.training.data.loading import Fetcher
+from steadystep.training.data.fetching import Fetcher
 from steadystep.training.data.seeding import generators_preserved, seed_generators
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.optim.losses import as_sum_and_count
@@ -50,7 +50,10 @@ def evaluate(
 def _score(context: LoopContext, fetcher: Fetcher, indexes: range, metric_fn: MetricFunction) -> Scores:
     compute = context.compute
     try:
-        batch = compute.place(fetcher.fetch(indexes, _EPOCH).batch)
+        _, batch, size = fetcher.fetch(indexes, _EPOCH)
+        if not size:
+            return []
+        batch = compute.place(batch)
         seed_generators(derive_seed("evaluate", context.options.experiment.seed, indexes.start), compute.device)
         with compute.autocast():
             metrics = metric_fn(context.model, batch)
@@ -60,7 +63,7 @@ def _score(context: LoopContext, fetcher: Fetcher, indexes: range, metric_fn: Me
     else:
         if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
             raise Refusal(f"The metric function must return a dict by name. It gave {type(metrics).__name__}.")
-        pairs = {name: as_sum_and_count(value, len(indexes), f"The metric {name!r}") for name, value in metrics.items()}
+        pairs = {name: as_sum_and_count(value, size, f"The metric {name!r}") for name, value in metrics.items()}
         return [(name, (total.item(), count)) for name, (total, count) in pairs.items()]
     halves = cut_share(indexes, -(-len(indexes) // 2))
     return [score for half in halves for score in _score(context, fetcher, half, metric_fn)]

@@ -18,7 +18,8 @@ from steadystep.training.checks.hangs import HangWatch, Stage
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Action, Intent
-from steadystep.training.data.loading import FetchRequest, Loader, MicroBatch
+from steadystep.training.data.fetching import FetchRequest, MicroBatch
+from steadystep.training.data.loading import Loader
 from steadystep.training.data.seeding import generators_preserved, torch_generator_state
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.elastic.transaction import StepTransaction
@@ -200,10 +201,12 @@ class StepExecutor:
         return result
 
     def _loss(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
+        if not micro_batch.size:
+            return torch.zeros(()), 0
         compute = self._context.compute
         with torch.enable_grad(), compute.autocast():
             result = self._loss_fn(self._context.model, compute.place(micro_batch.batch))
-        return as_sum_and_count(result, len(micro_batch.indexes), "The loss function")
+        return as_sum_and_count(result, micro_batch.size, "The loss function")
 
     def _make_room(self, step: int, micro_batches: list[range]) -> None:
         self._reporter.warn("OutOfMemory", self.planner.halve(step, max(map(len, micro_batches))))

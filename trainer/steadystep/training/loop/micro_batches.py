@@ -9,7 +9,7 @@ from steadystep.contract.timeline import Timeline
 from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.comm.group import Group
-from steadystep.training.data.loading import FetchRequest
+from steadystep.training.data.fetching import FetchRequest
 from steadystep.training.elastic.context import LoopContext
 
 _FEWEST_TO_SPLIT = 4  # a micro-batch of one sample would break BatchNorm

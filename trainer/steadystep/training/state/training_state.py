@@ -51,6 +51,7 @@ class TrainingState:
         self.noise, self.step_timer = NoiseScale(), StepTimer()
         self.is_current = False  # whether this is the job's state, not just what the script built
         self.is_as_built = True  # nothing has been loaded into it, even in part, and no step made
+        self.epoch_begun: int | None = None  # the last for whose start a framework has called the script's hooks
         self.concluding = False  # training is over, and only the final save is left
         self.left_loop = False  # in the body of its step, which an exception may have cut short
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
@@ -75,6 +76,7 @@ class TrainingState:
             "names": [name_of[id(parameter)] for parameter in self.parameters],
             "groups": [[name_of[id(p)] for p in group["params"]] for group in self._optimizer.param_groups],
             "attributes": plain(self._attributes.state_dict(), "attributes", copy_tensors=copy_tensors),
+            "epoch_begun": self.epoch_begun,
             "findings": self.findings.model_dump_json(),
             "parts": {name: plain(p.state_dict(), name, copy_tensors=copy_tensors) for name, p in self._parts.items()},
         }
@@ -105,7 +107,7 @@ class TrainingState:
         self.step_timer.load_state_dict(snapshot["stopwatch"])
         self._attributes.load_state_dict(snapshot.get("attributes", {}))
         self.findings = Findings.model_validate_json(snapshot.get("findings", "{}"))
-        self.step = snapshot["step"]
+        self.step, self.epoch_begun = snapshot["step"], snapshot.get("epoch_begun")
 
     def tensors_of(self, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         """A parameter, and what the optimizer keeps for it."""
