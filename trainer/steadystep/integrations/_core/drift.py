@@ -32,8 +32,8 @@ def drift(step: StepFacts) -> str | None:
         )
     if step.other_optimizer:
         return (
-            f"In step {record.step} a second optimizer stepped, a {step.other_optimizer}. Only the Run's own is kept the "
-            "same at every size: with alternating optimizers, as in a GAN, the result depends on the job's size."
+            f"In step {record.step} a second optimizer stepped, a {step.other_optimizer}. Only the Run's own is "
+            "checked: with alternating optimizers, as in a GAN, the result depends on the job's size."
         )
     if step.updates != 1 and not record.skipped:
         cause = "gradients are not being accumulated" if step.updates == step.micro_batches else "it should step once"

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch.utils.data import BatchSampler
-
 from steadystep.training.base.errors import Refusal
 
 # By name, since the frameworks bring their own. Each takes every sample once an epoch.
@@ -13,10 +11,10 @@ _ONLY_REORDERING = {"LengthGroupedSampler", "DistributedLengthGroupedSampler"}
 
 def check_sampler(loader: Any) -> str | None:
     """Returns a warning if only its order is dropped."""
-    sampler = loader.batch_sampler or loader.sampler
+    sampler: Any = loader.batch_sampler or loader.sampler
     while type(sampler).__name__ == "BatchSamplerShard":  # Accelerate's
         sampler = sampler.batch_sampler
-    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+    sampler = sampler.sampler if type(sampler).__name__ == "BatchSampler" else sampler
     name = type(sampler).__name__
     if name in _ONLY_REORDERING:
         return f"The training DataLoader's {name} is not used: the job has its own data order."

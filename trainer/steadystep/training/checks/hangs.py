@@ -45,7 +45,14 @@ class HangWatch:
     So a worker is replaced only if peers wait for it: when all are slow, as on stalled storage, none is.
     """
 
-    def __init__(self, options: RunOptions, reporter: Reporter, end_process: Callable[[str | None], NoReturn]) -> None:
+    def __init__(
+        self,
+        options: RunOptions,
+        reporter: Reporter,
+        end_process: Callable[[str | None], NoReturn],
+        *,
+        in_framework: bool,
+    ) -> None:
         """`end_process` is called on this watch's thread, with why; or with None if the worker was told to stop."""
         self._options, self._reporter, self._link, self._end_process = options, reporter, reporter.link, end_process
         self._in_framework = in_framework

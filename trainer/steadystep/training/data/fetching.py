@@ -37,7 +37,9 @@ class Fetcher:
     def __init__(self, dataset: Any, collate: Collate | None, seed: int) -> None:
         self.dataset, self._collate, self._seed = dataset, collate, seed
         # A subclass that overrides only __getitem__ does not mean to be passed over.
-        nearest = next((vars(kind) for kind in type(dataset).__mro__ if _GETTERS & vars(kind).keys()), {})
+        nearest: Mapping[str, Any] = next(
+            (vars(kind) for kind in type(dataset).__mro__ if _GETTERS & vars(kind).keys()), {}
+        )
         self._reads_batches = bool(nearest.get("__getitems__"))
         self._draws = False  # from the global generators, in __getitems__
         self._rows_are_samples = True  # until the collate function is seen to lay a batch out otherwise
