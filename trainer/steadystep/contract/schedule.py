@@ -37,8 +37,11 @@ class Schedule:
         if steps_left >= self._decay_steps:
             return peak
         left = steps_left / self._decay_steps
-        height = left if self._settings.schedule == "Linear" else (1 - math.cos(math.pi * left)) / 2
-        return final + (peak - final) * height
+        match self._settings.schedule:  # mypy misses the return of a schedule that has no case
+            case "Linear":
+                return final + (peak - final) * left
+            case "Cosine" | "WarmupStableDecay":
+                return final + (peak - final) * ((1 - math.cos(math.pi * left)) / 2)
 
 
 def known_warmup_steps(settings: LearningRate | None, total_steps: int | None) -> int | None:
