@@ -42,7 +42,7 @@ lint: $(VENV)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/mypy -p e2e.harness -m e2e.__main__
+	$(BIN)/mypy -p e2e.harness -m e2e.__main__ -m e2e.images
 	$(BIN)/lint-imports
 
 venv: $(VENV)
@@ -58,8 +58,8 @@ e2e: $(VENV) $(TOOLS)
 	$(BIN)/python -m e2e test $(ARGS)
 endif
 
-images: $(VENV) $(TOOLS)
-	$(BIN)/python -m e2e images
+images: $(BIN)/pip
+	$(BIN)/python -m e2e.images
 
 cluster: $(VENV) $(TOOLS)
 	$(BIN)/python -m e2e up
@@ -70,12 +70,14 @@ cluster-shell: $(VENV)
 cluster-down: $(VENV)
 	$(BIN)/python -m e2e down
 
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
 # The demo needs fewer packages than the rest, which need all of the demo's too.
 $(DEMO_VENV): EXTRA := all
 $(VENV): EXTRA := dev
-$(DEMO_VENV) $(VENV): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON=...")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(DEMO_VENV) $(VENV): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --constraint constraints.txt --editable '.[$(EXTRA)]'
 	@touch $(DEMO_VENV) $@
 

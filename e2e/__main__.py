@@ -1,26 +1,25 @@
 """`python -m e2e`: what `make e2e` and the `make cluster` targets run."""
 
 import argparse
-import fcntl
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from e2e.harness.access import Access
 from e2e.harness.cluster import GPUS_PER_NODE, LocalCluster
-from e2e.harness.image_store import unpack_images
-from e2e.harness.images import LOCAL_IMAGES, PAUSE_IMAGE, Images, build_images
-from e2e.harness.locations import CACHE, REPOSITORY
+from e2e.harness.images import LOCAL_IMAGES, Images
+from e2e.harness.locations import REPOSITORY
+from e2e.harness.machine import local_machine
 from e2e.harness.network import NODES
 from e2e.harness.programs import HarnessError, prefer_fetched_tools, require
 from e2e.harness.release import install_chart, refuse_if_installed, remove_chart
+from e2e.images import BUILDERS, prepare_images
 
 _CLIENTS = ("helm", "kubectl", "prometheus")
-_BUILDERS = ("buildah", "busybox", "mmdebstrap")
 _SERVERS = ("coredns", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "openssl")
 _NODE_PROGRAMS = (
     "containerd",
@@ -34,6 +33,7 @@ _NODE_PROGRAMS = (
     "setpriv",
     "unshare",
 )
+_PROGRAMS = (*_CLIENTS, *BUILDERS, *_SERVERS, *_NODE_PROGRAMS)
 
 # Two, so that a test run leaves alone the one that someone is playing with.
 _TEST_CLUSTER = LocalCluster("test")
@@ -41,7 +41,7 @@ _PLAYGROUND = LocalCluster("playground")
 
 
 def test_on_own_cluster(pytest_arguments: Sequence[str]) -> int:
-    with _local_machine(), ExitStack() as cleanup:
+    with local_machine(*_PROGRAMS), ExitStack() as cleanup:
         cleanup.callback(_TEST_CLUSTER.remove)
         return _pytest(_bring_up(_TEST_CLUSTER, outlive_us=False), pytest_arguments)
 
@@ -62,7 +62,7 @@ def test_on_given_cluster(kubeconfig: Path, images: Images, pytest_arguments: Se
 
 
 def start_playground() -> int:
-    with _local_machine(), ExitStack() as cleanup:
+    with local_machine(*_PROGRAMS), ExitStack() as cleanup:
         cleanup.callback(_PLAYGROUND.remove)
         _bring_up(_PLAYGROUND, outlive_us=True)
         cleanup.pop_all()
@@ -85,28 +85,8 @@ def enter_playground(command: Sequence[str]) -> int:
     os.execvp(words[0], words)
 
 
-@contextmanager
-def _local_machine() -> Iterator[None]:
-    if sys.platform != "linux" or os.geteuid() != 0:
-        raise HarnessError("starting a cluster takes root on Linux; docs/development.md says how to use one you have")
-    require(*_CLIENTS, *_BUILDERS, *_SERVERS, *_NODE_PROGRAMS)
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise HarnessError(f"another `make e2e` or `make cluster` is using {CACHE}") from None
-        yield
-
-
-def _prepare_images() -> None:
-    print("Building the images, which takes some minutes the first time", flush=True)
-    build_images()
-    unpack_images([PAUSE_IMAGE, LOCAL_IMAGES.operator, LOCAL_IMAGES.trainer])
-
-
 def _bring_up(cluster: LocalCluster, *, outlive_us: bool) -> Access:
-    _prepare_images()
+    prepare_images()
     print("Starting the cluster", flush=True)
     access = cluster.start(outlive_us=outlive_us)
     print("Installing the chart", flush=True)
@@ -133,7 +113,6 @@ def main() -> int:
     test.add_argument("--kubeconfig", type=Path, help="use this cluster, and start none")
     test.add_argument("--operator-image", help="with --kubeconfig")
     test.add_argument("--trainer-image", help="with --kubeconfig")
-    actions.add_parser("images", help="only build the images, which the other actions would do first")
     actions.add_parser("up", help="start a cluster with Steadystep, and leave it running")
     actions.add_parser("enter", help="run a command or a shell there").add_argument("command", nargs=argparse.REMAINDER)
     actions.add_parser("down", help="remove it")
@@ -151,10 +130,6 @@ def main() -> int:
                 return test_on_given_cluster(options.kubeconfig, images, rest)
             case "test":
                 return test_on_own_cluster(rest)
-            case "images":
-                with _local_machine():
-                    _prepare_images()
-                return 0
             case "up":
                 return start_playground()
             case "enter":

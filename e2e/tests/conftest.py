@@ -5,11 +5,15 @@ import pytest
 
 from e2e.harness.access import Access
 from e2e.harness.locations import REPOSITORY
+from e2e.harness.power import is_own_cluster
 from e2e.harness.release import OPERATOR_NAMESPACE, RELEASE
 from e2e.tests.claim import Claim
-from e2e.tests.jobs import IN_POD, Namespace
+from e2e.tests.jobs import EXAMPLE, IN_POD, POLLED_PATHS, Job, Namespace
 from e2e.tests.prometheus import scraping_prometheus
+from e2e.tests.proxy import reading_proxy
 from e2e.tests.script import Script
+
+FIXED_EXAMPLE = "gpt-fixed"
 
 
 def pytest_addoption(parser):
@@ -25,11 +29,13 @@ def access(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def namespace(access):
+def namespace(access, tmp_path_factory):
     name = f"steadystep-e2e-{secrets.token_hex(3)}"
-    access.kubectl("create", "namespace", name)
-    yield Namespace(access, name)
-    access.kubectl("delete", "namespace", name, "--timeout=3m")
+    with reading_proxy(access, POLLED_PATHS.format(name), tmp_path_factory.mktemp("namespace")) as proxy:
+        access.kubectl("create", "namespace", name)
+        yield Namespace(access, name, proxy)
+    # On someone else's cluster, the operator and the CRD are removed next, and must outlast the jobs.
+    access.kubectl("delete", "namespace", name, "--timeout=3m", f"--wait={not is_own_cluster(access)}")
 
 
 @pytest.fixture(scope="session")
@@ -64,10 +70,26 @@ def undisturbed(script):
     return job
 
 
+@pytest.fixture(scope="session")
+def fixed_example(namespace, claim):
+    """The example job, on one replica throughout. It may still be training."""
+    manifest = EXAMPLE.read_text().replace("name: gpt", f"name: {FIXED_EXAMPLE}").replace("replicas: 2", "replicas: 1")
+    namespace.kubectl("apply", "--filename=-", stdin=manifest)
+    return Job(namespace, FIXED_EXAMPLE)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fixed_example_started_first(request):
+    """It computes for a minute, and the first tests mostly wait."""
+    if any("fixed_example" in test.fixturenames for test in request.session.items):
+        request.getfixturevalue("fixed_example")
+
+
 @pytest.fixture
 def jobs_removed_afterwards(namespace):
     yield
-    namespace.kubectl("delete", "trainingjobs", "--all", "--cascade=foreground", "--timeout=3m")
+    others = f"--field-selector=metadata.name!={FIXED_EXAMPLE}"
+    namespace.kubectl("delete", "trainingjobs", others, "--cascade=foreground", "--timeout=3m")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,21 +9,27 @@ from pathlib import Path
 from e2e.harness.access import Access
 from e2e.harness.locations import REPOSITORY
 from e2e.harness.programs import wait_for
+from e2e.tests.proxy import read_json
 
 EXAMPLE = REPOSITORY / "examples/cluster.yaml"
 IN_POD = Path(__file__).parent / "in_pod"
+POLLED_PATHS = "/(api/v1|apis/steadystep.dev/v1alpha1)/namespaces/{}/(pods|trainingjobs/[^/]+)"
 
 
 @dataclass(frozen=True)
 class Namespace:
     access: Access
     name: str
+    proxy: str  # the address at which POLLED_PATHS can be read
 
     def kubectl(self, *arguments, stdin=""):
         return self.access.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
 
     def get(self, *arguments):
         return self.access.get(f"--namespace={self.name}", *arguments)
+
+    def read(self, api, path):
+        return read_json(f"http://{self.proxy}/{api}/namespaces/{self.name}/{path}")
 
     def create(self, manifest):
         self.kubectl("create", "--filename=-", stdin=json.dumps(manifest))
@@ -46,11 +52,11 @@ class Job:
     name: str
 
     def status(self):
-        return self.namespace.get("trainingjob", self.name).get("status", {})
+        return self.namespace.read("apis/steadystep.dev/v1alpha1", f"trainingjobs/{self.name}").get("status", {})
 
     def pods(self):
         """Oldest first."""
-        pods = self.namespace.get("pods", f"--selector=steadystep.dev/job={self.name}")["items"]
+        pods = self.namespace.read("api/v1", f"pods?labelSelector=steadystep.dev/job={self.name}")["items"]
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def running_pods(self):
@@ -81,7 +87,7 @@ class Job:
             assert status.get("phase") not in ("Succeeded", "Failed"), f"{self.name} ended before {what}: {status}"
             return None
 
-        return wait_for(f"{self.name}: {what}", probe, interval=1)
+        return wait_for(f"{self.name}: {what}", probe, interval=0.2)
 
     def wait_until_training(self, replicas):
         """Returns once there are just so many pods, and they have made a step together."""

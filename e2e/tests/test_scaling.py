@@ -60,7 +60,8 @@ def cleanup():
 
 
 @pytest.fixture(scope="module")
-def scaled(namespace, claim, prometheus, tmp_path_factory, cleanup):
+def scaled(namespace, claim, prometheus, fixed_example, tmp_path_factory, cleanup):
+    fixed_example.wait_until_succeeded()  # or its GPU would bear on where this job's pods go
     job, applied = Job(namespace, "gpt"), time.time()
 
     def observe(replicas):
@@ -168,10 +169,8 @@ def test_the_scraped_learning_rate_lies_on_the_schedule(scaled, prometheus):
     assert {(step > grown) + (step > shrunk) for step in curve} == {0, 1, 2}, "points at all three sizes"
 
 
-def test_it_is_the_same_experiment_as_at_a_fixed_size(scaled, namespace, claim):
-    twin = EXAMPLE.read_text().replace("name: gpt", "name: gpt-fixed").replace("replicas: 2", "replicas: 1")
-    namespace.kubectl("apply", "--filename=-", stdin=twin)
-    fixed = Job(namespace, "gpt-fixed").wait_until_succeeded()
+def test_it_is_the_same_experiment_as_at_a_fixed_size(scaled, fixed_example, claim):
+    fixed = fixed_example.wait_until_succeeded()
     assert {step["worldSize"] for step in claim.steps(fixed["outputPath"])} == {1}
     verdict = claim.run("steadystep", "compare", scaled.status["outputPath"], fixed["outputPath"])
     print(verdict)
