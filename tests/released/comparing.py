@@ -11,4 +11,9 @@ def leaves(value, path=""):
 
 def assert_kept(before, now):
     before, now = leaves(before), leaves(now)
-    assert {path: now[path] for path in before if path in now} == before
+    changes = [
+        f"{path} was {value!r}, and is {repr(now[path]) if path in now else 'gone'}"
+        for path, value in before.items()
+        if path not in now or now[path] != value
+    ]
+    assert not changes, "\n".join(changes)
