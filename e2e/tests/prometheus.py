@@ -55,7 +55,7 @@ def scraping_prometheus(access, folder):
             folder / "prometheus.log",
             r"(Server is ready)",
             *("prometheus", f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}"),
-            *(f"--web.listen-address={server.address}", "--scrape.discovery-reload-interval=100ms"),
+            f"--web.listen-address={server.address}",
         ):
             wait_for("the first scrape", lambda: server.value("up"), timeout=60)
             yield server

@@ -11,9 +11,14 @@ from e2e.harness.programs import spawn, wait_for
 @contextmanager
 def serving(log, announcement, *command):
     """Yields what the announcement's group matches, once the program has logged it."""
+
+    def announced():
+        assert process.poll() is None, log.read_text()
+        return re.search(announcement, log.read_text())
+
     with spawn(log, *command) as process:
         try:
-            yield wait_for(log.stem, lambda: re.search(announcement, log.read_text()), timeout=60)[1]
+            yield wait_for(log.stem, announced, timeout=60)[1]
         finally:
             process.terminate()
 
