@@ -27,6 +27,8 @@ class Script:
         }
         sidecar = {"name": "sidecar", "image": self.image, "command": ["sh", "-c", "trap exit TERM; sleep 1d & wait"]}
         pod = {"containers": [sidecar, trainer], "volumes": [{"name": "script", "configMap": {"name": "script"}}]}
+        # A pod that is deleted in its first moments misses its SIGTERM, and stays for all of this time.
+        pod |= {"terminationGracePeriodSeconds": 20}
         pod |= {"priorityClassName": priority} if priority else {}
         defaults = {
             "replicas": replicas,
