@@ -1,6 +1,6 @@
 """Steadystep beside torchrun, torchft and plain DDP, on the CPU. `make bench` runs it; docs/benchmarks.md explains it.
 
-python benchmarks/peers [--rounds N] [pauses] [large] [throughput] [memory]
+python benchmarks/peers [--rounds N] [pauses] [large] [throughput] [checks] [memory]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, variance
 
 import pauses
 from problem import GLOBAL_BATCH
@@ -95,6 +95,20 @@ def show_throughput(rounds):
             row(f"{model} model, {mode}", *(spread(one, unit=1, digits=2) for one in ratios))
 
 
+def show_checks(rounds):
+    row("Two workers", "with / without the checks", "their own time, ms", "of a step")
+    for model, steps in (("small", 200 * rounds), ("large", 50 * rounds)):
+        found = result_of_job("cost_of_checks.py", model, {}, replicas=2, duration={"steps": steps})
+        step, ratio = mean(found["without"]), mean(found["without"]) / mean(found["with"])
+        error = sum(variance(found[kind]) / len(found[kind]) for kind in ("with", "without")) ** 0.5 / step
+        row(
+            f"{model} model",
+            f"{ratio:.3f} +- {error:.3f}",
+            f"{1000 * found['added']:.2f}",
+            f"{found['added'] / step:.2%}",
+        )
+
+
 def show_memory(rounds):
     spec = {"replicas": 2, "checkpoint": {"everySteps": 20}, "duration": {"steps": 20 * rounds + 16}}
     ours, plain = (
@@ -110,7 +124,13 @@ def show_memory(rounds):
 
 
 def main():
-    parts = {"pauses": show_pauses, "large": show_large, "throughput": show_throughput, "memory": show_memory}
+    parts = {
+        "pauses": show_pauses,
+        "large": show_large,
+        "throughput": show_throughput,
+        "checks": show_checks,
+        "memory": show_memory,
+    }
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=5)

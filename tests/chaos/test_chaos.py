@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import random
 import signal
 
@@ -35,10 +36,11 @@ def undisturbed(tmp_path_factory, python):
 
 class Mischief:
     def __init__(self, lab, job, draw):
-        self.lab, self.job, self.draw, self.done = lab, job, draw, []
+        self.lab, self.job, self.draw, self.done, self.seen = lab, job, draw, [], set()
 
     async def play(self):
         kinds = [self.kill, self.freeze, self.terminate, self.kill_all, self.scale, self.two_at_once]
+        kinds += [self.fill_the_disk, self.flip_a_weight, self.flip_a_moment, self.pass_a_nan, self.hang]
         for step in sorted(self.draw.sample(range(1, STEPS - 10), FAULTS)):
             if self.draw.random() < 0.4:
                 await asyncio.sleep(self.draw.uniform(0, 1.5))  # in the wake of the last fault
@@ -49,7 +51,8 @@ class Mischief:
             while not self.workers():
                 await asyncio.sleep(0.02)
             fault = self.draw.choice(kinds)
-            fault()
+            while inspect.isawaitable(happening := fault()) and not await happening:
+                fault = self.draw.choice(kinds)  # that one cannot happen now
             self.done.append(fault.__name__)
         self.lab.go_on()
 
@@ -92,6 +95,75 @@ class Mischief:
     def scale(self):
         self.job.scale(self.draw.choice([size for size in (2, 3, 4) if size != self.job._size]))
 
+    async def fill_the_disk(self):
+        (marker := self.lab.folder / "notes/disk full").touch()
+        await asyncio.sleep(self.draw.uniform(0.1, 1.5))
+        marker.unlink()
+        return True
+
+    async def flip_a_weight(self):
+        return await self.flip("weight")
+
+    async def flip_a_moment(self):
+        return await self.flip("moment")
+
+    async def flip(self, kind):
+        """Only a peer can see it, so no other fault may take that peer before the step's vote."""
+        if not await self.trains_undisturbed():
+            return False
+        before = self.divergences()
+        if not await self.order(f"flip {kind} {self.draw.randrange(32)}"):
+            return False
+        while self.divergences() <= before:
+            await asyncio.sleep(0.02)
+        return True
+
+    async def pass_a_nan(self):
+        """Two in one step would be a NaN that stays."""
+        return await self.trains_undisturbed() and await self.order("nan") and (await self.makes_steps() or True)
+
+    async def hang(self):
+        return await self.trains_undisturbed() and await self.order("hang")
+
+    async def order(self, what):
+        """To a worker of the last step. False if it has no further step to make."""
+        pid = self.lab.notes("steps")[-1]["pid"]
+        (draft := self.lab.folder / "notes/draft").write_text(what)
+        order = draft.rename(draft.with_name(f"order-{pid}"))
+        while order.exists() and psutil.pid_exists(pid) and not self.is_at_the_gate():
+            await asyncio.sleep(0.01)
+        with contextlib.suppress(FileNotFoundError):
+            order.unlink()
+            return False
+        return True
+
+    async def trains_undisturbed(self):
+        while not self.is_at_the_gate():
+            names = self.job._roster.members
+            if len(names) == self.job._size and await self.makes_steps() and names == self.job._roster.members:
+                processes = [process for pair in self.workers() for process in pair]
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if all(process.status() != psutil.STATUS_STOPPED for process in processes):
+                        return not self.is_at_the_gate()
+            await asyncio.sleep(0.02)
+        return False
+
+    async def makes_steps(self):
+        first = len(self.lab.notes("steps"))
+        while len({note["step"] for note in self.lab.notes("steps")[first:]}) < 3:
+            if self.is_at_the_gate():
+                return False
+            await asyncio.sleep(0.05)
+        return True
+
+    def is_at_the_gate(self):
+        return len(read_log(self.lab.output)) >= STEPS - 1
+
+    def divergences(self):
+        reports = [connection.report for connection in self.job._coordinator._connections.values()]
+        self.seen |= {report.divergence for report in reports if report and report.divergence}
+        return len(self.seen)
+
     def two_at_once(self):
         for fault in self.draw.choices([self.kill, self.freeze, self.terminate, self.scale], k=2):
             fault()
@@ -101,8 +173,10 @@ class Mischief:
 def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd):
     draw = random.Random(seed)
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
-    paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate]}
-    spec = load_job(lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), **JOB)).spec
+    paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate], "takes_orders": True, "no_space": {"in": "fsync"}}
+    spec = load_job(
+        lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), stepTimeoutSeconds=3, **JOB)
+    ).spec
 
     async def play():
         job = LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, lab.output, 4), [], None), PlainDisplay(), Timeouts())
@@ -117,6 +191,9 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, 
     print("Faults:", *faults)
     assert (result.phase, len(faults)) == ("Succeeded", FAULTS), run.text
     assert "Traceback" not in run.text, run.text
+    flips = sum(fault.startswith("flip") for fault in faults)
+    assert run.text.count("goes back to its last verified state") == flips, run.text
+    assert "does not compute what" not in run.text, run.text
     for column in ("step", "lr", "loss", "dataDigest"):
         assert run.column(column) == undisturbed.column(column), run.text
     assert run.weight_bytes == undisturbed.weight_bytes
@@ -153,7 +230,7 @@ def test_memory_and_descriptors_stay_flat_over_resizes(lab, request):
     wait_until(lambda: all(one.num_fds() <= descriptors + 4 for one, (descriptors, _) in before.items()))
     used = [(before[one], (one.num_fds(), one.memory_info().rss)) for one in before]
     lab.go_on()
-    finish(process, lab.output)
+    assert "steadystep: warning" not in finish(process, lab.output).text, "no check has raised a false alarm"
     print("Descriptors and bytes of the coordinator and the main worker, half way and at the end:", used)
 
     for (_, memory_before), (_, memory) in used:

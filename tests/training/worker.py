@@ -68,6 +68,21 @@ def mishap(place):
     return None
 
 
+def ordered_mishap():
+    """One that a test has asked of this process while it runs."""
+    if not script.get("takes_orders"):
+        return None
+    try:
+        order = (notes / f"order-{os.getpid()}").rename(notes / f"taken-{os.getpid()}").read_text()
+    except FileNotFoundError:
+        return None
+    if order == "hang":
+        threading.Event().wait()
+    elif order.startswith("flip"):
+        flip_a_bit(*order.split()[1:])
+    return order
+
+
 def flip_a_bit(kind, bit="20"):
     """In the last element of the first layer's weight, or of its first moment."""
     weight = next(problem.model.parameters())
@@ -95,7 +110,7 @@ def loss_fn(model, batch):
     time.sleep(script.get("seconds_a_sample", 0) * len(batch))  # stands for a larger model
     loss = problem.loss(model, batch)
     note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
-    if factor := {"overflow": 1e30, "nan": math.nan}.get(mishap("forward")):
+    if factor := {"overflow": 1e30, "nan": math.nan}.get(mishap("forward") or ordered_mishap()):
         return loss * factor
     if isinstance(loss, torch.Tensor):
         loss.register_hook(lambda gradient: mishap("backward"))
@@ -144,7 +159,8 @@ def transfer_with_mishaps(group, outgoing, incoming, send_and_receive=Group.send
 
 
 def without_space(*arguments, call, **options):
-    if current_step in range(*script["no_space"]["steps"]) and not (notes / "go on").exists():
+    is_planned = current_step in range(*script["no_space"].get("steps", [0])) and not (notes / "go on").exists()
+    if is_planned or (notes / "disk full").exists():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return call(*arguments, **options)
 

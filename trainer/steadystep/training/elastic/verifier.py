@@ -27,7 +27,12 @@ _ADVICE = (
 
 class Verifier:
     def __init__(self, context: RunContext, reporter: Reporter, prober: Prober, watch: HangWatch) -> None:
-        self._options, self._state, self._samples = context.options, context.state, context.timeline.batch
+        self._options, self._state, limit = (
+            context.options,
+            context.state,
+            context.options.experiment.max_micro_batch_size,
+        )
+        self._samples = min(MOST_SAMPLES, context.timeline.batch, limit or MOST_SAMPLES)
         self._reporter, self._link, self._prober, self._watch = reporter, reporter.link, prober, watch
         self.digests = Digests(context.state)
         self._differing: Group | None = None  # under Warn: its states would differ at every later step
@@ -59,11 +64,15 @@ class Verifier:
         if self._probes and takes_part and not (findings.probe and findings.probe.step == self._state.step):
             findings.probe = self._probe(group)
 
+    def warm_up(self) -> None:
+        """A first probe is slow, and the job would wait for it."""
+        self._prober.probe(self._samples)
+
     def begin_run(self) -> None:
         """On the worker that has just loaded the state, or has none to load."""
-        findings, limit = self._state.findings, self._options.experiment.max_micro_batch_size
+        findings = self._state.findings
         findings.verified_step = self._state.step
-        findings.probe_samples = findings.probe_samples or min(MOST_SAMPLES, self._samples, limit or MOST_SAMPLES)
+        findings.probe_samples = findings.probe_samples or self._samples
 
     def prove(self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool) -> None:
         """Collective. The joiners must agree with the source; and it with a state that it has `loaded`.

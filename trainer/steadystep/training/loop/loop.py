@@ -30,6 +30,8 @@ class Loop:
         self._advised = False
         self._executor.warm_up(int(os.environ.get(env.WORLD_SIZE) or os.environ.get("WORLD_SIZE", "1")))
         if not link.relaunches:  # there, the standby has said so before the launch
+            if link.elastic and context.options.verifies:
+                self._worker.membership.verifier.warm_up()
             link.update(Report(phase="ready"))
 
     @property
