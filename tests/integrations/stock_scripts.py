@@ -141,6 +141,7 @@ def lightning_module(by_epoch=False):
 
         def training_step(self, batch):
             stop_in(self.global_step + 1)
+            assert self.layer.training
             overflows = self.global_step + 1 == script.get("overflow_in")
             return self.layer(batch).square().mean() * (torch.inf if overflows else 1)
 
@@ -187,6 +188,14 @@ def lightning_by_epoch():
 
     trainer = Trainer(default_root_dir=notes, max_epochs=99)
     trainer.fit(lightning_module(by_epoch=True), DataLoader(points, 2), DataLoader(points, 12))
+
+
+def lightning_that_only_logs_its_validation():
+    from steadystep.integrations.lightning import Trainer
+
+    Trainer(default_root_dir=notes, max_epochs=99).fit(
+        lightning_module(), DataLoader(points, 2), DataLoader(points, 12)
+    )
 
 
 def lightning_with_an_average():

@@ -23,6 +23,14 @@ def test_lightnings_schedulers_by_epoch_and_on_a_plateau_miss_no_epoch(stock):
     assert run.column("lr") == pytest.approx([rate for rate in by_epoch for _ in range(3)])
 
 
+def test_a_run_that_is_saved_in_the_middle_of_one_goes_on_in_training_mode(stock):
+    script = {"name": "lightning_that_only_logs_its_validation", "lose_a_worker_evaluating": 3}
+    run = stock.run(script, 8, 2, duration={"epochs": 2}, **SPEC)
+
+    assert "resuming after step 3" in run.text
+    assert len(run.log) == 6
+
+
 def test_transformers_stops_early_at_the_same_step(stock):
     run = stock.run({"name": "classifier", "lose_a_worker_evaluating": 6}, 8, 2, duration={"steps": 40}, **SPEC)
 

@@ -76,6 +76,7 @@ class Session:
         self.finished = False
         self._waiting: deque[FedMicroBatch] = deque()  # handed out, and not yet begun
         self._begun = 0
+        self._modes: list[tuple[nn.Module, bool]] = []  # as they were in the last step
         self._mutes: list[RemovableHandle] = []
         self._voted = False  # on the step that is under way
         self._body_is_open = False  # a step has ended, and its checkpoint or resize is still due
@@ -122,6 +123,7 @@ class Session:
             autocast = torch.bfloat16 if half_precision else None
             prober = Prober(self._state, self._process.device, self.feed.fetch_apart, loss, autocast, collective=True)
             self._worker = Worker(context, self._reporter, CPU, prober)
+            self._worker.membership.undo_step = self._restore_modes
             self.exit = LoopExit(self._worker, self._link)
             self._watchdog = Watchdog(self._link, self._worker.membership, self._process.device)
         self._sees_loss, self._watch = loss is not None, self._worker.membership.watch
@@ -225,6 +227,11 @@ class Session:
     def _next_epoch(self) -> int:
         return self.timeline.span(self.steps_done + 1).epoch
 
+    def _restore_modes(self) -> None:
+        """For a save in the middle of an evaluation."""
+        for module, training in self._modes:
+            module.training = training
+
     def _running_buffers(self) -> dict[str, torch.Tensor]:
         """Those that a batch of NaNs would spoil."""
         layers = {name: one for name, one in self._state.modules.items() if isinstance(one, NormWithStatistics)}
@@ -270,7 +277,7 @@ class Session:
         self.feed.close()
 
     def _vote(self) -> None:
-        step = self._step
+        step, self._modes = self._step, [(module, module.training) for module in self._state.modules.values()]
         gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
         ballot = step.ballot(time.perf_counter() - self._started, gradients, self._loss_scale)
         step.vote(ballot, self.feed.plan(step.number))

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -122,6 +123,7 @@ class Membership:
         """End a relaunched process whose group is broken. Leaves the group alone: another thread may be stuck in it."""
         self.lifecycle.enter(State.BROKEN)
         self._state.is_current &= intact
+        self.undo_step()
         self._make_way()
 
     def hold(self) -> None:
@@ -178,7 +180,10 @@ class Membership:
         self.lifecycle.enter(State.BROKEN)
         if not peers_go_on:
             self.undo_step()
-            self._rescue(probe=False)
+            # On a device that is itself stuck, so would the copy be.
+            saving = threading.Thread(target=self._rescue, kwargs={"probe": False}, daemon=True)
+            saving.start()
+            saving.join(self._link.timeouts.hang)
         sys.stdout.flush()
         if problem:
             # As a kill, it costs a retry only if the job has not advanced since the last one.

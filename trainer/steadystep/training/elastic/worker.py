@@ -119,9 +119,9 @@ class Worker:
     def after_body(self, step: StepTransaction) -> None:
         membership, tally = self.membership, step.tally
         self._reporter.body_finished()
-        self._state.structure.check()
         if self._state.step >= self._timeline.total_steps or self._state.concluding:
             return
+        self._state.structure.check()
         stop = tally.stopping and not step.late
         parts = stop or tally.generation > self.generation.number
         try:
@@ -147,7 +147,6 @@ class Worker:
         Returns the renames that complete the run. Whether they are made depends on how the script ends.
         """
         membership, self._state.left_loop = self.membership, True
-        self._state.structure.check()
         while True:
             try:
                 if (group := membership.group) is None:
@@ -211,7 +210,7 @@ class Worker:
             Intent(group, Action.FINISH, self._state.step).check()
             if not self.membership.verify(group):
                 return False
-            if self._output:
+            if self._output and self._state.step < self._timeline.total_steps:  # or nothing can go on from here
                 self.membership.verifier.probe_for_checkpoint(group)
             if self.is_main and self._output and not self._output.is_complete():
                 self._output.complete()
