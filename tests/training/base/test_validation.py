@@ -144,7 +144,7 @@ def test_a_run_trains_once():
     [
         ({"samples": 51}, "datasets differ: worker 0 has 50 samples, but worker 1 has 51 samples"),
         ({"shuffled": True}, "datasets differ: worker 0 has contents that hash to"),
-        ({"problem": "Single"}, "models differ: worker 0 has 0.weight of shape (8, 6), torch.float64, but worker 1"),
+        ({"problem": "Single"}, "models differ: worker 0 has 0.bias of shape (8,), torch.float64, but worker 1"),
     ],
 )
 def test_workers_that_differ_are_refused(lab, odd, message):
