@@ -111,7 +111,7 @@ def with_template(
 
 
 def with_waiting(seen: Observation, group: PodGroup, grant: Grant) -> InternalStatus:
-    """Keep the time that the job spends below its minimum, and the size that the grant has taken from `group`."""
+    """Keep the time that `group` spends below its minimum, and the size that the job had before a preemption."""
     held, since, waited = len(group.held), seen.internal.waiting_since, seen.internal.waited_seconds
     if group.wanted and seen.may_grow and held + len(grant.additions) < group.spec.min_replicas:
         since = since or seen.now
@@ -121,7 +121,7 @@ def with_waiting(seen: Observation, group: PodGroup, grant: Grant) -> InternalSt
 
     before = seen.internal.preempted_from
     if grant.cause == "preemption":
-        before = max(before or 0, held + len(grant.releases))
+        before = max(before or 0, len(seen.group.kept))
     elif before and grant.size >= min(before, group.wanted):
         before = None
     return replace(seen.internal, waiting_since=since, waited_seconds=waited, preempted_from=before)

@@ -97,3 +97,11 @@ def test_every_pod_takes_the_smallest_limit_of_any_product():
     assert variables["STEADYSTEP_MICRO_BATCH_SIZE"] == "4"
     assert env.job_settings(variables).experiment.max_micro_batch_size == 4
     assert env.TOKEN not in variables
+
+
+@pytest.mark.parametrize("strategy", ["Recreate", "InPlace"])
+def test_a_preemption_names_the_size_that_the_job_had(strategy):
+    grant = Grant(2, shortfall="wants 4 replicas, has 2", releases=("a", "a"), cause="preemption")
+    assert decided(*map(pod, range(4)), grant=grant, resizeStrategy=strategy).status.message.startswith(
+        "shrunk from 4 to 2"
+    )
