@@ -30,7 +30,14 @@ def test_json_has_the_whole_plan(plan):
         "totalSteps": 100,
         "warmupSteps": 7,
         "accumulationSteps": 3,
+        "verification": None,
+        "stepTimeoutSeconds": None,
     }
+
+
+def test_the_settings_of_the_checks_are_shown(plan):
+    assert "Verification   Enforce, unless the script sets it\nStep timeout   follows the times" in plan().out
+    assert "Verification   Warn\nStep timeout   90 s\n" in plan(verification="Warn", stepTimeoutSeconds=90).out
 
 
 @pytest.mark.parametrize(("nodes", "accumulation"), [(1, 8), (2, 4), (8, 1)])

@@ -108,3 +108,16 @@ def test_pod_names_are_valid_host_names_and_distinct():
     names = {name_of(pod_of(name=name, uid=str(uid))) for uid, name in enumerate(jobs)}
     assert len(names) == len(jobs)
     assert all(re.fullmatch(r"[a-z0-9][-a-z0-9]{0,61}[a-z0-9]", name) for name in names)
+
+
+@pytest.mark.parametrize("strategy", ["InPlace", "Relaunch", "Recreate"])
+def test_the_settings_of_the_checks_reach_the_script(strategy):
+    pod = pod_of(resizeStrategy=strategy, batch={"globalSize": 96}, verification="Warn", stepTimeoutSeconds=90)
+    settings = env.job_settings(variables_of(pod))
+    assert (settings.verification, settings.step_timeout_seconds) == ("Warn", 90)
+
+
+def test_a_joiner_has_the_step_timeout_of_its_peers():
+    in_force = resolve_template(read(stepTimeoutSeconds=90), OPTIONS, Elastic().prepare)
+    joiner = Elastic().pod(read(stepTimeoutSeconds=5), in_force, 1, Launch(1, "a", replicas=2, node_rank=1))
+    assert env.job_settings(variables_of(joiner)).step_timeout_seconds == 90

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import known_warmup_steps
-from steadystep.contract.settings import Experiment
+from steadystep.contract.settings import Experiment, Verification
 from steadystep.contract.timeline import Timeline, known_total_steps
 from steadystep_operator.allocation.goodput.speeds import speed
 from steadystep_operator.api.jobfile import load_job
@@ -54,6 +54,8 @@ class JobPlan(JsonModel):
     total_steps: int | None
     warmup_steps: int | None
     accumulation_steps: int
+    verification: Verification | None
+    step_timeout_seconds: int | None
     ranks: list[RankPlan]
     env: dict[str, str]
     forecasts: list[SizeForecast] | None = None
@@ -100,6 +102,8 @@ def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
         total_steps=total,
         warmup_steps=known_warmup_steps(experiment.learning_rate, total),
         accumulation_steps=batch.accumulation_steps,
+        verification=job.spec.verification,
+        step_timeout_seconds=job.spec.step_timeout_seconds,
         ranks=[
             RankPlan(rank=rank, replica=rank // workers, samples=sum(sizes), micro_batches=sizes)
             for rank, sizes in enumerate(batch.ranks)
@@ -141,6 +145,9 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
     yield f"Accumulation   {figures.accumulation_steps}"
     yield f"Length         {_length(experiment)}"
     yield f"Learning rate  {_schedule(experiment, figures.warmup_steps)}"
+    yield f"Verification   {figures.verification or 'Enforce, unless the script sets it'}"
+    timeout = figures.step_timeout_seconds
+    yield f"Step timeout   {f'{timeout} s' if timeout else 'follows the times of the steps'}"
     yield ""
     yield f"{'Ranks':<15}{'Samples each':<15}Micro-batches"
     for sizes, alike in groupby(figures.ranks, key=lambda rank: rank.micro_batches):

@@ -82,6 +82,7 @@ def _resolve(job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json
         product_limits=limits,
         within=job.spec.placement.within,
         derived_env=job.spec.derived_env(),
+        step_timeout_seconds=job.spec.step_timeout_seconds,
     )
 
 

@@ -78,6 +78,8 @@ def pod_settings(
         device_micro_batch_size=limit,
         resize_strategy=job.spec.resize_strategy,
         derived_env=template.derived_env,
+        verification=job.spec.verification,
+        step_timeout_seconds=template.step_timeout_seconds,
     )
 
 

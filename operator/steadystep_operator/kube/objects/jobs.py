@@ -31,6 +31,7 @@ class ResolvedTemplate(JsonModel):
     product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
     within: str | None = None
     derived_env: tuple[tuple[str, str], ...] = ()
+    step_timeout_seconds: int | None = None
 
 
 class Setback(JsonModel):
