@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from steadystep_operator.allocation import allocator
-from steadystep_operator.allocation.snapshot import HOST, AllocatorConfig, Grant, Node, QuotaLimit, Request
+from steadystep_operator.allocation.snapshot import HOST, AllocatorConfig, Constraints, Grant, Node, QuotaLimit, Request
 
 pytestmark = pytest.mark.unit
 
@@ -235,3 +235,36 @@ def test_a_job_with_sizes_gives_and_takes_whole_steps():
     assert sizes(nodes(a=0), replace(stepped, held=("a",) * 4), job(8, held=("a",))) == [2, 3]
     assert sizes(nodes(a=0), replace(stepped, held=("a",) * 2), job(8, held=("a",) * 6)) == [4, 4]
     assert sizes(nodes(a=0), replace(stepped, held=("a",) * 4, priority=1), job(4, held=("a",) * 4)) == [4, 4]
+
+
+def test_a_suspect_node_is_the_last_to_get_a_replica_and_no_replica_is_moved_there():
+    suspect = frozenset("a")
+    assert grant(nodes(a=3, b=1), job(2, held=("a",), suspect=suspect)).additions == ("b",)
+    assert grant(nodes(a=3, b=1), job(3, held=("a",), suspect=suspect)).additions == ("a", "b")
+    spread = job(3, held=("a", "a", "b"), movable=True)
+    assert grant(nodes(a=1, b=0), spread).releases == ("b",)
+    assert grant(nodes(a=1, b=0), replace(spread, suspect=suspect)).releases == ()
+
+
+FAULTY_A = Constraints(faulty=frozenset("a"))
+
+
+@pytest.mark.parametrize(("room", "additions"), [(2, ("c", "c")), (1, ("c",))])
+def test_a_job_moves_off_a_faulty_node_even_if_it_shrinks(room, additions):
+    answer = grant(nodes(a=2, b=0, c=room), job(3, minimum=2, held=("a", "a", "b"), constraints=FAULTY_A))
+    assert (answer.releases, answer.additions, answer.cause) == (("a", "a"), additions, "move")
+
+
+def test_a_job_whose_minimum_fits_nowhere_else_uses_a_faulty_node():
+    assert grant(nodes(a=0, b=1), job(3, minimum=2, held=("a",) * 3, constraints=FAULTY_A)) == Grant(3)
+    assert sorted(grant(nodes(a=4, b=1), job(3, minimum=2, constraints=FAULTY_A)).additions) == ["a", "a", "b"]
+
+
+def test_it_does_not_leave_for_room_that_a_more_urgent_job_gets():
+    grants = allocate(nodes(a=0, b=1), [job(1, held=("a",), constraints=FAULTY_A), job(1, key="urgent", priority=1)])
+    assert (grants["job"], grants["urgent"].additions) == (Grant(1), ("b",))
+
+
+def test_a_job_in_one_domain_moves_as_a_whole():
+    request = job(2, held=("a", "a"), within=HOST, constraints=FAULTY_A)
+    assert grant(nodes(a=0, b=1, c=2), request).additions == ("c", "c")

@@ -8,6 +8,7 @@ from steadystep_operator.allocation.allocator import allocate
 from steadystep_operator.allocation.snapshot import (
     HOST,
     AllocatorConfig,
+    Constraints,
     Forecast,
     Node,
     QuotaLimit,
@@ -85,6 +86,9 @@ def any_snapshot(draw, movable):
             sizes=draw.choice([None, frozenset(draw.sample(range(1, 9), draw.randint(0, 4)))]),
             forecast=forecast(draw) if draw.random() < reporting else None,
         )
+        if request.sizes is None and rarely():
+            faulty, suspect = (frozenset([draw.choice(nodes).name]) for _ in range(2))
+            request = replace(request, constraints=Constraints(faulty=faulty), suspect=suspect)
         requests.append(request)
     return Snapshot(nodes, requests, {limit: draw.randint(0, 12)})
 

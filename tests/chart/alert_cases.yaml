@@ -117,6 +117,23 @@ tests:
               description: "Run: steadystep status off -n ml"
       - {alertname: SteadystepJobScheduleDrift, eval_time: 12m, exp_alerts: []}
 
+  - name: steps that are not finite
+    interval: 1m
+    input_series:
+      - {series: 'steadystep_job_non_finite_steps_total{namespace="ml", trainingjob="diverging"}', values: 0x30 1 2 3x40}
+      - {series: 'steadystep_job_non_finite_steps_total{namespace="ml", trainingjob="once"}', values: 0x30 1x42}
+      - {series: 'steadystep_job_non_finite_steps_total{namespace="ml", trainingjob="failed"}', values: 0x30 10x42}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="failed", phase="Failed"}', values: 0x30 1x42}
+    alert_rule_test:
+      - alertname: SteadystepJobSkippingSteps
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, trainingjob: diverging}
+            exp_annotations:
+              summary: ml/diverging has skipped three non-finite steps in 30 minutes.
+              description: "Run: steadystep status diverging -n ml"
+      - {alertname: SteadystepJobSkippingSteps, eval_time: 70m, exp_alerts: []}
+
   - name: a standby takes over, loses the Lease, and is then gone too
     interval: 1m
     input_series:

@@ -13,8 +13,8 @@ from steadystep_operator.coordination.roster import Member, Roster
 from steadystep_operator.kube.objects.jobs import InternalStatus
 from steadystep_operator.kube.objects.pods import Termination, WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass
+from steadystep_operator.kube.policy.accounting import accounted
 from steadystep_operator.kube.policy.decision import Decision
-from steadystep_operator.kube.policy.failure_policy import with_failures
 from steadystep_operator.kube.policy.observation import Observation, PodGroup
 from steadystep_operator.kube.policy.strategies import strategy_of
 from support.documents import job_document
@@ -50,11 +50,12 @@ def observe(
     internal: InternalStatus | None = None,
     obstacle: Problem | None = None,
     now: float = NOW,
+    generation: int = 1,
     **spec: Any,
 ) -> Observation:
     """Unless told otherwise, the job wants these pods and no more, and they all train in generation 1."""
     document = job_document(**{"replicas": max(1, len(pods)), **spec})
-    job = TrainingJob.model_validate({**document, "metadata": {"name": "lm", "uid": "1234"}})
+    job = TrainingJob.model_validate({**document, "metadata": {"name": "lm", "uid": "1234", "generation": generation}})
     internal = internal or InternalStatus(roster=roster_of(len(pods)) if pods else Roster(), next_serial=len(pods))
     status, roster = status or JobStatus(), internal.roster
 
@@ -66,8 +67,7 @@ def observe(
         list(pods), internal, set(), lambda: {one.name: member(one) for one in pods}
     )
     group = PodGroup(job.spec, roster, {one.name: one for one in pods}, members)
-    internal = with_failures(internal, group, status.step or 0, now)
-    return Observation(job, 0, status, internal, group, PriorityClass(), obstacle, now)
+    return accounted(Observation(job, 0, status, internal, group, PriorityClass(), obstacle, now))
 
 
 def saved(decision: Decision) -> dict[str, Any]:

@@ -207,10 +207,11 @@ class Scene:
         body = {"status": {"containerStatuses": containers, **status}}
         self.server.request("PATCH", f"{self.core}/pods/{name_of(pod)}/status", body)
 
-    def start(self, pod: Json) -> ScriptedAgent:
+    def start(self, pod: Json, *, differs: str | None = None) -> ScriptedAgent:
         if name_of(pod) not in self.agents:
             host = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
             self.agents[name_of(pod)] = ScriptedAgent(name_of(pod), host, variables_of(pod)[env.TOKEN])
+            self.agents[name_of(pod)].differs = differs
             states = {container["name"]: {"running": {}} for container in pod["spec"]["containers"]}
             self.set_containers(pod, states, phase="Running", podIP=host, podIPs=[{"ip": host}])
         return self.agents[name_of(pod)]

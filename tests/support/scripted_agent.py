@@ -23,6 +23,7 @@ class ScriptedAgent:
         self.name = name
         self.report = Report(phase="ready", store_port=1)
         self.generations: list[Generation] = []
+        self.differs: str | None = None  # why it is turned away once it has a seat
         self._token = token
         self._listener = socket.create_server((host, AGENT_PORT))
         self._connection: socket.socket | None = None
@@ -94,6 +95,10 @@ class ScriptedAgent:
             # A worker joins the generation that halts it. One that left from an earlier one would look like a fault.
             number = generation.number if seated else self.report.generation
             self.say(phase="left", generation=number, holds_state=False, exit=Exit(code=0))
+            return
+        if self.differs:
+            refusal = Exit(code=2, message=self.differs, turned_away=True)
+            self.say(phase="forming", generation=generation.number, exit=refusal)
             return
         resizes = self.report.resizes
         if before and self.report.holds_state:

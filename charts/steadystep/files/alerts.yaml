@@ -63,6 +63,16 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} is not training as it was planned to."
           description: "Run: steadystep status {{ $labels.trainingjob }} -n {{ $labels.namespace }}"
 
+      # One bad batch is skipped and does no harm. Several are a sign that the run diverges.
+      - alert: SteadystepJobSkippingSteps
+        expr: |
+          sum by (namespace, trainingjob) (increase(steadystep_job_non_finite_steps_total[30m])) >= 3
+          unless max by (namespace, trainingjob) (steadystep_job_phase{phase=~"Succeeded|Failed"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has skipped three non-finite steps in 30 minutes."
+          description: "Run: steadystep status {{ $labels.trainingjob }} -n {{ $labels.namespace }}"
+
       - alert: SteadystepOperatorDown
         expr: absent(steadystep_operator_leader == 1)
         for: 5m

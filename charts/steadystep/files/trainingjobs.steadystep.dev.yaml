@@ -540,8 +540,8 @@ spec:
                 description: The same, for people.
                 type: string
               conditions:
-                description: Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, Suspended, Succeeded
-                  and Failed.
+                description: Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, ResumeDiffers,
+                  FaultyNode, Suspended, Succeeded and Failed.
                 type: array
                 items:
                   type: object
@@ -611,6 +611,10 @@ spec:
                 format: int64
               failures:
                 description: Failures of the script, counted against backoffLimit.
+                type: integer
+                format: int64
+              nonFiniteSteps:
+                description: Steps that were skipped for a NaN or an infinity.
                 type: integer
                 format: int64
               learningRate:
@@ -756,6 +760,26 @@ spec:
                 additionalProperties:
                   type: integer
                   format: int64
+              warnings:
+                description: The workers' newest warning of each reason, for the last 8.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    reason:
+                      description: What the workers warned of, in one word.
+                      type: string
+                    message:
+                      description: The same, for people.
+                      type: string
+                    time:
+                      description: When the operator last heard of it.
+                      type: string
+                      format: date-time
+                  required:
+                  - reason
+                  - message
+                  - time
               internal:
                 description: What the operator needs to pick the job up after a restart. Not for other readers.
                 type: object

@@ -5,6 +5,7 @@ Where jobs have forecasts, a namespace's fair share is divided among them by goo
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from types import MappingProxyType
 
@@ -66,6 +67,9 @@ class _Level:
 
     def share_out(self) -> None:
         ledger = self._ledger
+        for job in self._jobs:
+            if job.request.constraints.faulty:
+                self._leave_faulty_nodes(job)
         # A job that has lost replicas is mended before a new one starts.
         for job in sorted((job for job in self._jobs if not job.is_admitted), key=lambda job: not job.placed):
             if not self._admit(job):
@@ -84,6 +88,16 @@ class _Level:
         self._divide_by_goodput([job for job in running if ledger.shares_by_goodput(job)], shares)
         for job in running:  # one that lost a replica, and found no other, may be between two of its sizes
             ledger.shrink(job, job.at_most(job.size))
+
+    def _leave_faulty_nodes(self, job: Job) -> None:
+        """A job whose minimum fits nowhere else uses them like any other: its checks still repair what goes wrong."""
+        ledger, mark, request = self._ledger, len(self._ledger.journal), job.request
+        faulty = request.constraints.faulty
+        ledger.take(job, [node for node in job.placed if ledger.nodes[node].name in faulty], by=job)
+        if not (job.is_admitted or self._admit(job)):
+            ledger.undo(mark)
+            constraints = replace(request.constraints, faulty=frozenset())
+            job.request = replace(request, constraints=constraints, suspect=request.suspect | faulty)
 
     def _divide_by_goodput(self, jobs: Sequence[Job], shares: Mapping[int, int]) -> None:
         ledger, policies = self._ledger, []
@@ -158,7 +172,7 @@ def _pull_one_together(ledger: Ledger) -> None:
             continue
         if not (request.movable and is_undisturbed and job.size - 1 in job.sizes and len(set(job.placed)) > 1):
             continue
-        allowed = ledger.allowed(job) & ledger.steady
+        allowed = ledger.allowed(job) & ledger.steady & ~ledger.named(request.suspect)
         if not ledger.room(job, allowed).any():
             continue
         mark, far = len(ledger.journal), ledger.topology.farthest_first(job.placed)[0]
@@ -176,12 +190,13 @@ def _grant(ledger: Ledger, job: Job, reservations: Reservations) -> Grant:
     releases = _without(request.held, placed)
     planned = [ledger.number_of[name] for name in _without(placed, request.held)]
     taken = bool(releases) and job.taken_by is not None
+    is_move = job.size >= len(request.held) or request.constraints.faulty.issuperset(releases)
     return Grant(
         size=job.size,
         additions=_startable(ledger, job, planned) if planned else (),
         shortfall=shortfall(ledger, job, None if job.is_admitted else reservations.closed_to(job)),
         releases=releases,
-        cause=None if not taken else "move" if job.size >= len(request.held) else "preemption",
+        cause=None if not taken else "move" if is_move else "preemption",
     )
 
 

@@ -22,6 +22,8 @@ def exclusion(node: Node, constraints: Constraints) -> str | None:
             return f"with the untolerated taint {taint.key}"
     if node.name in constraints.avoided:
         return "where a pod has just failed to run"
+    if node.name in constraints.faulty:
+        return "that this job has found faulty"
     return None
 
 

@@ -128,6 +128,11 @@ class Ledger:
         """The nodes that the job's pods may go on at all, and a count of the others by reason."""
         return self._excluding(job.request.constraints)
 
+    def named(self, names: frozenset[str]) -> Mask:
+        mask = np.zeros(len(self.nodes), dtype=bool)
+        mask[[self.number_of[name] for name in names & self.number_of.keys()]] = True
+        return mask
+
     def allowed(self, job: Job) -> Mask:
         """Where its next replica may go. A job with a required domain stays in the one that it is in."""
         mask = self.exclusions(job)[0]
@@ -168,7 +173,11 @@ class Ledger:
             return []
         # Hosts with the fewest free GPUs are filled first, whatever limits the job itself.
         spare = np.minimum(self.free[0], 2**40) * (2 * _MOST_REPLICAS) + room
-        return self.topology.choose(job.placed, count, room, spare)
+        if not job.request.suspect:
+            return self.topology.choose(job.placed, count, room, spare)
+        suspect = self.named(job.request.suspect)
+        chosen = self.topology.choose(job.placed, count, room * ~suspect, spare)
+        return chosen + self.topology.choose([*job.placed, *chosen], count - len(chosen), room * suspect, spare)
 
     def choose_whole(self, job: Job, size: int, allowed: Mask) -> list[int]:
         """Free places that bring the job to the largest size, up to this one, that it can run at."""
@@ -222,9 +231,9 @@ class Ledger:
     def _excluding(self, constraints: Constraints) -> tuple[Mask, Counter[str]]:
         if known := self._exclusions.get(constraints):
             return known
-        if constraints.avoided:  # differs from job to job, so only those nodes are looked at again
-            mask, reasons = self._excluding(replace(constraints, avoided=frozenset()))
-            numbers = [self.number_of[name] for name in constraints.avoided & self.number_of.keys()]
+        if own := constraints.avoided | constraints.faulty:  # differs from job to job: look at only those again
+            mask, reasons = self._excluding(replace(constraints, avoided=frozenset(), faulty=frozenset()))
+            numbers = [self.number_of[name] for name in own & self.number_of.keys()]
         else:
             mask, reasons, numbers = np.ones(len(self.nodes), dtype=bool), Counter(), list(range(len(self.nodes)))
         mask, reasons = mask.copy(), reasons.copy()

@@ -42,6 +42,7 @@ class Constraints:
     terms: tuple[tuple[Requirement, ...], ...] | None = None  # one must hold as a whole
     tolerations: tuple[Toleration, ...] = ()
     avoided: frozenset[str] = frozenset()  # nodes that have lately failed this job
+    faulty: frozenset[str] = frozenset()  # it leaves these, unless its minimum fits nowhere else
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Request:
     movable: bool = False  # it has been left alone for long enough to be moved
     sizes: frozenset[int] | None = None  # the only numbers of replicas that it can run with; None is any
     forecast: Forecast | None = None  # None until it has reported how fast it goes
+    suspect: frozenset[str] = frozenset()  # nodes that get a new replica only if no other has room
     arrival: int = 0  # orders those created at one time: Kubernetes keeps whole seconds only
 
     @property

@@ -146,8 +146,29 @@ class Reason(StrEnum):
     )
     NO_PROGRESS = (
         "NoProgress",
-        "See where the script stands with `steadystep logs JOB`. If it hangs, delete its pods: they are replaced, and "
-        "resume from the last checkpoint. A step that is only slow needs nothing.",
+        "The script's start and the loop's body have no time limit, so see where it stands with `steadystep logs "
+        "JOB`. If it hangs there, delete its pods: they are replaced, and resume from the last checkpoint.",
+    )
+    STEP_OVERDUE = (
+        "StepOverdue",
+        "`steadystep logs JOB` has the stack of every thread. A worker that others wait for is replaced by itself; if "
+        "all are stuck, look at the storage that they read. If the step is only slow, raise `stepTimeoutSeconds`, and "
+        "scale the job to 0 and back.",
+    )
+    JOINER_TURNED_AWAY = (
+        "JoinerTurnedAway",
+        "Undo the change to the script or the data, and then change `replicas` to try again at once. To go on with "
+        "the change instead, scale the job to 0 and back. If nothing has changed, have that node's devices checked.",
+    )
+    RESUME_DIFFERS = (
+        "ResumeDiffers",
+        "Nothing, if you changed the script or the data on purpose. Otherwise undo that, or put the variable that was "
+        "lost in `state`, and run the job again in a new output folder.",
+    )
+    FAULTY_NODE = (
+        "FaultyNode",
+        "Have the node's devices checked, and cordon it if they are bad: other jobs still use it. If this job has "
+        "pods there still, make room for it elsewhere.",
     )
     CANNOT_PAUSE = ("CannotPause", "Scale the job up again and let it finish, or delete it and lose the run.")
     NO_CLAIM = ("NoClaim", "To keep the output, create the job with a `checkpoint.claimName`.")

@@ -11,6 +11,7 @@ from steadystep.contract.model import JsonModel
 from steadystep_operator.api.model import StatusRecord
 
 MAX_RESIZES = 20
+MAX_WARNINGS = 8
 
 JobPhase = Literal["Pending", "Running", "Resizing", "Suspended", "Succeeded", "Failed"]
 
@@ -38,6 +39,12 @@ class ResizeRecord(JsonModel):
     time: str = Field(description="When the operator heard of it.", json_schema_extra={"format": "date-time"})
 
 
+class WarningRecord(JsonModel):
+    reason: str = Field(description="What the workers warned of, in one word.")
+    message: str = Field(description="The same, for people.")
+    time: str = Field(description="When the operator last heard of it.", json_schema_extra={"format": "date-time"})
+
+
 @dataclass(frozen=True)
 class JobStatus(StatusRecord):
     phase: JobPhase | None = Field(default=None, description="The job's state in one word.")
@@ -45,8 +52,8 @@ class JobStatus(StatusRecord):
     message: str | None = Field(default=None, description="The same, for people.")
     conditions: list[Condition] = Field(
         default_factory=list,
-        description="Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, Suspended, "
-        "Succeeded and Failed.",
+        description="Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, ResumeDiffers, "
+        "FaultyNode, Suspended, Succeeded and Failed.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     observed_generation: int | None = Field(default=None, description="The metadata.generation that this describes.")
@@ -61,6 +68,7 @@ class JobStatus(StatusRecord):
     micro_batch_size: int | None = Field(default=None, description="The largest micro-batch of any worker.")
     accumulation_steps: int | None = Field(default=None, description="The most micro-batches of any worker in a step.")
     failures: int | None = Field(default=None, description="Failures of the script, counted against backoffLimit.")
+    non_finite_steps: int | None = Field(default=None, description="Steps that were skipped for a NaN or an infinity.")
     learning_rate: float | None = Field(default=None, description="The rate that the last step used.")
     loss: float | None = Field(default=None, description="The loss of the last step.")
     global_batch_size: int | None = Field(default=None, description="The batch that an adaptive job has chosen.")
@@ -72,6 +80,9 @@ class JobStatus(StatusRecord):
     output_path: str | None = Field(default=None, description="The output folder, within the claim.")
     resizes: list[ResizeRecord] = Field(default_factory=list, description=f"The last {MAX_RESIZES} resizes.")
     resize_counts: dict[str, int] = Field(default_factory=dict, description="All resizes so far, by cause.")
+    warnings: list[WarningRecord] = Field(
+        default_factory=list, description=f"The workers' newest warning of each reason, for the last {MAX_WARNINGS}."
+    )
     internal: dict[str, Any] | None = Field(
         default=None, description="What the operator needs to pick the job up after a restart. Not for other readers."
     )

@@ -153,3 +153,9 @@ def test_a_fixed_batch_is_forecast_by_its_throughput():
     assert forecast.apart[:3] == pytest.approx([1 / 1.2, 1 / 1.1, 1 / 0.9])
     exact = [speed(model, Placement(2 * size, 2), fixed) for size in range(2, 41)]
     assert forecast.apart[1:] == pytest.approx(exact, rel=0.02)
+
+
+def test_no_plan_returns_a_job_to_its_faulty_node():
+    leaver = job("a", 1, held=("bad",) * 4, constraints=Constraints(faulty=frozenset(["bad"])))
+    granted = grants({"bad": 0, "n": 2}, leaver, job("b", 0.5, held=("n",) * 2))
+    assert (granted["a"].releases, granted["a"].cause) == (("bad",) * 4, "move")

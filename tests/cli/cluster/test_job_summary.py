@@ -49,3 +49,27 @@ def test_drift_is_a_warning_and_a_kubelets_own_reason_gets_advice_too():
     text = summary({"phase": "Pending", "reason": "UnexpectedAdmissionError", "conditions": [drift]})
     assert "Problem UnexpectedAdmissionError What to do Kubernetes could not run a pod" in text
     assert "Warning OffPlan What to do The script has changed the batch or the schedule" in text
+
+
+def holds(kind, reason=None, message=""):
+    return {"type": kind, "status": "True", "reason": reason or kind, "message": message, "lastTransitionTime": CREATED}
+
+
+def test_skipped_steps_have_a_line_if_there_are_any():
+    assert "Skipped 2 steps whose loss or gradient was not finite" in summary({"nonFiniteSteps": 2})
+    assert "Skipped" not in summary({"nonFiniteSteps": 0})
+
+
+def test_each_finding_of_the_checks_is_shown_once():
+    warnings = [
+        {"reason": one, "message": "said", "time": "1970-01-01T00:01:00Z"}
+        for one in ("ResumeDiffers", "StepOverdue", "NonFinite")
+    ]
+    found = [holds("ResumeDiffers", message="the loss"), holds("FaultyNode"), holds("Allocated", "JoinerTurnedAway")]
+    text = summary({"phase": "Running", "reason": "StepOverdue", "conditions": found, "warnings": warnings})
+    assert "Problem StepOverdue What to do `steadystep logs lm -n ml` has the stack" in text
+    assert "Warning ResumeDiffers: the loss What to do Nothing, if you changed" in text
+    assert "Warning FaultyNode What to do Have the node's devices checked" in text
+    assert "Warning JoinerTurnedAway What to do Undo the change" in text
+    assert text.endswith("Warning NonFinite, 30s ago: said")
+    assert text.count("said") == 1

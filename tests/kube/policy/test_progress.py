@@ -2,11 +2,11 @@ import pytest
 
 from steadystep.contract.messages import Notice, Resize
 from steadystep_operator.allocation.snapshot import Grant
-from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.status import MAX_WARNINGS, JobStatus
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus
 from steadystep_operator.kube.policy.decision import decide
 from steadystep_operator.kube.policy.events import events_between
-from steadystep_operator.kube.policy.progress import reported_status, without_progress
+from steadystep_operator.kube.policy.progress import is_only_progress, reported_status, without_progress
 from support.observations import conditions, observe, pod, roster_of, saved, training
 from support.scripted_agent import progress
 
@@ -62,3 +62,41 @@ def test_a_storage_problem_stands_until_the_main_worker_clears_it(given, shown):
 
 def test_drift_stays():
     assert conditions(hear(hear(drift="twice a step")).status)["ScheduleDrift"] == ("True", "OffPlan")
+
+
+def test_a_resume_that_differs_is_a_condition_that_keeps_its_first_words():
+    first = hear(resume_differs="the loss differs")
+    assert (first.status.reason, conditions(first.status)["ResumeDiffers"]) == (None, ("True", "ResumeDiffers"))
+    assert hear(hear(first, resume_differs="other words")).status == first.status
+
+
+def test_going_back_within_a_generation_loses_no_progress_and_lowers_no_counter():
+    ahead = hear(progress=progress(30, non_finite_steps=2), last_checkpoint=20)
+    back = hear(ahead, progress=progress(20, learning_rate=None, loss=None), resumed_from=20, last_checkpoint=20)
+    again = hear(back, progress=progress(21, non_finite_steps=1), resumed_from=20, last_checkpoint=20)
+    for decision, step in ((back, 20), (again, 21)):
+        status = decision.status
+        assert (status.step, status.samples, status.non_finite_steps, status.last_checkpoint) == (step, 3000, 2, 20)
+        assert (status.phase, status.reason, status.failures, decision.events) == ("Running", None, 0, ())
+        assert "ProgressLost" not in conditions(status)
+        assert is_only_progress(ahead.status, status)
+
+
+def test_the_newest_warning_of_each_reason_is_kept_and_forces_no_write():
+    decision = first = hear()
+    for number, reason in enumerate("ABCDEFGHIJC"):
+        decision = hear(decision, notices=(Notice(number=number, reason=reason, message=f"{number} " * 600),))
+    warnings = decision.status.warnings
+    assert [warning.reason for warning in warnings] == list("DEFGHIJC")
+    assert (len(warnings), warnings[-1].message[:3], len(warnings[-1].message)) == (MAX_WARNINGS, "10 ", 600)
+    assert is_only_progress(first.status, decision.status)
+
+
+def test_an_overdue_worker_is_shown_while_it_lasts_and_forces_no_write():
+    before, during = hear(), hear(hear(), overdue="Worker 0 is in load.")
+    assert (during.status.reason, during.status.message) == ("StepOverdue", "pod p0: Worker 0 is in load.")
+    assert hear(during).status == before.status
+    assert is_only_progress(before.status, during.status)
+    assert is_only_progress(during.status, before.status)
+    assert not is_only_progress(during.status, hear(during, drift="twice a step").status)
+    assert list(events_between(before.status, during.status)) == [], "the worker's own warning is the event"

@@ -35,3 +35,16 @@ def test_the_clock_runs_only_while_a_pod_does():
 
 def test_a_restarted_operator_first_waits_for_news():
     assert stall(observe(pod(0), reports={"p0": None}, now=NOW + 999, **saved(at(0, 7)))) is None
+
+
+def test_going_back_restarts_the_clock_and_is_no_slow_step():
+    back = at(500, 3, at(0, 7))
+    assert [at(500 + wait, 3, back).status.reason for wait in (599, 600)] == [None, "NoProgress"]
+
+
+def test_an_overdue_worker_says_more_than_the_clock_does():
+    reports = {"p0": training(progress=progress(7), overdue="in load")}
+    assert (
+        decide(observe(pod(0), reports=reports, now=NOW + 999, **saved(at(0, 7))), Grant(1)).status.reason
+        == "StepOverdue"
+    )

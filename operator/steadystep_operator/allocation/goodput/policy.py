@@ -164,7 +164,8 @@ class GoodputPolicy:
         """Return to the places that it holds, as far as they are free."""
         ledger, held = self._ledger, self._utilities[job].held
         for node, count in (held - Counter(job.placed)).most_common() if job.size < size else ():
-            if ledger.allowed(job)[node] or not job.request.within:
+            is_faulty = ledger.nodes[node].name in job.request.constraints.faulty
+            if not is_faulty and (ledger.allowed(job)[node] or not job.request.within):
                 fitting = (int(ledger.free[row, node]) // need for row, need in job.needs)
                 ledger.give(job, [node] * min(count, size - job.size, ledger.quota_room(job), *fitting))
 

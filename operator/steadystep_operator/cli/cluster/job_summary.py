@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from steadystep_operator.api.model import unix_time
 from steadystep_operator.api.reasons import Problem, Reason, advice_for
 from steadystep_operator.api.spec import TrainingJobSpec
-from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.status import Condition, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.terminal import columns, duration
 from steadystep_operator.kube.objects.jobs import StoredJob
@@ -18,7 +18,10 @@ _LABEL_WIDTH = 13
 _TEXT_WIDTH = 87
 _RECENT_RESIZES = 5
 _OPERATOR_PATIENCE_SECONDS = 30
-_TROUBLE = {"DurableOutput": "False", "StorageHealthy": "False", "ProgressLost": "True", "ScheduleDrift": "True"}
+_TROUBLE = {
+    **dict.fromkeys(("DurableOutput", "StorageHealthy"), "False"),
+    **dict.fromkeys(("ProgressLost", Reason.SCHEDULE_DRIFT, Reason.RESUME_DIFFERS, Reason.FAULTY_NODE), "True"),
+}
 
 
 def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iterator[str]:
@@ -48,6 +51,8 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
     yield from _field("Job", f"{job.ref.name} in {job.ref.namespace}, created {duration(now - job.created)} ago")
     yield from _field("Phase", (status.phase or "Pending") + _size(job))
     yield from _field("Progress", "not reported under Recreate" if _is_silent(job) else _progress(status))
+    if status.non_finite_steps:
+        yield from _field("Skipped", f"{count(status.non_finite_steps, 'step')} whose loss or gradient was not finite")
     if spec:
         yield from _field("Batch", _batch(spec, status))
         yield from _field("Checkpoint", _checkpoint(job, spec))
@@ -62,10 +67,22 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
     problem = _problem(job, now)
     if problem:
         yield from _trouble("Problem", problem, problem.reason, job)
+    told = {status.reason}
     for condition in status.conditions:
-        if _TROUBLE.get(condition.type) == condition.status and condition.reason != status.reason:
+        if _is_trouble(condition) and condition.reason != status.reason:
             topic = condition.type if condition.type == Reason.SCHEDULE_DRIFT else condition.reason
+            told.add(topic)
             yield from _trouble("Warning", Problem(condition.reason, condition.message), topic, job)
+    # The workers' own words, which say what to do.
+    for warning in status.warnings:
+        if warning.reason not in told:
+            age = duration(now - (unix_time(warning.time) or now))
+            yield ""
+            yield from _field("Warning", f"{warning.reason}, {age} ago: {warning.message}".rstrip())
+
+
+def _is_trouble(condition: Condition) -> bool:
+    return _TROUBLE.get(condition.type) == condition.status or condition.reason == Reason.JOINER_TURNED_AWAY
 
 
 def _spec(job: StoredJob) -> TrainingJobSpec | None:

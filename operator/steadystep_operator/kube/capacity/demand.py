@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from steadystep_operator.allocation.snapshot import Forecast, Request
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
 from steadystep_operator.kube.objects.resources import pod_constraints, pod_needs
+from steadystep_operator.kube.policy.faulty_nodes import faulty_nodes
 from steadystep_operator.kube.policy.observation import STARVING_SECONDS, Observation
 from steadystep_operator.kube.policy.strategies import strategy_of
 
@@ -22,7 +23,8 @@ class Demand:
     @property
     def is_met(self) -> bool:
         held = len(self.request.held)
-        return held == self.request.wanted and not 0 < held < self.request.minimum
+        is_well_placed = self.request.constraints.faulty.isdisjoint(self.request.held)
+        return held == self.request.wanted and not 0 < held < self.request.minimum and is_well_placed
 
 
 def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
@@ -30,12 +32,15 @@ def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
     held = {pod.name: pod.node for pod in group.kept}
     spec = template.spec if template else {"containers": []}
     sizes = strategy_of(group.spec).sizes(group.spec, max(group.wanted, len(held)))
+    # With no claim, the state can only move from pod to pod, which takes two.
+    can_move = seen.may_grow and (group.pausable or group.wanted > 1)
+    faulty = faulty_nodes(internal) if can_move else frozenset()
     request = Request(
         key=seen.job.metadata.uid,
         wanted=group.wanted if seen.may_grow else min(group.wanted, len(held)),
         minimum=group.spec.min_replicas,
         needs=pod_needs(spec),
-        constraints=replace(pod_constraints(spec), avoided=frozenset(internal.setbacks)),
+        constraints=replace(pod_constraints(spec), avoided=frozenset(internal.setbacks), faulty=faulty),
         held=tuple(held.values()),
         releasing=tuple(pod.node for name, pod in group.pods.items() if name not in held and pod.will_free(seen.now)),
         pausable=group.pausable,
@@ -48,6 +53,7 @@ def demand_of(seen: Observation, forecast: Forecast | None) -> Demand:
         movable=sizes is None and _is_left_alone(seen),  # a move takes one replica away at a time
         sizes=sizes,
         forecast=forecast,
+        suspect=frozenset(internal.turned_away.nodes if internal.turned_away else ()),
     )
     return Demand(request, pod_footprint(spec, seen.priority.name), group.spec.placement.wake_autoscaler)
 

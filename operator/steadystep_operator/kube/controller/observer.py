@@ -17,7 +17,8 @@ from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTempla
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass, priority_class
 from steadystep_operator.kube.options import OperatorOptions
-from steadystep_operator.kube.policy.failure_policy import is_misplaced, with_failures
+from steadystep_operator.kube.policy.accounting import accounted
+from steadystep_operator.kube.policy.failure_policy import is_misplaced
 from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_template
 from steadystep_operator.kube.policy.strategies import strategy_of
 
@@ -61,8 +62,7 @@ class Observer:
         if isinstance(present, Problem) and internal.template is None:
             obstacle = present
         obstacle = obstacle or self._unknown_key(internal.template) or self._obstacle(job, group, now)
-        internal = with_failures(internal, group, status.step or 0, now)
-        return Observation(job, stored.created, status, internal, group, priority, obstacle, now)
+        return accounted(Observation(job, stored.created, status, internal, group, priority, obstacle, now))
 
     def forecast(self, seen: Observation) -> Forecast | None:
         nodes = filter(None, (self._cache.node(pod.node) for pod in seen.group.pods.values()))

@@ -28,7 +28,7 @@ from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.decision import Decision, decide, leftovers
 from steadystep_operator.kube.policy.events import events_between
 from steadystep_operator.kube.policy.observation import Observation
-from steadystep_operator.kube.policy.progress import with_figures, without_progress
+from steadystep_operator.kube.policy.progress import is_only_progress, with_figures
 from steadystep_operator.kube.policy.status import unreadable_status
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class Reconciler:
         """None if there is nothing to save."""
         if decision.status == stored.status:
             return None
-        if without_progress(decision.status) != without_progress(stored.status):
+        if not is_only_progress(stored.status, decision.status):
             return 0
         interval = self._options.timeouts.progress
         return min(interval, max(0, self._tracked[stored.ref.uid].saved_at + interval - now))

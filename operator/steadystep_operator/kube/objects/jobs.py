@@ -42,6 +42,17 @@ class Setback(JsonModel):
     until: float
 
 
+class TurnedAway(JsonModel):
+    """The last joiner that differed from the workers that train."""
+
+    message: str
+    size: int  # that the job keeps to, until it tries again
+    job_generation: int  # the metadata.generation that this holds for
+    tries: int
+    retry_at: float
+    nodes: tuple[str, ...]  # of this joiner and of earlier ones
+
+
 class Pace(JsonModel):
     """Since when a job whose pods are up has stood at a step."""
 
@@ -86,6 +97,9 @@ class InternalStatus(StatusRecord):
     recreation: Recreation | None = None
     last_resize: int = 0  # the generation of the newest one in status
     notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
+    turned_away: TurnedAway | None = None
+    outvoted_nodes: dict[str, int] = Field(default_factory=dict)  # how often a state differed from the majority's there
+    outvoted_pods: dict[str, int] = Field(default_factory=dict)  # how many of each pod's times are counted in that
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,13 @@ from steadystep_operator.kube.objects.jobs import Event, InternalStatus
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.policy.failure_policy import UNSCHEDULABLE_SECONDS
 from steadystep_operator.kube.policy.observation import STARVING_SECONDS, Observation
-from steadystep_operator.kube.policy.progress import new_notices, new_resizes, reported_status, with_resizes
+from steadystep_operator.kube.policy.progress import (
+    new_notices,
+    new_resizes,
+    reported_status,
+    with_resizes,
+    with_warnings,
+)
 from steadystep_operator.kube.policy.progress_loss import lost_after, progress_loss
 from steadystep_operator.kube.policy.stall import next_pace, stall_deadline
 from steadystep_operator.kube.policy.status import conclusion, final_status, live_status
@@ -35,7 +41,7 @@ class Decision:
 def decide(seen: Observation, grant: Grant) -> Decision:
     loss, resizes = progress_loss(seen), new_resizes(seen)
     heard, notices = new_notices(seen)
-    status = reported_status(seen, loss)
+    status = with_warnings(reported_status(seen, loss), notices, seen.now)
     strategy, step = strategy_of(seen.job.spec), status.step or 0
 
     if ending := conclusion(seen, step):
@@ -75,6 +81,8 @@ def _next_deadline(seen: Observation) -> float | None:
         moments += [pod.deadline or 0, (pod.unschedulable_since or 0) + UNSCHEDULABLE_SECONDS]
     if seen.internal.waiting_since:
         moments.append(seen.internal.waiting_since + STARVING_SECONDS)
+    if seen.internal.turned_away:
+        moments.append(seen.internal.turned_away.retry_at)
     if seen.internal.pace:
         moments.append(stall_deadline(seen.internal.pace))
     return min((moment - seen.now for moment in moments if moment > seen.now), default=None)

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.status import NO_CLAIM
+
+# The first by the workers. The second below, even while a graver reason hides it.
+_TOLD_ELSEWHERE = (Reason.STEP_OVERDUE, Reason.JOINER_TURNED_AWAY)
 
 
 def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
@@ -22,8 +26,9 @@ def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
             )
     if new.phase != old.phase and new.phase == "Succeeded":
         yield Event("Succeeded", new.message or "")
-    elif new.reason and (new.reason, new.failures) != (old.reason, old.failures):
+    elif new.reason and new.reason not in _TOLD_ELSEWHERE and (new.reason, new.failures) != (old.reason, old.failures):
         yield Event(new.reason, new.message or "", warning=True)
+    yield from _findings_of_checks(old, new)
     before, after = storage_problem(old), storage_problem(new)
     if after and after.reason not in (new.reason, before and before.reason):
         yield Event(after.reason, after.message, warning=True)
@@ -33,3 +38,11 @@ def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
         yield Event("Started", f"training on {new.world_size} workers")
     if new.phase != old.phase and new.phase == "Suspended":
         yield Event("Suspended", f"paused after step {new.step or 0}")
+
+
+def _findings_of_checks(old: JobStatus, new: JobStatus) -> Iterator[Event]:
+    before, after = old.condition("Allocated"), new.condition("Allocated")
+    if after and after.reason == Reason.JOINER_TURNED_AWAY and not (before and before.reason == after.reason):
+        yield Event(after.reason, after.message, warning=True)
+    if (faulty := new.condition(Reason.FAULTY_NODE)) and faulty != old.condition(Reason.FAULTY_NODE):
+        yield Event(faulty.reason, faulty.message, warning=True)

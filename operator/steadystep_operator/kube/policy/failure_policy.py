@@ -9,6 +9,7 @@ from steadystep_operator.coordination.roster import Member
 from steadystep_operator.kube.objects.jobs import InternalStatus, Setback
 from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import WorkerPod
+from steadystep_operator.kube.policy.joiners import is_spared
 from steadystep_operator.kube.policy.observation import PodGroup
 from steadystep_operator.kube.policy.strategies import strategy_of
 
@@ -59,6 +60,8 @@ def _fault(group: PodGroup, pod: WorkerPod) -> Exit | None:
     """The exit, if it is to be held against the job."""
     member = group.members[pod.name]
     if pod.disrupted or member.stopping or not member.wanted or pod.name in group.roster.leavers:
+        return None
+    if is_spared(group, pod):
         return None
     ending = pod.exit or member.exit
     if ending and ending.code == 0 and strategy_of(group.spec).left_early(member):

@@ -25,6 +25,7 @@ class PodGroup:
     roster: Roster
     pods: Mapping[str, WorkerPod]  # oldest first, as are the members
     members: Mapping[str, Member]
+    limit: int | None = None  # on its size, after a joiner was turned away
 
     @property
     def on_roster(self) -> dict[str, Member]:
@@ -64,7 +65,7 @@ class PodGroup:
     @property
     def wanted(self) -> int:
         if self.spec.wanted_replicas or self.pausable:
-            return self.spec.wanted_replicas
+            return min(self.spec.wanted_replicas, self.limit or self.spec.wanted_replicas)
         return max(self.spec.min_replicas, sum(member.willing for member in self.seated))
 
     @property

@@ -7,16 +7,18 @@ from dataclasses import replace
 from steadystep.contract.messages import Progress
 from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.reasons import Problem, Reason
-from steadystep_operator.api.status import MAX_RESIZES, JobStatus, ResizeRecord
+from steadystep_operator.api.status import MAX_RESIZES, MAX_WARNINGS, JobStatus, ResizeRecord, WarningRecord
 from steadystep_operator.coordination.coordinator import newest_progress
 from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.conditions import Findings, updated_conditions
+from steadystep_operator.kube.policy.faulty_nodes import faulty_node_problem
 from steadystep_operator.kube.policy.observation import Observation
 from steadystep_operator.kube.policy.progress_loss import ProgressLoss
 
 _STORAGE_HEALTHY = "StorageHealthy"
 _STORAGE_REASONS = (Reason.CHECKPOINT_FAILED, Reason.STEP_LOG_FAILED, Reason.STORAGE_NOT_SHARED)
 _BLANK = JobStatus()
+_MAX_WARNING = 600  # characters: they are in every write of the status. The event has the rest
 
 
 def with_figures(status: JobStatus, source: JobStatus | Progress, last_checkpoint: int | None) -> JobStatus:
@@ -35,6 +37,7 @@ def with_figures(status: JobStatus, source: JobStatus | Progress, last_checkpoin
         work_left=source.work_left,
         seconds_left=source.seconds_left,
         step_time=source.step_time,
+        non_finite_steps=source.non_finite_steps,
         last_checkpoint=last_checkpoint,
     )
 
@@ -42,7 +45,14 @@ def with_figures(status: JobStatus, source: JobStatus | Progress, last_checkpoin
 def without_progress(status: JobStatus) -> JobStatus:
     """What is left is worth a write at once. Notices go with the progress, so that a pod cannot force writes."""
     internal = {**(status.internal or {}), "notices": None, "pace": None}
-    return replace(with_figures(status, _BLANK, None), internal=internal)
+    return replace(with_figures(status, _BLANK, None), warnings=[], internal=internal)
+
+
+def is_only_progress(old: JobStatus, new: JobStatus) -> bool:
+    """Whether the change can wait for the next regular write. A pod may be overdue, and cease to be, at any rate."""
+    if Reason.STEP_OVERDUE in (old.reason, new.reason):
+        new = replace(new, reason=old.reason, message=old.message)
+    return without_progress(old) == without_progress(new)
 
 
 def reported_status(seen: Observation, loss: ProgressLoss | None) -> JobStatus:
@@ -54,18 +64,36 @@ def reported_status(seen: Observation, loss: ProgressLoss | None) -> JobStatus:
     # A group that has only just formed has no rate yet, and knows no more than where it stands.
     status = with_figures(status, progress if progress and progress.learning_rate is not None else status, checkpoint)
     if progress:
-        # A counter, to Prometheus: it must not fall when the job goes back to a checkpoint.
-        samples = max(progress.samples, seen.status.samples or 0)
-        status = replace(status, step=progress.step, total_steps=progress.total_steps, samples=samples)
+        status = replace(
+            status,
+            step=progress.step,
+            total_steps=progress.total_steps,
+            # Counters, to Prometheus: they must not fall when the job goes back to a checkpoint.
+            samples=max(progress.samples, seen.status.samples or 0),
+            non_finite_steps=max(progress.non_finite_steps, seen.status.non_finite_steps or 0),
+        )
 
     findings: Findings = {"ProgressLost": (True, loss.problem)} if loss else {}
-    findings |= _storage_health(seen) | _drift(seen)
+    findings |= _storage_health(seen) | _drift(seen) | _resume_differs(seen)
+    if faulty := faulty_node_problem(seen.internal):
+        findings[Reason.FAULTY_NODE] = True, faulty
     return replace(status, conditions=updated_conditions(status, findings, seen.now))
 
 
 def with_resizes(status: JobStatus, resizes: Sequence[ResizeRecord]) -> JobStatus:
     counts = Counter(status.resize_counts) + Counter(str(resize.cause) for resize in resizes)
     return replace(status, resizes=[*status.resizes, *resizes][-MAX_RESIZES:], resize_counts=dict(counts))
+
+
+def with_warnings(status: JobStatus, notices: Sequence[Event], now: float) -> JobStatus:
+    """Events expire within hours, so the newest of each reason stays in status."""
+    warnings = {warning.reason: warning for warning in status.warnings}
+    for notice in notices:
+        warnings.pop(notice.reason, None)
+        warnings[notice.reason] = WarningRecord(
+            reason=notice.reason, message=notice.message[:_MAX_WARNING], time=timestamp(now)
+        )
+    return replace(status, warnings=list(warnings.values())[-MAX_WARNINGS:])
 
 
 def new_resizes(seen: Observation) -> list[ResizeRecord]:
@@ -120,3 +148,12 @@ def _drift(seen: Observation) -> Findings:
     if drift is None or seen.status.condition(Reason.SCHEDULE_DRIFT):
         return {}
     return {Reason.SCHEDULE_DRIFT: (True, Problem(Reason.OFF_PLAN, drift))}
+
+
+def _resume_differs(seen: Observation) -> Findings:
+    """The first stays, as drift does: from there on, the run has been another experiment."""
+    reports = (member.report for member in seen.group.on_roster.values() if member.report)
+    how = next((report.resume_differs for report in reports if report.resume_differs), None)
+    if how is None or seen.status.condition(Reason.RESUME_DIFFERS):
+        return {}
+    return {Reason.RESUME_DIFFERS: (True, Problem(Reason.RESUME_DIFFERS, how))}

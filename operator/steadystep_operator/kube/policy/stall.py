@@ -1,4 +1,4 @@
-"""Notices a job whose pods are up and which finishes no step. It is only reported: a step may just be long. Pure."""
+"""Notices a job whose pods are up and which finishes no step. It is only reported: the workers end a hang. Pure."""
 
 from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.reasons import Problem, Reason
@@ -15,7 +15,7 @@ def next_pace(seen: Observation, step: int) -> Pace | None:
         return None
     if pace is None or step == pace.step:
         return pace or Pace(step=step, since=seen.now)
-    seconds = (seen.now - pace.since) / max(1, step - pace.step)
+    seconds = (seen.now - pace.since) / (step - pace.step) if step > pace.step else 0  # going back is no step
     return Pace(step=step, since=seen.now, slowest_step_seconds=max(seconds, pace.slowest_step_seconds))
 
 
@@ -32,3 +32,10 @@ def stall(seen: Observation) -> Problem | None:
     where = f"it stands after step {pace.step}" if seated else "the script has not reached Run.train in enough pods"
     message = f"no step has finished since {timestamp(pace.since)}, though pods are running: {where}"
     return Problem(Reason.NO_PROGRESS, message)
+
+
+def overdue(seen: Observation) -> Problem | None:
+    for member in seen.group.seated:
+        if member.report and member.report.overdue:
+            return Problem(Reason.STEP_OVERDUE, f"pod {member.name}: {member.report.overdue}")
+    return None

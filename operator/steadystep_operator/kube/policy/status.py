@@ -11,9 +11,10 @@ from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.kube.manifests.pod_template import output_path
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, updated_conditions
+from steadystep_operator.kube.policy.joiners import turned_away_problem
 from steadystep_operator.kube.policy.observation import Observation, PodGroup
 from steadystep_operator.kube.policy.progress import storage_problem
-from steadystep_operator.kube.policy.stall import stall
+from steadystep_operator.kube.policy.stall import overdue, stall
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 NO_CLAIM = Problem(
@@ -108,7 +109,8 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     if is_news or unreplaced or seen.now < internal.failures.retry_at:
         count = f"failure {internal.failures.count} of {spec.backoff_limit} allowed"
         return Problem(reason, f"{count}: {internal.failures.message}")
-    if problem := (storage_problem(seen.status) if group.seated else None) or _newer_agent(group) or stall(seen):
+    storage = storage_problem(seen.status) if group.seated else None
+    if problem := overdue(seen) or storage or _newer_agent(group) or stall(seen):
         return problem
     if grant.shortfall and internal.setbacks:
         setback = max(internal.setbacks.values(), key=lambda setback: setback.until)
@@ -133,7 +135,7 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
         change = shrunk if grant.size else "paused for a more urgent job, until there is room again"
         return Problem(Reason.PREEMPTED, f"{change}; it {grant.shortfall}")
     if not grant.shortfall:
-        return None
+        return turned_away_problem(seen)
     spec, wanted = seen.job.spec, seen.group.wanted
     sizes = strategy_of(spec).sizes(spec, wanted)
     rule = f"; under Recreate the number of workers must divide spec.batch.globalSize, {spec.batch.global_size}"

@@ -83,6 +83,7 @@ _GAUGES: tuple[_Figure, ...] = (
 _COUNTERS: tuple[_Figure, ...] = (
     ("samples", "Samples trained on.", lambda job: job.status.samples or 0),
     ("failures", "Failures of the script.", lambda job: job.status.failures or 0),
+    ("non_finite_steps", "Steps skipped for a NaN or an infinity.", lambda job: job.status.non_finite_steps or 0),
 )
 
 

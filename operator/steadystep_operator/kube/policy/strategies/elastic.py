@@ -70,7 +70,10 @@ def _released(group: PodGroup, grant: Grant) -> tuple[PodGroup, Target]:
             left[pod.node] -= 1
             released.add(pod.name)
 
-    size, holders = grant.size, [member.name for member in group.seated if member.willing]
+    # A joiner that has a seat may still be turned away.
+    willing = [member for member in group.seated if member.willing]
+    holders = [member.name for member in willing if member.holds_state] or [member.name for member in willing]
+    size = grant.size
     if holders and not group.pausable and released.issuperset(holders):
         # The run would go with them, so one stays until a joiner has its state.
         released.remove(holders[0])
