@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,11 @@ class Job:
             pid, started = map(int, self.namespace.kubectl(*_in_pod(name, "find_worker.py")).split())
             workers.append(Worker(name, pod["metadata"]["uid"], pod["spec"]["nodeName"], pid, started))
         return workers
+
+    def command(self, name, *options):
+        """The words that run `steadystep NAME` on this job."""
+        program, scope = (sys.executable, "-m", "steadystep_operator.cli.main"), f"--namespace={self.namespace.name}"
+        return self.namespace.access.command(*program, name, self.name, scope, *options)
 
     def scale(self, replicas):
         self.namespace.kubectl("scale", "trainingjob", self.name, f"--replicas={replicas}")

@@ -15,6 +15,7 @@ class Script:
     namespace: Namespace
     claim: Claim
     image: str
+    config_map: str = "script"
 
     def start(self, name, *, replicas, env=None, program="train.py", runner="python", priority=None, **spec):
         variables = {"HURRY": "$(STEADYSTEP_OUTPUT_DIR)/hurry", **(env or {})}
@@ -26,7 +27,10 @@ class Script:
             "volumeMounts": [{"name": "script", "mountPath": "/script"}],
         }
         sidecar = {"name": "sidecar", "image": self.image, "command": ["sh", "-c", "trap exit TERM; sleep 1d & wait"]}
-        pod = {"containers": [sidecar, trainer], "volumes": [{"name": "script", "configMap": {"name": "script"}}]}
+        pod = {
+            "containers": [sidecar, trainer],
+            "volumes": [{"name": "script", "configMap": {"name": self.config_map}}],
+        }
         # A pod that is deleted in its first moments misses its SIGTERM, and stays for all of this time.
         pod |= {"terminationGracePeriodSeconds": 20}
         pod |= {"priorityClassName": priority} if priority else {}

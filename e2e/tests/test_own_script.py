@@ -1,8 +1,11 @@
 """A user's script and pod template, and what may happen to a job while it trains."""
 
+from dataclasses import replace
+
 import pytest
 
-from e2e.harness.programs import wait_for
+from e2e.harness.programs import run, wait_for
+from e2e.tests.jobs import IN_POD
 from e2e.tests.prometheus import labels
 from e2e.tests.script import STEPS
 
@@ -37,6 +40,28 @@ def test_a_killed_worker_is_replaced_at_no_cost_and_the_other_goes_on(script, un
     assert script.finish(job)["step"] == STEPS
     script.assert_same_bits(job, undisturbed)
     wait_for("the sidecars to go, and so its GPUs to be free", lambda: not job.running_pods())
+
+
+def test_a_joiner_with_an_edited_script_is_turned_away_and_status_says_why(script, undisturbed):
+    def publish(text):
+        manifest = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "edited"}, "data": {"train.py": text}}
+        script.namespace.access.apply(manifest, f"--namespace={script.namespace.name}")
+
+    publish(original := (IN_POD / "train.py").read_text())
+    job = replace(script, config_map="edited").start("edited", replicas=1, backoffLimit=0)
+    job.wait_until_training(1)
+    workers = job.workers()
+    publish(original.replace("mse_loss", "l1_loss"))
+    job.scale(2)
+    job.wait_until("the joiner is turned away", lambda status: status.get("reason") == "JoinerTurnedAway")
+    job.wait_until_training(1)
+
+    summary = " ".join(run(*job.command("status")).split())
+    for words in ("with 1 of 2 replicas", "Problem JoinerTurnedAway", "the loss differs", "What to do Undo the change"):
+        assert words in summary
+    assert job.workers() == workers
+    assert script.finish(job)["internal"]["nextSerial"] == 2, "no other joiner was tried"
+    script.assert_same_bits(job, undisturbed)
 
 
 def test_a_job_keeps_its_template_and_when_deleted_leaves_only_its_output(script, prometheus):

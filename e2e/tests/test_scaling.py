@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from itertools import groupby
@@ -34,11 +33,6 @@ def cosine(step):
 
 def distinct(values):
     return [value for value, _ in groupby(values)]
-
-
-def steadystep(job, command, *options):
-    program = (sys.executable, "-m", "steadystep_operator.cli.main")
-    return job.namespace.access.command(*program, command, job.name, f"--namespace={job.namespace.name}", *options)
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ def scaled(namespace, claim, prometheus, fixed_example, tmp_path_factory, cleanu
 
     namespace.kubectl("apply", f"--filename={EXAMPLE}")
     followed = tmp_path_factory.mktemp("logs") / "followed"
-    follower = spawn(followed, *steadystep(job, "logs", "--follow"))
+    follower = spawn(followed, *job.command("logs", "--follow"))
     cleanup.callback(follower.wait)
     cleanup.callback(follower.kill)
     job.wait_until("it runs", lambda status: status.get("phase") == "Running")
@@ -85,7 +79,7 @@ def scaled(namespace, claim, prometheus, fixed_example, tmp_path_factory, cleanu
             namespace.kubectl("exec", worker.pod, "--", "sh", "-c", f"echo hello from {worker.pod} >/proc/1/fd/1")
         with contextlib.suppress(HarnessError):  # that is for one test to fail on, not all
             wait_for("live lines", lambda: followed.read_text().count("hello from") >= 3, timeout=30)
-        live, summary = followed.read_text(), run(*steadystep(job, "status"))
+        live, summary = followed.read_text(), run(*job.command("status"))
     status = job.wait_until_succeeded()
     wait_for("a scrape of the last step", lambda: prometheus.value(f"steadystep_job_step{labels(job)}") == STEPS)
     return Scaled(job, workers, status, applied, summary, follower, followed, live)
@@ -142,7 +136,7 @@ def test_status_shows_where_the_workers_are(scaled):
 
 
 def test_logs_merges_the_pods_by_time(scaled):
-    lines = run(*steadystep(scaled.job, "logs")).splitlines()
+    lines = run(*scaled.job.command("logs")).splitlines()
     greetings = [f"[{worker.pod}] hello from {worker.pod}" for worker in scaled.workers[3]]
     assert [line for line in lines if "hello from" in line] == greetings
     first, last = (next(line for line in lines if words in line) for words in (" parameters, ", "final: held-out loss"))
@@ -155,7 +149,7 @@ def test_following_picks_up_joiners_and_ends_with_the_job(scaled):
     stayers = tuple(f"[{worker.pod}] " for worker in scaled.workers[3])
     followed, kept = (
         sorted(line for line in text.splitlines() if line.startswith(stayers))
-        for text in (scaled.followed.read_text(), run(*steadystep(scaled.job, "logs")))
+        for text in (scaled.followed.read_text(), run(*scaled.job.command("logs")))
     )
     assert followed == kept, "each line, and only once"
 
