@@ -33,7 +33,8 @@ class Preemptor:
 
     def has_donors(self, job: Job) -> bool:
         """A quick test that spares a full cluster's waiting jobs the search."""
-        state = (job.request.priority, len(self._ledger.journal))
+        journal = self._ledger.journal
+        state = (job.request.priority, len(journal), journal[-1:])  # after an undo, a length can come again
         if self._last_answer[0] != state:
             floor = self._minimums * (self._priorities == state[0])
             self._last_answer = state, bool(((self._ledger.sizes > floor) & (self._priorities <= state[0])).any())
