@@ -31,6 +31,7 @@ class ResolvedTemplate(JsonModel):
     product_limits: dict[str, int] = Field(default_factory=dict)  # micro-batch sizes, in place of the job's
     within: str | None = None
     derived_env: tuple[tuple[str, str], ...] = ()
+    step_timeout_seconds: int | None = None
 
 
 class Setback(JsonModel):
@@ -39,6 +40,17 @@ class Setback(JsonModel):
     reason: str
     message: str
     until: float
+
+
+class TurnedAway(JsonModel):
+    """The last joiner that differed from the workers that train."""
+
+    message: str
+    size: int  # that the job keeps to, until it tries again
+    job_generation: int  # the metadata.generation that this holds for
+    tries: int
+    retry_at: float
+    nodes: tuple[str, ...]  # of this joiner and of earlier ones
 
 
 class Pace(JsonModel):
@@ -85,6 +97,9 @@ class InternalStatus(StatusRecord):
     recreation: Recreation | None = None
     last_resize: int = 0  # the generation of the newest one in status
     notices: dict[str, int] = Field(default_factory=dict)  # by pod, the newest that became an event
+    turned_away: TurnedAway | None = None
+    outvoted_nodes: dict[str, int] = Field(default_factory=dict)  # how often a state differed from the majority's there
+    outvoted_pods: dict[str, int] = Field(default_factory=dict)  # how many of each pod's times are counted in that
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class PodGroup:
     roster: Roster
     pods: Mapping[str, WorkerPod]  # oldest first, as are the members
     members: Mapping[str, Member]
+    limit: int | None = None  # on its size, after a joiner was turned away
 
     @property
     def on_roster(self) -> dict[str, Member]:
@@ -64,7 +65,7 @@ class PodGroup:
     @property
     def wanted(self) -> int:
         if self.spec.wanted_replicas or self.pausable:
-            return self.spec.wanted_replicas
+            return min(self.spec.wanted_replicas, self.limit or self.spec.wanted_replicas)
         return max(self.spec.min_replicas, sum(member.willing for member in self.seated))
 
     @property
@@ -111,7 +112,7 @@ def with_template(
 
 
 def with_waiting(seen: Observation, group: PodGroup, grant: Grant) -> InternalStatus:
-    """Keep the time that the job spends below its minimum, and the size that the grant has taken from `group`."""
+    """Keep the time that `group` spends below its minimum, and the size that the job had before a preemption."""
     held, since, waited = len(group.held), seen.internal.waiting_since, seen.internal.waited_seconds
     if group.wanted and seen.may_grow and held + len(grant.additions) < group.spec.min_replicas:
         since = since or seen.now
@@ -121,7 +122,7 @@ def with_waiting(seen: Observation, group: PodGroup, grant: Grant) -> InternalSt
 
     before = seen.internal.preempted_from
     if grant.cause == "preemption":
-        before = max(before or 0, held + len(grant.releases))
+        before = max(before or 0, len(seen.group.kept))
     elif before and grant.size >= min(before, group.wanted):
         before = None
     return replace(seen.internal, waiting_since=since, waited_seconds=waited, preempted_from=before)
