@@ -28,7 +28,7 @@ test-unit: $(VENV)
 test: $(VENV)
 	@$(MAKE) --no-print-directory tools \
 		|| echo "Going on. Tests whose programs are not on PATH will be skipped, and listed at the end."
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 chaos: SEED ?= 1
 chaos: $(VENV)

@@ -24,6 +24,12 @@ def pytest_configure(config):
         config.add_cleanup(lambda: os.close(lifeline))
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, or one of them would run alone at the end."""
+    longest = ("chaos", "examples", "released", "install", "workloads", "integrations")
+    items.sort(key=lambda item: longest.index(name) if (name := item.path.parent.name) in longest else len(longest))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     global _unit_test_running
