@@ -116,3 +116,12 @@ def test_neighbours_get_neighbouring_ranks_and_the_farthest_leave_first():
 
     without_main = {name: member for name, member in everyone(seated()).items() if name != "a"}
     assert next_roster(started, without_main, Target(6, 1)).members[:2] == ("b", "e"), "the longest-lived takes over"
+
+
+def test_a_leaver_keeps_the_run_when_only_a_joiner_without_state_is_left():
+    roster = Roster(number=2, members=("a", "joiner"), leavers=("b",), size=2)
+    group = members(a=seated(exit=KILLED), b=seated("broken"), joiner=Report(phase="forming", generation=2))
+
+    repair = next_roster(roster, group, Target(2, 1))
+
+    assert (repair.members[0], repair.revoked, repair.halt) == ("b", 2, False)

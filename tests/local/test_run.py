@@ -151,7 +151,7 @@ def test_a_daemon_that_holds_the_scripts_output_does_not_hold_the_run(tmp_path):
 
 
 def test_no_worker_outlives_the_command(lab):
-    process = lab.start(script(watch=True), 8, **ENDLESS)
+    process = lab.start(script(watch=True, run={"loader_workers": 1}), 8, **ENDLESS)
     wait_until(lambda: len(read_log(lab.output)) > 2)
     pids = {pid for note in lab.notes("steps") for pid in (note["pid"], *note["children"])}
     processes = [*map(psutil.Process, pids), *psutil.Process(process.pid).children(recursive=True)]

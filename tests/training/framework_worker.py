@@ -6,19 +6,26 @@ import signal
 from pathlib import Path
 
 import problems
+import simulated_device
 import torch
 from torch.utils.data import DataLoader
+
+from steadystep.training.state.training_state import TrainingState
 
 script = json.loads(os.environ["SCRIPT"])
 notes = Path(script["notes"])
 problem = getattr(problems, script["problem"])(script["samples"])
 make_scheduler = problems.SCHEDULERS.get(script.get("scheduler"))
-rank = int(os.environ.get("RANK", 0))
+rank, on_gpu = int(os.environ.get("RANK", 0)), script.get("on_gpu", False)
+if script.get("simulated"):
+    os.environ.pop("ACCELERATE_USE_CPU", None)  # the standby, which found no device, has set it
+    simulated_device.install()
 
 
 def note(kind, **fields):
+    device = next(problem.model.parameters()).device.type
     with (notes / f"{kind}.jsonl").open("a") as file:
-        file.write(json.dumps({"parent": os.getppid(), "rank": rank, **fields}) + "\n")
+        file.write(json.dumps({"parent": os.getppid(), "rank": rank, "device": device, **fields}) + "\n")
 
 
 def mishap(step):
@@ -36,7 +43,7 @@ def with_accelerate():
 
     from steadystep.integrations.accelerate import Run
 
-    accelerator = Accelerator(cpu=True, mixed_precision="no")
+    accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no")
     model, optimizer = accelerator.prepare(problem.model, problem.optimizer)
     stock = None
     if "stock_schedule" in script:  # as the examples of Accelerate have it
@@ -45,8 +52,11 @@ def with_accelerate():
     for batch in run.batches():
         with accelerator.accumulate(model):
             mishap(run.step)
+            simulated_device.keep_busy(script.get("device_seconds", 0))
             run.backward(problem.loss(model, batch))
             optimizer.step()
+            if run.step == script.get("slow_update", [0])[0] and rank == 0:
+                simulated_device.keep_busy(script["slow_update"][1])
             if stock:
                 stock.step()
             optimizer.zero_grad()
@@ -83,7 +93,7 @@ def with_transformers():
         return {"ids": ids, "labels": torch.where(torch.arange(3) < counts[:, None], 0, -100)}
 
     arguments = transformers.TrainingArguments(
-        notes / "trainer", use_cpu=True, save_strategy="no", max_grad_norm=0, logging_steps=1, disable_tqdm=True
+        notes / "trainer", use_cpu=not on_gpu, save_strategy="no", max_grad_norm=0, logging_steps=1, disable_tqdm=True
     )
     model, optimizers = Model(*problem.model), (problem.optimizer, None)
     Trainer(model, arguments, collate, problem.dataset, callbacks=[Steps()], optimizers=optimizers).train()
@@ -118,10 +128,19 @@ def with_lightning():
             return [problem.optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = Trainer(accelerator="cpu", num_sanity_val_steps=0, default_root_dir=notes, max_epochs=99, **quiet)
+    quiet["accelerator"] = "cuda" if on_gpu else "cpu"
+    trainer = Trainer(num_sanity_val_steps=0, default_root_dir=notes, max_epochs=99, **quiet)
     trainer.fit(Module(), val_dataloaders=DataLoader([0]))
 
 
+def snapshot_with_note(state, *, copy_tensors, snapshot=TrainingState.snapshot):
+    if copy_tensors:
+        note("copied", step=state.step, busy=simulated_device.is_busy())
+    return snapshot(state, copy_tensors=copy_tensors)
+
+
+if "slow_update" in script:
+    TrainingState.snapshot = snapshot_with_note
 note("started", world_size=int(os.environ["WORLD_SIZE"]))
 globals()[f"with_{script['framework']}"]()
 note("after")

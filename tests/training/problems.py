@@ -70,6 +70,33 @@ class Half(Single):
         return super().loss(model, ids) / 10
 
 
+class Clipped(Single):
+    """Its gradients have odd lengths, so most of them would start unevenly in a flat buffer."""
+
+    max_grad_norm = 0.01
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 37), nn.Tanh(), nn.Linear(37, 41), nn.Tanh(), nn.Linear(41, 1))
+
+
+class Resident(Half):
+    """Its loss never waits for the device."""
+
+    max_grad_norm = 0.5
+
+    def make_optimizer(self):
+        return torch.optim.AdamW(self.model.parameters(), lr=0.01)
+
+    def loss(self, model, ids):
+        self.inputs, self.targets = self.inputs.to(ids.device), self.targets.to(ids.device)
+        return super().loss(model, ids)
+
+
+class ResidentAndFused(Resident):
+    def make_optimizer(self):
+        return torch.optim.AdamW(self.model.parameters(), lr=0.01, fused=True)
+
+
 class Wide(Regression):
     """Large enough for several of DDP's buckets."""
 
@@ -167,7 +194,7 @@ class FewTargets(Regression):
 
     def loss(self, model, ids):
         counts = self.counts(ids)
-        errors = (model(self.inputs[ids]).squeeze(1) - self.targets[ids]) ** 2
+        errors = (model(self.inputs.to(ids.device)[ids]).squeeze(1) - self.targets.to(ids.device)[ids]) ** 2
         mean = (errors * counts).sum() / counts.sum()  # NaN without a target, as a framework's loss would be
         return mean * counts.sum(), counts.sum()
 

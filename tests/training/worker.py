@@ -11,13 +11,16 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import problems
 import psutil
+import simulated_device
 import torch
 from tqdm import tqdm
 
 import steadystep
+from steadystep.training.base import torch_private
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
@@ -31,6 +34,8 @@ notes = Path(script["notes"])
 problem = getattr(problems, script["problem"])(script["samples"])
 current_step = None  # a joiner learns it from its first step
 probing = False
+if script.get("simulated"):
+    simulated_device.install()
 
 
 def note(kind, **fields):
@@ -59,6 +64,8 @@ def mishap(place):
                 threading.Event().wait()
             elif planned["do"].startswith("flip"):
                 flip_a_bit(*planned["do"].split()[1:])
+            elif planned["do"] == "fail the collective":
+                simulated_device.fail_next_collective()
             elif planned["do"] == "exit":
                 sys.exit(0)
             elif planned["do"] == "out of memory":
@@ -101,15 +108,43 @@ def apart_from_training(prober, without_trace=Prober._without_trace):
             probing = False
 
 
+def take_memory(share):
+    """Of an eighth of a GPU, to which this process is held since others use the card too."""
+    torch.cuda.set_per_process_memory_fraction(1 / 8)
+    limit = torch.cuda.mem_get_info()[1] / (1 if script.get("simulated") else 8)
+    torch.empty(int(share * limit), dtype=torch.uint8, device="cuda")
+
+
+def device_notes():
+    waits, simulated_device.waits[:] = simulated_device.waits[:], []
+    return {
+        "waits": waits,
+        "calls": simulated_device.calls,
+        "pinned": simulated_device.pinned_bytes,
+        "error_handling": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING"),
+    }
+
+
+def compiler(graph, inputs):
+    note("compiled", step=current_step)
+    return (
+        graph.forward if script["compile"] is True else torch._dynamo.lookup_backend(script["compile"])(graph, inputs)
+    )
+
+
 def loss_fn(model, batch):
     if probing:
         note("probes", batch=batch.tolist())
         return problem.loss(model, batch)
     if len(batch) > script.get("fits", len(batch)):
         raise torch.OutOfMemoryError
+    if "memory_for_samples" in script:
+        take_memory(len(batch) / script["memory_for_samples"])
+    simulated_device.keep_busy(script.get("device_seconds", 0))
     time.sleep(script.get("seconds_a_sample", 0) * len(batch))  # stands for a larger model
     loss = problem.loss(model, batch)
-    note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
+    if not batch.is_cuda:  # reading it would be a wait
+        note("passes", batch=batch.tolist(), drawn=torch.rand(()).item() if script.get("draw") else None)
     if factor := {"overflow": 1e30, "nan": math.nan}.get(mishap("forward") or ordered_mishap()):
         return loss * factor
     if isinstance(loss, torch.Tensor):
@@ -134,6 +169,9 @@ def save_with_mishaps(value, path, save=checkpoints.save_tensors):
     plan, marker = script.get("saving", {}).get(str(value["step"])), notes / "died-saving"
     if plan == "wait for step 15":
         step_15_reached.wait()
+    if plan == "take 1.5 s":
+        note("saves")
+        time.sleep(1.5)  # stands for a large model
     save(value, Path("/dev/full") if plan == "disk full" else path)
     if plan == "die" and not marker.exists():
         marker.touch()
@@ -168,6 +206,8 @@ def without_space(*arguments, call, **options):
 if name := script.get("no_space", {}).get("in"):
     setattr(os, name, functools.partial(without_space, call=getattr(os, name)))
 Group.send_and_receive = transfer_with_mishaps
+if "listens_on" in script:
+    torch_private.gloo_options = mock.Mock(side_effect=RuntimeError(script["listens_on"]))
 os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
 if "device_limit" in script:  # as the operator would set it for this pod's GPU product
     settings = json.loads(os.environ["STEADYSTEP_INTERNAL_SETTINGS"]) | {"deviceMicroBatchSize": script["device_limit"]}
@@ -183,7 +223,7 @@ if script["problem"] == "Wide":
 if script.get("count_sums"):
     Group.start_sum = lambda *arguments, start_sum=Group.start_sum: note("sums") or start_sum(*arguments)
 if script.get("compile"):
-    model = torch.compile(model, backend=lambda graph, inputs: note("compiled", step=current_step) or graph.forward)
+    model = torch.compile(model, backend=compiler)
 if script.get("other_hardware"):
     torch.backends.cpu.get_cpu_capability = lambda: "Abacus"
 run = steadystep.Run(
@@ -230,6 +270,8 @@ for step in steps:
         addresses=[socket.laddr.ip for socket in sockets],
         descriptors=usage and usage.num_fds(),
         memory=usage and usage.memory_info().rss,
+        device=run.device.type,
+        **(device_notes() if script.get("simulated") else {}),
     )
     if step.number == 15:
         step_15_reached.set()

@@ -149,6 +149,11 @@ class Reason(StrEnum):
         "The script's start and the loop's body have no time limit, so see where it stands with `steadystep logs "
         "JOB`. If it hangs there, delete its pods: they are replaced, and resume from the last checkpoint.",
     )
+    CANNOT_CONNECT = (
+        "CannotConnect",
+        "Let the job's pods reach each other on every port, and check `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` "
+        "if the template sets them. `steadystep doctor --cluster` tests the network.",
+    )
     STEP_OVERDUE = (
         "StepOverdue",
         "`steadystep logs JOB` has the stack of every thread. A worker that others wait for is replaced by itself; if "

@@ -109,6 +109,7 @@ def test_progress_reaches_status_and_metrics_and_leaves_with_the_job(scene):
         "accumulation_steps": 4,
         "samples_total": 700,
         "failures_total": 0,
+        "non_finite_steps_total": 0,
         "schedule_drift": 0,
         "checkpoint_interval_seconds": 600,
     }

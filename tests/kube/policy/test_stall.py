@@ -48,3 +48,10 @@ def test_an_overdue_worker_says_more_than_the_clock_does():
         decide(observe(pod(0), reports=reports, now=NOW + 999, **saved(at(0, 7))), Grant(1)).status.reason
         == "StepOverdue"
     )
+
+
+def test_a_group_that_cannot_be_made_is_told_with_its_cause():
+    reports = {"p0": training(cannot_connect="3 times."), "p1": training(cannot_connect="3 times: no route.")}
+    status = decide(observe(pod(0), pod(1), reports=reports), Grant(2)).status
+
+    assert (status.reason, status.message) == ("CannotConnect", "pod p1: 3 times: no route.")

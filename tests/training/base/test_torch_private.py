@@ -149,6 +149,6 @@ def test_ddp_without_its_hooks_reduces_nothing():
     ddp.register_comm_hook(buckets, note)
     ddp(torch.ones(1)).backward()
     output = ddp(torch.ones(1))
-    torch_private.remove_autograd_hooks(ddp)
+    torch_private.dismantle(ddp)
     output.backward()
     assert buckets == [0]

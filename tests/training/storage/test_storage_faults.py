@@ -14,6 +14,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadystep.contract import env
+from steadystep.contract.timeouts import Timeouts
 from steadystep.training.state.snapshot import plain
 from steadystep.training.storage import step_log
 from steadystep.training.storage.fencing import FencedWriter
@@ -139,3 +141,20 @@ def test_a_second_trainer_on_one_folder_is_refused_and_the_first_goes_on(tmp_pat
 
     assert "Another run is writing to" in second.text
     assert stopped.column("step") == list(range(1, stopped.checkpoints[-1] + 1))
+
+
+def test_a_rescue_that_outlasts_the_wait_of_the_next_worker_lands(lab, monkeypatch):
+    """With the coordinator away, each survivor of a loss saves by itself, one after the other."""
+    monkeypatch.setenv(env.TIMEOUTS, Timeouts(heartbeat=0.25, rescue=0.3).model_dump_json())
+    slow = script(mishaps=[mishap("wait for the test", 5, "forward", 3)], saving={"4": "take 1.5 s"})
+    process = lab.start(slow, 8, replicas=4, duration={"steps": 30})
+    try:
+        wait_until((lab.folder / "notes/mishap-0-3").exists)
+        process.send_signal(signal.SIGSTOP)
+        psutil.Process(next(note["pid"] for note in lab.notes("started") if note["rank"] == 3)).kill()
+        wait_until((lab.output / "checkpoints/step-00000004").exists)
+    finally:
+        process.kill()
+        process.communicate()
+
+    assert [note["rank"] for note in lab.notes("saves")] == [0], "nobody took the folder from it meanwhile"

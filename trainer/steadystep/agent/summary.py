@@ -26,6 +26,7 @@ def summarize(reports: Sequence[Report]) -> Report:
         holds_state=any(one.holds_state for one in reports),
         stopping=any(one.stopping for one in reports),
         overdue=next((one.overdue for one in reports if one.overdue), None),
+        cannot_connect=max((one.cannot_connect for one in reports if one.cannot_connect), key=len, default=None),
         outvoted=sum(one.outvoted for one in reports),
         renames_on_success=(),
     )
@@ -34,8 +35,8 @@ def summarize(reports: Sequence[Report]) -> Report:
 
 def as_termination_message(report: Report) -> bytes:
     """The report as JSON, cut down until the kubelet will keep it whole."""
-    texts = Report(notices=(), storage_problem=None, drift=None, resume_differs=None, overdue=None, divergence=None)
-    report = report.updated(texts)
+    texts = ("storage_problem", "drift", "resume_differs", "overdue", "cannot_connect", "divergence")
+    report = report.updated(Report.model_validate({"notices": (), **dict.fromkeys(texts)}))
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
         shorter = Exit.model_validate(dict(report.exit) | {"message": report.exit.message[100:]})
         report = report.updated(Report(exit=shorter))

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from steadystep.contract.settings import MAX_REPLICAS, Experiment, SettingError
@@ -15,7 +16,7 @@ class BatchPlan:
 
     ranks: tuple[tuple[int, ...], ...]
 
-    @property
+    @cached_property
     def shares(self) -> tuple[int, ...]:
         return tuple(map(sum, self.ranks))
 
@@ -23,7 +24,7 @@ class BatchPlan:
     def micro_batch_size(self) -> int:
         return max(max(sizes, default=0) for sizes in self.ranks)
 
-    @property
+    @cached_property
     def accumulation_steps(self) -> int:
         return max(map(len, self.ranks))
 

@@ -169,6 +169,7 @@ class Report(JsonModel):
     drift: Text | None = None  # how a framework's training has left the plan
     resume_differs: Text | None = None  # how the script differs from the one that wrote the checkpoint
     overdue: Text | None = None  # where a worker stands, for as long as its step is far overdue
+    cannot_connect: Text | None = None  # why its group keeps failing to form, for as long as it does
     divergence: Divergence | None = None
     outvoted: Count = 0  # how often this member's state differed from that of most workers
     handover: Handover | None = None  # never leaves the replica, like the next

@@ -6,7 +6,7 @@ Stored runs depend on every constant here: nothing in this file may ever change 
 import hashlib
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MASK = 2**64 - 1
 _ROUNDS = 8
@@ -61,8 +61,12 @@ class EpochOrder:
 
 
 def data_digest(indexes: Iterable[int]) -> str:
-    values = list(indexes)
-    return hashlib.sha256(struct.pack(f"<{len(values)}Q", *values)).hexdigest()
+    return hashlib.sha256(packed_indexes(list(indexes))).hexdigest()
+
+
+def packed_indexes(indexes: Sequence[int]) -> bytes:
+    """What a data digest is the SHA-256 of."""
+    return struct.pack(f"<{len(indexes)}Q", *indexes)
 
 
 def _mix(value: int) -> int:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
-from steadystep.contract.messages import Exit, Generation, Handover, Report, Stop
+from steadystep.contract.messages import MAX_TEXT, Exit, Generation, Handover, Report, Stop
 from steadystep.relaunch.agent_proxy import AgentProxy
 from steadystep.relaunch.fork_server import ForkServer
 from steadystep.relaunch.launch_env import launch_env
@@ -51,7 +51,10 @@ class Standby:
             try:
                 if (code := self._launch(generation, rank)) is not None:
                     return code
-            except GroupBroken:
+            except GroupBroken as fault:
+                self._futile_launches += not link.is_revoked(generation)
+                if self._futile_launches >= _MOST_FUTILE_LAUNCHES:
+                    return self._fail(Exit(code=1, message=f"{_FUTILE} {fault}"[:MAX_TEXT]))
                 link.update(Report(phase="broken"))
         link.update(Report(phase="left"))
         return 0

@@ -8,8 +8,8 @@ from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.status import NO_CLAIM
 
-# The first by the workers. The second below, even while a graver reason hides it.
-_TOLD_ELSEWHERE = (Reason.STEP_OVERDUE, Reason.JOINER_TURNED_AWAY)
+# The first two by the workers. The last below, even while a graver reason hides it.
+_TOLD_ELSEWHERE = (Reason.STEP_OVERDUE, Reason.CANNOT_CONNECT, Reason.JOINER_TURNED_AWAY)
 
 
 def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:

@@ -34,6 +34,13 @@ def stall(seen: Observation) -> Problem | None:
     return Problem(Reason.NO_PROGRESS, message)
 
 
+def unconnected(seen: Observation) -> Problem | None:
+    """The longest account is of a worker that knows the cause."""
+    told = {m.name: m.report.cannot_connect for m in seen.group.seated if m.report and m.report.cannot_connect}
+    name = max(told, key=lambda name: len(told[name]), default=None)
+    return Problem(Reason.CANNOT_CONNECT, f"pod {name}: {told[name]}") if name else None
+
+
 def overdue(seen: Observation) -> Problem | None:
     for member in seen.group.seated:
         if member.report and member.report.overdue:

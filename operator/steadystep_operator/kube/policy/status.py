@@ -14,7 +14,7 @@ from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, up
 from steadystep_operator.kube.policy.joiners import turned_away_problem
 from steadystep_operator.kube.policy.observation import Observation, PodGroup
 from steadystep_operator.kube.policy.progress import storage_problem
-from steadystep_operator.kube.policy.stall import overdue, stall
+from steadystep_operator.kube.policy.stall import overdue, stall, unconnected
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 NO_CLAIM = Problem(
@@ -110,7 +110,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
         count = f"failure {internal.failures.count} of {spec.backoff_limit} allowed"
         return Problem(reason, f"{count}: {internal.failures.message}")
     storage = storage_problem(seen.status) if group.seated else None
-    if problem := overdue(seen) or storage or _newer_agent(group) or stall(seen):
+    if problem := unconnected(seen) or overdue(seen) or storage or _newer_agent(group) or stall(seen):
         return problem
     if grant.shortfall and internal.setbacks:
         setback = max(internal.setbacks.values(), key=lambda setback: setback.until)

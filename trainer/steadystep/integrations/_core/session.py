@@ -1,7 +1,6 @@
 """A job's steps as a framework makes them. The framework reduces the gradient and updates; the rest is done here."""
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -19,6 +18,7 @@ from steadystep.integrations._core.drift import StepFacts, drift
 from steadystep.integrations._core.feed import FedMicroBatch, MicroBatchFeed, ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.watchdog import Watchdog
+from steadystep.training.base.device import Stopwatch
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.base.options import RunOptions, resolve_options
@@ -26,7 +26,7 @@ from steadystep.training.base.torch_private import NormWithStatistics
 from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
 from steadystep.training.checks.hangs import Stage
 from steadystep.training.checks.probe import Prober
-from steadystep.training.comm.vote import Action, Intent
+from steadystep.training.comm.intent import Action, declare
 from steadystep.training.data.fetching import Collate, MicroBatch
 from steadystep.training.data.loading import LoaderOptions
 from steadystep.training.data.seeding import CPU
@@ -139,10 +139,10 @@ class Session:
         while not self.finished:
             step = self.steps_done + 1
             with self.refusals_reported(), self._watch.during(Stage.AWAITING_BODIES, step, self._step.group):
-                Intent(self._step.group, Action.STEP, self.steps_done).check()
+                declare(self._step.group, Action.STEP, self.steps_done)
             self._rates.begin(step)
             self._buffers = {name: one.clone() for name, one in self._running_buffers().items()}
-            self._started, self._first_scale = time.perf_counter(), self._loss_scale
+            self._stopwatch, self._first_scale = Stopwatch(self._process.device), self._loss_scale
             batches = self.feed.batches(step)
             for _ in range(self.feed.accumulation_steps):
                 with self.refusals_reported(), self._watch.during(Stage.COMPUTING, step, self._step.group):
@@ -189,7 +189,7 @@ class Session:
         record = self._step.commit(self._rate, overflowed=self._loss_scale < self._first_scale)
         self._check_for_drift(record)
         self._rates.advance()
-        if record.skipped == "non-finite":
+        if record.skipped == "non-finite" or (record.skipped == "overflow" and record.loss is None):
             for name, buffer in self._running_buffers().items():
                 buffer.copy_(self._buffers.get(name, buffer))
         with self.refusals_reported(), self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
@@ -213,6 +213,7 @@ class Session:
     def leave_loop(self, *, stopped: bool) -> None:
         """As `conclude`, but the run is complete only if the script has `stopped` it, or ends cleanly."""
         self._watch.leave()
+        self._state.body_has_ended = not (self._voted or self._body_is_open)
         if self._voted and self._rates.updates:
             self.end_step()
         self._state.concluding |= stopped
@@ -279,8 +280,8 @@ class Session:
     def _vote(self) -> None:
         step, self._modes = self._step, [(module, module.training) for module in self._state.modules.values()]
         gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
-        ballot = step.ballot(time.perf_counter() - self._started, gradients, self._loss_scale)
-        step.vote(ballot, self.feed.plan(step.number))
+        self._stopwatch.stop()
+        step.vote(step.ballot(self._stopwatch, gradients, self._first_scale))
         with self.refusals_reported():
             self._worker.must_redo(step, can_redo=False)  # it raises if the states differ, and the job starts again
         with self._watchdog.suspended(state_is_whole=False):

@@ -23,6 +23,7 @@ class Watchdog:
         self._link, self._membership, self._device = link, membership, device
         self._lock = threading.RLock()
         self._state_is_whole = threading.Event()
+        self._updated: torch.cuda.Event | None = None  # follows the last update's kernels
         if link.relaunches:
             hand_over_on_peer_error(self._abandon)
             threading.Thread(target=self._watch, daemon=True).start()
@@ -31,8 +32,13 @@ class Watchdog:
     def suspended(self, *, state_is_whole: bool) -> Iterator[None]:
         """Keeps the watchdog from saving meanwhile, and tells it whether it could afterwards."""
         with self._lock:
+            has_changed = state_is_whole and not self._state_is_whole.is_set()
             (self._state_is_whole.set if state_is_whole else self._state_is_whole.clear)()
-            yield
+            try:
+                yield
+            finally:
+                if has_changed and self._device.type == "cuda":
+                    self._updated = torch.cuda.current_stream(self._device).record_event()
 
     def _watch(self) -> None:
         while not self._is_revoked():
@@ -52,4 +58,12 @@ class Watchdog:
         # The framework's stream is stuck behind the dead collective, and so would be a copy of the state on it.
         stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         with self._lock, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            self._membership.abandon(intact=self._state_is_whole.is_set())
+            self._membership.abandon(intact=self._state_is_whole.is_set() and self._update_has_ended())
+
+    def _update_has_ended(self) -> bool:
+        deadline = time.monotonic() + _UPDATE_SECONDS
+        while self._updated and not self._updated.query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True

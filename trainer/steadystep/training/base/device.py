@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from collections.abc import Iterable, Mapping, MutableMapping
 from copy import copy
 from dataclasses import fields, is_dataclass, replace
@@ -49,6 +50,38 @@ def await_copies(gpus: Iterable[torch.device]) -> None:
     """Those to pinned memory, which do not block. Not the whole GPU: one of its streams may be stuck on a lost peer."""
     for gpu in gpus:
         torch.cuda.current_stream(gpu).synchronize()
+
+
+def to_host(tensors: Iterable[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """With one wait for the device, however many they are."""
+    if device.type != "cuda":
+        return list(tensors)
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    await_copies([device])
+    return copies
+
+
+class Stopwatch:
+    """Times work by the device's clock, since the host only hands it out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._started = self._stopped = self._now()
+
+    def stop(self) -> None:
+        self._stopped = self._now()
+
+    @property
+    def seconds(self) -> float:
+        """Once the device has been waited for."""
+        if self._device.type == "cuda":
+            return float(self._started.elapsed_time(self._stopped)) / 1000
+        return float(self._stopped - self._started)
+
+    def _now(self) -> Any:
+        if self._device.type == "cuda":
+            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return time.perf_counter()
 
 
 class ComputeDevice:

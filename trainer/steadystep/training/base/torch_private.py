@@ -12,10 +12,9 @@ from torch.nn.modules import batchnorm
 
 BatchNorm, NormWithStatistics = batchnorm._BatchNorm, batchnorm._NormBase
 add_each, multiply_each = torch._foreach_add_, torch._foreach_mul_  # in place, with one kernel for many tensors
-AllgatherOptions = c10d.AllgatherOptions
+AllgatherOptions, ErrorType = c10d.AllgatherOptions, c10d.ErrorType
 work_from_future = c10d._create_work_from_future  # type: ignore[attr-defined]
 default_store = dist.distributed_c10d._get_default_store
-remove_autograd_hooks: Any = nn.parallel.DistributedDataParallel._remove_autograd_hooks
 norm_of_each = torch._foreach_norm
 
 
@@ -65,6 +64,12 @@ def has_inner_backward(loss: torch.Tensor) -> bool:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     return False
+
+
+def dismantle(ddp: Any) -> None:
+    """Frees a DDP wrapper's buckets now. It refers to itself, so they would stay until a garbage collection."""
+    ddp._remove_autograd_hooks()
+    vars(ddp).clear()
 
 
 def gloo_options(host: str, timeout: timedelta) -> Any:

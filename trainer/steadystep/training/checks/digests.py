@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -34,44 +34,66 @@ class Digests:
         coarsest = max((torch.finfo(p.dtype).eps for p in self._state.parameters if p.is_floating_point()), default=0)
         return max(1e-3, 4 * coarsest)
 
-    def of_step(self, step: int) -> float:
-        return self.of_part(self.parts[step % len(self.parts)])
+    def sums_for_step(self, step: int) -> list[torch.Tensor]:
+        """Small tensors, for `of_sums` once they are on the host."""
+        return self._sums(self._tensors_of(self.parts[step % len(self.parts)]))
+
+    def of_sums(self, sums: Sequence[torch.Tensor]) -> float:
+        if self.mixed_hardware:
+            total = math.hypot(*(norm for norms in sums for norm in norms.tolist()))
+            return total if math.isfinite(total) else 1e300
+        return _crc(sums)
 
     def of_part(self, names: Sequence[str]) -> float:
-        return self._digest(tensor for name in names for _, tensor in self._state.tensors_of(name))
+        return self._digest(self._tensors_of(names))
 
     def by_tensor(self, names: Sequence[str]) -> dict[str, float]:
         return {title: self._digest([tensor]) for name in names for title, tensor in self._state.tensors_of(name)}
 
+    def _tensors_of(self, names: Sequence[str]) -> list[torch.Tensor]:
+        return [tensor for name in names for _, tensor in self._state.tensors_of(name)]
+
     def _digest(self, tensors: Iterable[torch.Tensor]) -> float:
-        dense = [tensor if tensor.layout == torch.strided else tensor.to_dense() for tensor in tensors]
-        return _norm(dense) if self.mixed_hardware else checksum(dense)
+        return self.of_sums([piece.cpu() for piece in self._sums(tensors)])
+
+    def _sums(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        return _for_each_device(tensors, _norm if self.mixed_hardware else _row_sums)
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """A large tensor is first summed row by row where it lies, at the speed of memory. Any one changed word shows."""
-    pieces = defaultdict(list)
-    for tensor in tensors:
-        data = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else torch.empty(0, dtype=torch.uint8)
-        if len(data) > _SMALL_BYTES:
-            data = data.clone() if data.storage_offset() % 4 else data
-            whole = len(data) - len(data) % _ROW
-            sums = data[:whole].view(torch.int32).view(-1, _ROW // 4).sum(dim=1, dtype=torch.int32)
-            pieces[data.device].append(sums.view(torch.uint8))
-            data = data[whole:]
-        pieces[data.device].append(data)
+    return _crc(piece.cpu() for piece in _for_each_device(tensors, _row_sums))
+
+
+def _crc(pieces: Iterable[torch.Tensor]) -> int:
     total = 0
-    for same in pieces.values():
-        total = zlib.crc32(torch.cat(same).cpu().numpy().data, total)
+    for piece in pieces:
+        total = zlib.crc32(piece.numpy().data, total)
     return total
 
 
-def _norm(tensors: Iterable[torch.Tensor]) -> float:
-    # Without counters such as Adam's step, which would drown all else.
-    norms = [
-        torch.linalg.vector_norm(one, dtype=torch.promote_types(one.dtype, torch.float32))
-        for one in tensors
-        if one.is_floating_point() and one.dim()
-    ]
-    total = math.hypot(*map(float, norms))
-    return total if math.isfinite(total) else 1e300
+def _for_each_device(
+    tensors: Iterable[torch.Tensor], sum_up: Callable[[torch.Tensor], list[torch.Tensor]]
+) -> list[torch.Tensor]:
+    pieces: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        pieces[tensor.device] += sum_up(tensor if tensor.layout == torch.strided else tensor.to_dense())
+    return [torch.cat(same) for same in pieces.values() if same]
+
+
+def _row_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Bytes in which any one changed word shows. A large tensor is summed where it lies, at the speed of memory."""
+    if not tensor.numel():
+        return []
+    data = tensor.contiguous().view(-1).view(torch.uint8)
+    if tensor.nbytes <= _SMALL_BYTES:
+        return [data]
+    data = data.clone() if data.storage_offset() % 4 else data
+    whole = tensor.nbytes - tensor.nbytes % _ROW
+    sums = data[:whole].view(torch.int32).view(-1, _ROW // 4).sum(dim=1, dtype=torch.int32)
+    return [sums.view(torch.uint8), data[whole:]]
+
+
+def _norm(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if not (tensor.is_floating_point() and tensor.dim()):
+        return []  # a counter such as Adam's step would drown all else
+    return [torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).reshape(1)]

@@ -18,6 +18,8 @@ import torch.distributed as dist
 from steadystep.contract import env
 from steadystep.training.base import torch_private
 from steadystep.training.base.errors import GroupBroken
+from steadystep.training.comm import nccl
+from steadystep.training.comm.message_tree import Invitation, MessageTree, Part, Result
 
 _GLOO_POLL = timedelta(milliseconds=20)
 _NCCL_POLL_SECONDS = 1e-4
@@ -32,7 +34,7 @@ class P2POp(NamedTuple):
 
 
 class Group:
-    """Tensors on the device travel by NCCL on CUDA and by gloo on the CPU. Messages always travel by gloo."""
+    """Tensors on the device travel by NCCL on CUDA and by gloo on the CPU. Those on the host always travel by gloo."""
 
     def __init__(
         self,
@@ -42,10 +44,16 @@ class Group:
         device: torch.device,
         host: str | None,
         revoked: Callable[[], bool],
+        *,
+        exchanges: bool = False,
     ) -> None:
-        """Blocks until all have connected. `host` is the address to listen on, or None to let gloo choose."""
+        """Blocks until all have connected. `host` is the address to listen on, or None to let gloo choose.
+
+        `exchanges` says that `start_exchange` will be used.
+        """
         self.rank, self.size = rank, size
-        self._revoked = revoked
+        self._host, self._revoked = host, revoked
+        self._tree: MessageTree | None = None
         self._timeouts = env.timeouts(os.environ)
         self._timeout = timedelta(seconds=self._timeouts.collective)
         self._backends: dict[str, Any] = {}
@@ -55,17 +63,50 @@ class Group:
         if size == 1:
             return
         self._backends["cpu"] = self._gloo(dist.PrefixStore("cpu", store), host)
-        # NCCL would wait for ever for a worker whose GPU does not work. Its fingerprint will give that one away.
-        if self.gather(torch.tensor([device.type == "cuda"])).all():
-            self._backends["cuda"] = self._nccl(dist.PrefixStore("cuda", store), host)
-            # NCCL connects at its first operation, and blocks. Better now than in the middle of a step.
-            with torch.cuda.device(device):
-                self.start_sum(torch.zeros(1, device=device))
-                self.wait()
+        try:
+            # NCCL would wait for a worker whose GPU does not work. Its fingerprint will give that one away.
+            if self.gather(torch.tensor([device.type == "cuda"])).all():
+                with torch.cuda.device(device):
+                    self._connect_devices(dist.PrefixStore("cuda", store), device, exchanges)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def alone(cls, device: torch.device) -> "Group":
         return cls(dist.HashStore(), 0, 1, device, None, lambda: False)
+
+    def connect_tree(self) -> None:
+        """Collective. Makes `reduce` quick, if this worker's address is known."""
+        if self.size == 1 or self._tree:
+            return
+        try:
+            self._tree = MessageTree(self._host, self._check) if self._host else None
+            texts = self.gather_bytes(self._tree.invitation.model_dump_json().encode() if self._tree else b"")
+            if self._tree and all(texts):
+                invitations = list(map(Invitation.model_validate_json, texts))
+                self._tree.connect(self.rank, invitations, self._timeouts.rendezvous)
+            elif self._tree:
+                self._tree.close()
+                self._tree = None
+        except OSError as error:
+            raise GroupBroken(str(error)) from None
+
+    def reduce(
+        self, own: Part, merge: Callable[[Sequence[Part]], Part], conclude: Callable[[Part], Result], kind: type[Result]
+    ) -> Result:
+        """What `conclude` makes of all workers' parts, merged in the order of their ranks."""
+        if self.size == 1:
+            return conclude(own)
+        if self._fault:
+            raise GroupBroken(self._fault)
+        if self._tree is None:
+            texts = self.gather_bytes(own.model_dump_json().encode())
+            return conclude(merge(list(map(own.model_validate_json, texts))))
+        try:
+            return self._tree.reduce(own, merge, conclude, kind, self._timeouts.collective)
+        except OSError as error:
+            raise GroupBroken(str(error)) from None
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         self._start("allreduce", tensor, [tensor], self._patient(dist.AllreduceOptions()))
@@ -132,18 +173,21 @@ class Group:
         self._in_flight.append((_Waiter(works, gloo, self._timeout), False))
         self.wait()
 
-    def wait(self, operations: int | None = None) -> None:
-        """Wait for the oldest operations that were started; by default for all."""
+    def wait(self) -> None:
+        """For all operations that were started."""
         if self._fault:
             raise GroupBroken(self._fault)
-        for _ in range(len(self._in_flight) if operations is None else min(operations, len(self._in_flight))):
-            try:
-                while not _is_done(*self._in_flight[0]):
-                    if self._fault or self._revoked():
-                        raise GroupBroken(self._fault or "the coordinator revoked this generation")
-            except RuntimeError as error:
-                raise GroupBroken(str(error)) from None
-            del self._in_flight[0]
+        try:
+            while self._in_flight:
+                work, on_cuda = self._in_flight[0]
+                while not _is_done(work, on_cuda):
+                    self._check()
+                if on_cuda:
+                    nccl.check(self._backends["cuda"])
+                del self._in_flight[0]
+        except RuntimeError as error:
+            work = None  # the traceback must not hold the sockets
+            raise GroupBroken(str(error)) from None
 
     def give_up(self, reason: str) -> None:
         """From any thread: end the wait that is under way, and every later one."""
@@ -151,10 +195,28 @@ class Group:
 
     def close(self) -> None:
         """Let go of the sockets, which is how peers hear of it."""
+        if self._tree:
+            self._tree.close()
+        if "cuda" in self._backends:
+            nccl.abort_in_background(self._backends["cuda"])
         held: list[Any] = [self._in_flight, *self._backends.values()]
         self._backends, self._in_flight = {}, []
         # Freeing a backend takes 20 ms. It also waits for its operations, and those may be waiting for a frozen peer.
-        threading.Thread(target=_free, args=(held,), daemon=bool(held[0])).start()
+        threading.Thread(target=held.clear, daemon=bool(held[0])).start()
+
+    def _check(self) -> None:
+        if self._fault or self._revoked():
+            raise GroupBroken(self._fault or "the coordinator revoked this generation")
+
+    def _connect_devices(self, store: dist.Store, device: torch.device, exchanges: bool) -> None:
+        """NCCL connects at the first operation of a kind. Better now than in the middle of a step."""
+        self._backends["cuda"] = nccl.open_backend(store, self.rank, self.size, self._host, self._timeouts)
+        self.start_sum(torch.zeros(1, device=device))
+        self.wait()
+        if exchanges:
+            outgoing, incoming = torch.zeros((2, self.size, 1), device=device)
+            self.start_exchange(outgoing, incoming, [True] * self.size)
+            self.wait()
 
     def _start(self, operation: str, tensor: torch.Tensor, *arguments: Any) -> None:
         if self.size == 1:
@@ -168,13 +230,6 @@ class Group:
         gloo: Any = dist.ProcessGroupGloo
         timeout = timedelta(seconds=self._timeouts.rendezvous)
         return gloo(store, self.rank, self.size, torch_private.gloo_options(host, timeout) if host else timeout)
-
-    def _nccl(self, store: dist.Store, host: str | None) -> Any:
-        # By default NCCL's watchdog ends the process when a peer fails; 2 only aborts the communicator.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-        if host == "127.0.0.1":
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        return dist.ProcessGroupNCCL(store, self.rank, self.size, torch_private.nccl_options(self._timeout))
 
     def _patient(self, options: Any) -> Any:
         options.timeout = self._timeout
@@ -220,10 +275,3 @@ def _is_done(work: Any, on_cuda: bool) -> bool:
                 return False
     work.wait()  # raises if it failed
     return True
-
-
-def _free(held: list[Any]) -> None:
-    for index in range(1, len(held)):
-        if held[index].name() == "nccl":
-            held[index].abort()
-    held.clear()

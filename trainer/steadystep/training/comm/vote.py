@@ -1,68 +1,20 @@
-"""The two small exchanges around each round of collective work."""
+"""The exchange that ends a step."""
 
+import hashlib
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from itertools import accumulate, pairwise
+from typing import Any
 
-import numpy as np
-import torch
 from pydantic import BaseModel, ConfigDict
 
-from steadystep.contract.batch import BatchPlan
-from steadystep.contract.order import data_digest
-from steadystep.training.base.errors import LeftAlone, Refusal
+from steadystep.contract.order import packed_indexes
 from steadystep.training.comm.group import Group
 
 Loss = tuple[float, float]  # a sum, and the count that it is over
 
 _MOST_SUSPECTS = 128
-
-
-class Action(IntEnum):
-    """What a worker can do between two steps that needs all of its peers."""
-
-    STEP = 1
-    EVALUATE = 2
-    FINISH = 3
-    HALT = 4
-    LEAVE = 5
-    VERIFY = 6
-
-
-class Intent:
-    """Declares what this worker does next, so that workers whose loop bodies disagree fail instead of hanging.
-
-    It travels while the worker computes. Call `check` before waiting for anything else.
-    """
-
-    def __init__(self, group: Group, action: Action, step: int, samples: int = 0) -> None:
-        self._group = group
-        self._rows = group.start_gather(torch.tensor([action, step, samples]))
-
-    def check(self) -> None:
-        self._group.wait(operations=1)
-        first, *others = self._rows.tolist()
-        for rank, other in enumerate(others, start=1):
-            if other != first:
-                # Whether one that left did so by mistake or by an exception, only its exit will tell.
-                raise (LeftAlone if Action.LEAVE in self._rows[:, 0].tolist() else Refusal)(
-                    f"After step {first[1]}, worker 0 {_describe(first)}, but worker {rank} {_describe(other)}. "
-                    "Every worker must make the same calls to evaluate, and break or stop at the same step: "
-                    "neither may depend on is_main, the clock or the rank."
-                )
-
-
-def _describe(row: list[int]) -> str:
-    return {
-        Action.STEP: "went on to the next step",
-        Action.EVALUATE: f"called evaluate on {row[2]} samples",
-        Action.FINISH: "called stop",
-        Action.LEAVE: "left the loop with break or an exception",
-        Action.VERIFY: "went on to the next step",
-        Action.HALT: "paused",
-    }[Action(row[0])]
 
 
 @dataclass(frozen=True)
@@ -78,6 +30,7 @@ class Ballot:
     digest: float = 0  # of this step's part of the state
     tolerance: float = 0  # by which digests may differ, relative to their size
     non_finite: bool = False  # its loss, or the summed gradient
+    suspects: Sequence[int] = ()  # the samples of its micro-batches whose loss is not finite
     second_try: bool = False  # at a step that was not finite
     saves: bool = False  # a checkpoint is due after this step
     unseated: bool = False  # it has no seat in the newest generation that it has heard of
@@ -120,95 +73,123 @@ class Tally(BaseModel):
     shrinks: bool = False
 
 
-def hold_vote(group: Group, ballot: Ballot, plan: BatchPlan) -> Tally:
-    header = {
-        "generation": ballot.generation,
-        "stopping": ballot.stopping,
-        "out_of_memory": ballot.out_of_memory,
-        "micro_size": max(ballot.micro_sizes, default=0),
-        "micro_batches": len(ballot.micro_sizes),
-        "seconds": ballot.seconds,
-        "samples": len(ballot.indexes),
-        "squares": sum(ballot.squares),
-        "measured_passes": len(ballot.squares),
-        "noise_scale": math.nan if ballot.noise_scale is None else ballot.noise_scale,
-        "next_batch": ballot.next_batch,
-        "digest": ballot.digest,
-        "non_finite": ballot.non_finite,
-        "second_try": ballot.second_try,
-        "saves": ballot.saves,
-        "unseated": ballot.unseated,
-    }
-    # Each micro-batch has its own loss, so that their exact sum is the same however they were shared out.
-    slots = plan.accumulation_steps
-    losses = ballot.losses if len(ballot.losses) <= slots else [sum_losses(ballot.losses)]
-    fields: list[tuple[Sequence[float], int]] = [
-        (list(header.values()), len(header)),
-        ([value for loss in losses for value in loss], 2 * slots),
-        (ballot.used, len(ballot.used)),
-        (ballot.indexes, max(plan.shares)),
-    ]
-    ends = list(accumulate((width for _, width in fields), initial=0))
-    row = np.zeros(ends[-1])
-    for (values, _), start in zip(fields, ends, strict=False):
-        row[start : start + len(values)] = values
-    rows = group.gather(torch.from_numpy(row)).numpy()
-    headers, all_losses, used, indexes = (rows[:, start:stop] for start, stop in pairwise(ends))
+class _Ballots(BaseModel):
+    """Those of a run of ranks, taken together."""
 
-    by_rank = dict(zip(header, headers.T.tolist(), strict=True))
-    padded = indexes.astype(np.int64).tolist()
-    fetched = [index for own, count in zip(padded, by_rank["samples"], strict=True) for index in own[: int(count)]]
-    loss_sum, count = sum_losses(all_losses.reshape(-1, 2).tolist())
-    non_finite = any(by_rank["non_finite"])
-    return Tally(
-        generation=int(min(by_rank["generation"])),
-        stopping=any(by_rank["stopping"]),
-        redo=any(by_rank["out_of_memory"]),
-        world_size=group.size,
-        micro_batch_size=int(max(by_rank["micro_size"])),
-        accumulation_steps=int(max(by_rank["micro_batches"])),
-        loss_sum=loss_sum,
-        count=count,
-        used=tuple(np.count_nonzero(used, axis=0).astype(bool).tolist()),
-        seconds=by_rank["seconds"],
-        samples=len(fetched),
-        data_digest=data_digest(fetched),
-        squares=sum(by_rank["squares"]),
-        measured_passes=int(sum(by_rank["measured_passes"])),
-        noise_scale=None if math.isnan(by_rank["noise_scale"][0]) else by_rank["noise_scale"][0],
-        next_batch=int(by_rank["next_batch"][0]),
-        states_agree=digests_agree(by_rank["digest"], ballot.tolerance),
-        non_finite=non_finite,
-        second_try=any(by_rank["second_try"]),
-        suspects=_suspects(all_losses, padded, by_rank["samples"], plan) if non_finite else (),
-        saves=any(by_rank["saves"]),
-        shrinks=any(by_rank["unseated"]),
+    model_config = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+
+    flags: set[str]  # the names of those of _FLAGS that any has set
+    generation: int
+    micro_size: int
+    micro_batches: int
+    digests: tuple[float, float]  # the least and the greatest
+    unused: set[int]  # parameters that got a gradient on none
+    # What grows with the number of workers is packed, and only joined on its way.
+    seconds: bytes
+    losses: bytes  # each micro-batch's own, so that their exact sum is the same however they were shared out
+    indexes: bytes
+    squares: float
+    measured_passes: int
+    suspects: list[int]
+    noise_scale: float | None  # the first's, like the next
+    next_batch: int
+
+
+_FLAGS = ("stopping", "out_of_memory", "non_finite", "second_try", "saves", "unseated")
+
+
+def hold_vote(group: Group, ballot: Ballot) -> Tally:
+    own = _Ballots(
+        flags={name for name in _FLAGS if getattr(ballot, name)},
+        generation=ballot.generation,
+        micro_size=max(ballot.micro_sizes, default=0),
+        micro_batches=len(ballot.micro_sizes),
+        digests=(ballot.digest, ballot.digest),
+        unused={index for index, is_used in enumerate(ballot.used) if not is_used},
+        seconds=_packed([round(ballot.seconds, 6)]),
+        losses=_packed([value for loss in ballot.losses for value in loss]),
+        indexes=packed_indexes(ballot.indexes),
+        squares=sum(ballot.squares),
+        measured_passes=len(ballot.squares),
+        suspects=list(ballot.suspects[:_MOST_SUSPECTS]),
+        noise_scale=ballot.noise_scale,
+        next_batch=ballot.next_batch,
     )
+    return group.reduce(own, _merge, lambda everyone: _tally(everyone, len(ballot.used), ballot.tolerance), Tally)
+
+
+def _merge(parts: Sequence[_Ballots]) -> _Ballots:
+    return _Ballots(
+        flags=set().union(*(part.flags for part in parts)),
+        generation=min(part.generation for part in parts),
+        micro_size=max(part.micro_size for part in parts),
+        micro_batches=max(part.micro_batches for part in parts),
+        digests=(min(part.digests[0] for part in parts), max(part.digests[1] for part in parts)),
+        unused=set.intersection(*(part.unused for part in parts)),
+        seconds=b"".join(part.seconds for part in parts),
+        losses=b"".join(part.losses for part in parts),
+        indexes=b"".join(part.indexes for part in parts),
+        squares=sum(part.squares for part in parts),
+        measured_passes=sum(part.measured_passes for part in parts),
+        suspects=[one for part in parts for one in part.suspects][:_MOST_SUSPECTS],
+        noise_scale=parts[0].noise_scale,
+        next_batch=parts[0].next_batch,
+    )
+
+
+def _tally(everyone: _Ballots, parameters: int, tolerance: float) -> Tally:
+    losses, seconds = _unpacked(everyone.losses), _unpacked(everyone.seconds)
+    non_finite = "non_finite" in everyone.flags
+    return Tally(
+        generation=everyone.generation,
+        stopping="stopping" in everyone.flags,
+        redo="out_of_memory" in everyone.flags,
+        world_size=len(seconds),
+        micro_batch_size=everyone.micro_size,
+        accumulation_steps=everyone.micro_batches,
+        loss_sum=_exact_sum(losses[::2]),
+        count=math.fsum(losses[1::2]),
+        used=tuple(index not in everyone.unused for index in range(parameters)),
+        seconds=seconds,
+        samples=len(everyone.indexes) // 8,
+        data_digest=hashlib.sha256(everyone.indexes).hexdigest(),
+        squares=everyone.squares,
+        measured_passes=everyone.measured_passes,
+        noise_scale=everyone.noise_scale,
+        next_batch=everyone.next_batch,
+        states_agree=digests_agree(everyone.digests, tolerance),
+        non_finite=non_finite,
+        second_try="second_try" in everyone.flags,
+        suspects=_suspects(everyone) if non_finite else (),
+        saves="saves" in everyone.flags,
+        shrinks="unseated" in everyone.flags,
+    )
+
+
+def _suspects(everyone: _Ballots) -> tuple[int, ...]:
+    """If only the gradient shows it, any sample may be the cause."""
+    return tuple(everyone.suspects) or _unpacked(everyone.indexes[: 8 * _MOST_SUSPECTS], "Q")
+
+
+def _packed(values: Sequence[float]) -> bytes:
+    return struct.pack(f"<{len(values)}d", *values)
+
+
+def _unpacked(data: bytes, kind: str = "d") -> tuple[Any, ...]:
+    return struct.unpack(f"<{len(data) // 8}{kind}", data)
 
 
 def digests_agree(digests: Sequence[float], tolerance: float) -> bool:
     return max(digests) - min(digests) <= tolerance * max(digests)
 
 
-def _suspects(losses: np.ndarray, indexes: list[list[int]], counts: list[float], plan: BatchPlan) -> tuple[int, ...]:
-    """The samples of the micro-batches whose loss is not finite. All of them, if only the gradient shows it."""
-    found, everyones = [], []
-    for sums, own, count, sizes in zip(losses[:, ::2], indexes, counts, plan.ranks, strict=True):
-        everyones += own[: int(count)]
-        # A worker that cut its share otherwise has sent one sum for all of it.
-        if np.count_nonzero(sums) != len(sizes) and not np.isfinite(sums).all():
-            found += own[: int(count)]
-            continue
-        for total, (start, stop) in zip(sums, pairwise(accumulate(sizes, initial=0)), strict=False):
-            found += [] if math.isfinite(total) else own[start:stop]
-    return tuple((found or everyones)[:_MOST_SUSPECTS])
-
-
 def sum_losses(losses: Sequence[Sequence[float]]) -> Loss:
+    return _exact_sum([loss[0] for loss in losses]), math.fsum(loss[1] for loss in losses)
+
+
+def _exact_sum(values: Sequence[float]) -> float:
     """Rounded once, so the order of the terms does not matter."""
-    sums = [loss[0] for loss in losses]
     try:
-        total = math.fsum(sums)
+        return math.fsum(values)
     except (OverflowError, ValueError):
-        total = sum(sums)  # a diverged loss: infinite or NaN in any order
-    return total, math.fsum(loss[1] for loss in losses)
+        return sum(values)  # a diverged loss: infinite or NaN in any order

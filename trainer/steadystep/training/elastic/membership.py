@@ -16,9 +16,11 @@ from steadystep.training.base.errors import Fenced, GroupBroken
 from steadystep.training.checks.hangs import HangWatch
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Intent, Tally
+from steadystep.training.comm.intent import Action, declare
+from steadystep.training.comm.vote import Tally
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.fingerprint import Fingerprint
+from steadystep.training.elastic.forming import TRIES, FailedFormings
 from steadystep.training.elastic.lifecycle import Lifecycle, State
 from steadystep.training.elastic.starting import StartingPoint
 from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
@@ -53,6 +55,7 @@ class Membership:
         self._proven = False
         self._unproven: SyncResult | None = None
         self._goes_back_to: int | None = None
+        self._failed_formings = FailedFormings(reporter)
         self.lifecycle = Lifecycle()
 
     def join(self, tally: Tally | None, holds_gradient: bool) -> Tally | None:
@@ -61,11 +64,12 @@ class Membership:
         self.rank = rank
         self.lifecycle.enter(State.FORMING)
         self._reporter.forming(self.generation)
-        self.group = self._link.connect(self.generation, rank, self._device)
+        self.group = self._link.connect(self.generation, rank, self._device, exchanges=self._options.experiment.bitwise)
         if rank == 0 and self._output:
             self._output.fence(self.generation.number, rank)
         missed = self._level(self.group, tally, holds_gradient=holds_gradient)
         self.lifecycle.enter(State.TRAINING)
+        self._failed_formings.clear()
         self._link.update(Report(phase="training", holds_state=True, is_main=rank == 0))
         return missed
 
@@ -95,6 +99,7 @@ class Membership:
 
     def lose_group(self, fault: GroupBroken | Fenced) -> None:
         gave_up = self.group is not None and self.group.was_given_up  # on a stuck peer, which may be the main one
+        was_forming = self.lifecycle.state is State.FORMING
         self.close_group()
         self.lifecycle.enter(State.BROKEN)
         if self._link.elastic:
@@ -106,6 +111,8 @@ class Membership:
         if not self._link.elastic:
             raise fault  # without a coordinator there is no next generation
         log.info("Lost the group after step %d: %s", self._state.step, fault)
+        if was_forming and isinstance(fault, GroupBroken):
+            self._count_failed_forming(fault)
 
     def close_group(self) -> None:
         if self.group:
@@ -171,7 +178,21 @@ class Membership:
         if self._rewinds:
             self.prove()
         self._check_storage_is_shared(group)
+        group.connect_tree()  # not sooner: an older release's worker knows of none, and has first to be told so
         return synced.missed
+
+    def _count_failed_forming(self, fault: GroupBroken) -> None:
+        assert self.generation is not None
+        assert self.rank is not None
+        failed, holds_state = self._failed_formings, self._state.is_current
+        failed.add(self.generation, fault)
+        stops = self._link.must_stop and failed.count > 1
+        if stops or failed.count == TRIES:
+            self._rescue()
+        if stops:
+            self.leave()
+        if failed.are_too_many(self.rank, holds_state=holds_state):
+            failed.give_up(holds_state=holds_state)
 
     def _end_stuck_process(self, problem: str | None) -> NoReturn:
         """From another thread. With no `problem`, the worker was told to stop."""
@@ -200,7 +221,7 @@ class Membership:
             self._output.save()
         elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
             self._rescue()  # any replica may be the next main one, and has only its own folder
-        Intent(group, Action.HALT, self._state.step).check()  # the others hold the state until it is on storage
+        declare(group, Action.HALT, self._state.step)  # the others hold the state until it is on storage
 
     def _make_way(self) -> NoReturn:
         """For the process of the next generation. After a fault, its main worker saves what the survivors hold."""
@@ -234,15 +255,15 @@ class Membership:
             self._link.update(Report(phase="broken"))
         if generation := self._link.wait_for_generation(after, self._link.timeouts.rescue * ((self.rank or 0) + 1)):
             return generation
-        self._rescue()
+        self._rescue(is_wanted=lambda: self._link.newest_number <= after)
         return self._link.wait_for_generation(after, math.inf) or self.leave()
 
-    def _rescue(self, *, probe: bool = True) -> None:
+    def _rescue(self, *, probe: bool = True, is_wanted: Callable[[], bool] = lambda: True) -> None:
         if self._output and self._state.is_current and self._proven and self.generation and self.rank is not None:
             if probe:
                 self.verifier.probe_for_checkpoint(Group.alone(self._device), alone=True)
             try:
-                self._output.rescue(self.generation.number, self.rank)
+                self._output.rescue(self.generation.number, self.rank, is_wanted)
             except OSError as error:
                 self._reporter.warn("CheckpointFailed", f"The checkpoint of step {self._state.step} failed: {error}.")
 

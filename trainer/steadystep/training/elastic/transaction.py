@@ -6,17 +6,16 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from steadystep.contract.batch import BatchPlan
 from steadystep.contract.order import micro_batch_seed, update_seed
 from steadystep.contract.steplog import SkipReason, StepRecord
 from steadystep.training.base import torch_private
+from steadystep.training.base.device import Stopwatch, to_host
 from steadystep.training.checks.digests import Digests
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.vote import Ballot, Tally, hold_vote
 from steadystep.training.data.seeding import seed_generators
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.link.base import Link
-from steadystep.training.optim.losses import read_losses
 
 
 class StepTransaction:
@@ -37,6 +36,7 @@ class StepTransaction:
         self.holds_gradient = False  # the whole of it, from the vote to the commit: a peer may have applied it
         self.late = False  # the result came from a peer, which has been through this step's body already
         self._indexes: Sequence[int] = ()
+        self._sums: list[torch.Tensor] | None = None  # for its digest
         self._weighed: list[tuple[Sequence[int], torch.Tensor, float]] = []  # samples, summed loss, count
 
     def begin_micro_batch(self, offset: int, indexes: Sequence[int]) -> None:
@@ -52,24 +52,41 @@ class StepTransaction:
         # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
         return total.double() * scale / self.span.size
 
-    def ballot(self, seconds: float, gradients: Sequence[torch.Tensor], loss_scale: float) -> Ballot:
-        """Call once the gradient is reduced."""
-        losses, newest = read_losses([(total, count) for _, total, count in self._weighed]), self._link.generation
-        # Under a loss scale, a gradient that is not finite is an overflow, for as long as the scale can be lowered.
-        finite = not self._context.options.verifies or (
-            all(math.isfinite(total) for total, _ in losses) and (loss_scale > 1 or _are_finite(gradients))
-        )
+    def begin_digest(self) -> None:
+        """It needs no gradient, so it can be made while that travels."""
+        if self._digests and self._sums is None:
+            self._sums = self._digests.sums_for_step(self.number)
+
+    def ballot(self, stopwatch: Stopwatch, gradients: Sequence[torch.Tensor], loss_scale: float) -> Ballot:
+        """Call once the gradient is reduced. This is where a step waits for its device."""
+        verifies, newest = self._context.options.verifies, self._link.generation
+        # For as long as a loss scale can be lowered, all is put down to an overflow but a loss that is NaN.
+        may_overflow = loss_scale > 1
+        watched = list(gradients) if verifies and not may_overflow else []
+        totals = [total for _, total, _ in self._weighed]
+        overall = [_overall(watched)] if watched else []
+        self.begin_digest()
+        copies = iter(to_host([*totals, *overall, *(self._sums or ())], self._context.device))
+        losses = [(next(copies).item(), count) for _, _, count in self._weighed]
+        # A sum may overflow by itself, above all in half precision.
+        finite = not overall or math.isfinite(next(copies).item()) or all(one.isfinite().all() for one in watched)
+        spoilt = [
+            indexes
+            for (indexes, _, _), (total, _) in zip(self._weighed, losses, strict=True)
+            if math.isnan(total) or (math.isinf(total) and not may_overflow)
+        ]
         return Ballot(
             generation=self._link.newest_number,
             stopping=self._link.stopping,
-            seconds=seconds,
+            seconds=stopwatch.seconds,
             micro_sizes=[len(indexes) for indexes, _, _ in self._weighed],
             losses=losses,
             # Each once, however many backward passes it had.
             indexes=list(dict.fromkeys(index for indexes, _, _ in self._weighed for index in indexes)),
-            digest=self._digests.of_step(self.number) if self._digests else 0,
+            digest=self._digests.of_sums(list(copies)) if self._digests else 0,
             tolerance=self._digests.tolerance if self._digests else 0,
-            non_finite=not finite,
+            non_finite=verifies and (bool(spoilt) or not finite),
+            suspects=[index for indexes in spoilt for index in indexes],
             second_try=self._second_try,
             saves=self._saves,
             unseated=newest is not None and self._link.rank_in(newest) is None,
@@ -82,10 +99,10 @@ class StepTransaction:
             return "non-finite"
         return None if self.tally.count else "no-targets"
 
-    def vote(self, ballot: Ballot, plan: BatchPlan) -> Tally:
+    def vote(self, ballot: Ballot) -> Tally:
         """Raises GroupBroken."""
         self.holds_gradient = True
-        self.tally = hold_vote(self.group, ballot, plan)
+        self.tally = hold_vote(self.group, ballot)
         return self.tally
 
     def prepare_update(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -115,7 +132,8 @@ class StepTransaction:
         )
 
 
-def _are_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    norms = torch_private.norm_of_each(list(tensors)) if tensors else []
-    # A norm may overflow by itself, above all in half precision.
-    return not norms or bool(torch.stack(list(norms)).isfinite().all()) or all(one.isfinite().all() for one in tensors)
+def _overall(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One number that is finite only if all of theirs are, with as few kernels as can be."""
+    if len(tensors) == 1:
+        return tensors[0].sum()
+    return torch.stack(list(torch_private.norm_of_each(list(tensors)))).sum()

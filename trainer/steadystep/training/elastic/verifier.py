@@ -12,7 +12,8 @@ from steadystep.training.checks.digests import Digests
 from steadystep.training.checks.hangs import HangWatch, Stage
 from steadystep.training.checks.probe import MOST_SAMPLES, Prober, difference
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Intent, digests_agree
+from steadystep.training.comm.intent import Action, declare
+from steadystep.training.comm.vote import digests_agree
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.findings import Probe
@@ -44,7 +45,7 @@ class Verifier:
         """Collective. Compares the whole state. If False, it has been told, and the job must go back."""
         if self.compares_in(group):
             with self._watch.during(Stage.AWAITING_BODIES, self._state.step, group):
-                Intent(group, Action.VERIFY, self._state.step).check()
+                declare(group, Action.VERIFY, self._state.step)
             parts, tolerance = self.digests.parts, self.digests.tolerance
             rows = group.gather(torch.tensor([self.digests.of_part(part) for part in parts], dtype=torch.float64))
             odd = [part for part, own in zip(parts, rows.T.tolist(), strict=True) if not digests_agree(own, tolerance)]

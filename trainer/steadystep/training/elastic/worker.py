@@ -10,7 +10,8 @@ from steadystep.contract.steplog import StepRecord
 from steadystep.training.base.errors import Fenced, GroupBroken, LeftAlone, Refusal
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Intent, Tally
+from steadystep.training.comm.intent import Action, declare
+from steadystep.training.comm.vote import Tally
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.elastic.transaction import StepTransaction
@@ -154,11 +155,11 @@ class Worker:
                     if self._state.left_loop:
                         continue
                     raise LeftAlone("The job went back to its last verified state while this worker left the loop.")
-                Intent(group, Action.LEAVE, self._state.step).check()
+                declare(group, Action.LEAVE, self._state.step)
                 membership.verify(group)
                 membership.verifier.probe_for_checkpoint(group)
                 renames = self._output.prepare_completion() if self.is_main and self._output else ()
-                Intent(group, Action.LEAVE, self._state.step).check()  # nobody goes on before the model is saved
+                declare(group, Action.LEAVE, self._state.step)  # nobody goes on before the model is saved
                 return renames
             except (GroupBroken, Fenced) as fault:
                 if isinstance(fault, LeftAlone) or not self._state.is_current:
@@ -207,14 +208,14 @@ class Worker:
         """False if the job has had to go back."""
         self._state.concluding = True
         try:
-            Intent(group, Action.FINISH, self._state.step).check()
+            declare(group, Action.FINISH, self._state.step)
             if not self.membership.verify(group):
                 return False
             if self._output and self._state.step < self._timeline.total_steps:  # or nothing can go on from here
                 self.membership.verifier.probe_for_checkpoint(group)
             if self.is_main and self._output and not self._output.is_complete():
                 self._output.complete()
-            Intent(group, Action.FINISH, self._state.step).check()  # nobody goes on before the model is saved
+            declare(group, Action.FINISH, self._state.step)  # nobody goes on before the model is saved
         except GroupBroken:
             if not (self._output and self._output.is_complete()):
                 raise

@@ -75,7 +75,7 @@ class Link(ABC):
     def rank_in(self, generation: Generation) -> int | None: ...
 
     @abstractmethod
-    def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
+    def connect(self, generation: Generation, rank: int, device: torch.device, *, exchanges: bool) -> Group:
         """Raises GroupBroken if the generation does not come together."""
 
     @abstractmethod
@@ -106,7 +106,7 @@ class FixedLink(Link):
     def rank_in(self, generation: Generation) -> int:
         return self._rank if self._size > 1 else 0
 
-    def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
+    def connect(self, generation: Generation, rank: int, device: torch.device, *, exchanges: bool) -> Group:
         if self._size == 1:
             return Group.alone(device)
         if "MASTER_ADDR" not in os.environ:
@@ -117,7 +117,7 @@ class FixedLink(Link):
         run = self._store.add(f"steadystep/{attempt}/runs/{rank}", 1)
         host = "127.0.0.1" if os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost") and self._is_alone() else None
         store = dist.PrefixStore(f"steadystep/{attempt}/{run}", self._store)
-        return Group(store, rank, self._size, device, host, lambda: False)
+        return Group(store, rank, self._size, device, host, lambda: False, exchanges=exchanges)
 
     def wait_for_generation(self, after: int, seconds: float) -> Generation | None:
         return None if after else self.generation

@@ -1,6 +1,7 @@
 """The link of a worker that an agent has started."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -72,10 +73,10 @@ class ElasticLink(Link):
                 self._news.wait(min(remaining, _SIGNAL_POLL_SECONDS))
             return self.generation
 
-    def connect(self, generation: Generation, rank: int, device: torch.device) -> Group:
-        size = len(generation.seats) * self._workers
+    def connect(self, generation: Generation, rank: int, device: torch.device, *, exchanges: bool) -> Group:
+        size, revoked = len(generation.seats) * self._workers, functools.partial(self.is_revoked, generation)
         return self.meet(
-            generation, lambda store: Group(store, rank, size, device, self.host, lambda: self.is_revoked(generation))
+            generation, lambda store: Group(store, rank, size, device, self.host, revoked, exchanges=exchanges)
         )
 
     def is_revoked(self, generation: Generation) -> bool:
@@ -92,7 +93,7 @@ class ElasticLink(Link):
             try:
                 store = None if alone else dist.TCPStore(first.host, first.store_port, timeout=timeout)
                 results.append(action(dist.PrefixStore(str(generation.number), store or dist.HashStore())))
-            except RuntimeError as error:
+            except (RuntimeError, ValueError) as error:
                 errors.append(str(error))
             with self._news:
                 self._news.notify_all()

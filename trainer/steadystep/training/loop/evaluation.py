@@ -15,7 +15,8 @@ from steadystep.contract.order import derive_seed
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import dataset_length
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Intent, Loss, sum_losses
+from steadystep.training.comm.intent import Action, declare
+from steadystep.training.comm.vote import Loss, sum_losses
 from steadystep.training.data.fetching import Fetcher
 from steadystep.training.data.seeding import generators_preserved, seed_generators
 from steadystep.training.elastic.context import LoopContext
@@ -33,7 +34,7 @@ def evaluate(
     """The batches are the same at any size and their sum is exact, so the result does not depend on the group."""
     samples, rank, size = dataset_length(dataset), group.rank if group else 0, group.size if group else 1
     if group:
-        Intent(group, Action.EVALUATE, context.state.step, samples).check()
+        declare(group, Action.EVALUATE, context.state.step, samples)
     fetcher = context.fetcher.over(dataset)
     with generators_preserved(context.compute.device), _in_eval_mode(context.model), torch.no_grad():
         batches = plan_batch(samples, size, limit, fixed_cuts=True).micro_batches(rank)

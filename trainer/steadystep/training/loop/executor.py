@@ -1,7 +1,6 @@
 """One step on one worker: its micro-batches, the reduction, the vote and the update."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,11 +12,12 @@ from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.goodput.noise import Measurement
 from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.steplog import StepRecord
+from steadystep.training.base.device import Stopwatch
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.checks.hangs import HangWatch, Stage
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Action, Intent
+from steadystep.training.comm.intent import Action, declare
 from steadystep.training.data.fetching import FetchRequest, MicroBatch
 from steadystep.training.data.loading import Loader
 from steadystep.training.data.seeding import generators_preserved, torch_generator_state
@@ -95,16 +95,16 @@ class StepExecutor:
         plan = assignment.plan(step.span.size)
         micro_batches = assignment.micro_batches(step.number, plan)
         try:
-            intent = Intent(group, Action.STEP, self._state.step)
             self._begin(step.number, group, plan, assignment)
-            started = time.perf_counter()
+            with watch.during(Stage.AWAITING_BODIES, step.number, group):
+                declare(group, Action.STEP, self._state.step)
+            stopwatch = Stopwatch(self._device)
             with watch.during(Stage.COMPUTING, step.number, group):
                 squares = self._accumulate(step, micro_batches)
-            seconds = time.perf_counter() - started
+            stopwatch.stop()
             if squares is None:
                 self._make_room(step.number, micro_batches)
-            with watch.during(Stage.AWAITING_BODIES, step.number, group):
-                intent.check()
+            step.begin_digest()
             with watch.during(Stage.AWAITING_GRADIENTS, step.number, group):
                 used = self._reduction.finish()
         except GroupBroken:
@@ -112,7 +112,7 @@ class StepExecutor:
             raise
         self._buffers.restore()  # until the vote is known, the state is that of the last finished step
         ballot = replace(
-            step.ballot(seconds, self._reduction.sums(), self._context.updater.loss_scale),
+            step.ballot(stopwatch, self._reduction.sums(), self._context.updater.loss_scale),
             out_of_memory=squares is None,
             micro_sizes=[len(offsets) for offsets in assignment.usual_micro_batches(plan)],
             used=used,
@@ -121,7 +121,7 @@ class StepExecutor:
             next_batch=self._batch_after(step.number, Placement(group.size, nodes)) if group.rank == 0 else 0,
         )
         with watch.during(Stage.AWAITING_GRADIENTS, step.number, group):
-            tally = step.vote(ballot, plan)
+            tally = step.vote(ballot)
         if not tally.redo:
             self.planner.observe(assignment, plan, tally.seconds)
 
@@ -191,7 +191,8 @@ class StepExecutor:
                     norms.append((parts, count))
         except torch.OutOfMemoryError:
             return None
-        return [add_up(parts) / self._gradient_factor(step) ** 2 / count for parts, count in norms]
+        squares = add_up([parts for parts, _ in norms])
+        return [one / self._gradient_factor(step) ** 2 / count for one, (_, count) in zip(squares, norms, strict=True)]
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
         generator = torch_generator_state(self._device) if self.drew_random_numbers is None else None

@@ -1,5 +1,6 @@
 """Which micro-batches this worker makes in each step."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from steadystep.training.elastic.context import LoopContext
 
 _FEWEST_TO_SPLIT = 4  # a micro-batch of one sample would break BatchNorm
 _NOISE_INTERVAL, _ADAPTIVE_NOISE_INTERVAL = 32, 8  # steps between two that measure the noise
+_cached_plan = functools.lru_cache(maxsize=8)(plan_batch)  # a plan takes time for each worker, and seldom changes
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Assignment:
     splits_every: int | None = None  # so many steps, a step of one micro-batch is made in two
 
     def plan(self, samples: int) -> BatchPlan:
-        return plan_batch(samples, self.world_size, self.job_limit, fixed_cuts=self.fixed_cuts, speeds=self.speeds)
+        return _cached_plan(samples, self.world_size, self.job_limit, fixed_cuts=self.fixed_cuts, speeds=self.speeds)
 
     def usual_micro_batches(self, plan: BatchPlan) -> list[range]:
         micro_batches = plan.micro_batches(self.rank)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -26,11 +26,13 @@ class GradientNorms:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._scales: dict[int, tuple[torch.Tensor, float]] = {}  # by id of the parameter: its floor and its weight
+        self._steps: dict[int, Any] | None = None  # likewise: how many updates it has had
 
     @contextlib.contextmanager
     def of_backward(self) -> Iterator[list[ParameterNorm]]:
         """Yields a list that gets the parts of the squared norm of this backward pass alone."""
         parts: list[ParameterNorm] = []
+        self._read_steps()
 
         def note(parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor | None) -> None:
             if gradient is not None:
@@ -42,7 +44,15 @@ class GradientNorms:
             yield parts
 
     def of_step(self) -> float:
-        return add_up([self._part(p, group, p.grad) for p, group in self._trained() if p.grad is not None])
+        self._read_steps()
+        return add_up([[self._part(p, group, p.grad) for p, group in self._trained() if p.grad is not None]])[0]
+
+    def _read_steps(self) -> None:
+        """A fused optimizer counts on the device, where reading each count would be a wait."""
+        if self._steps is None:
+            counts = {id(p): self._optimizer.state.get(p, {}).get("step", 1e9) for p, _ in self._trained()}
+            apart = {key: count for key, count in counts.items() if isinstance(count, torch.Tensor) and count.is_cuda}
+            self._steps = counts | dict(zip(apart, _read([one.reshape(()) for one in apart.values()]), strict=True))
 
     def _trained(self) -> Iterator[tuple[nn.Parameter, dict[str, object]]]:
         return ((p, group) for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad)
@@ -54,7 +64,8 @@ class GradientNorms:
         if isinstance(second, torch.Tensor) and second.shape == gradient.shape and isinstance(betas, Sequence):
             second = second.to(wide)
             if id(parameter) not in self._scales:
-                bias_correction = 1 - float(betas[1]) ** float(state.get("step", 1e9))
+                assert self._steps is not None
+                bias_correction = 1 - float(betas[1]) ** float(self._steps[id(parameter)])
                 self._scales[id(parameter)] = second.mean().mul_(_FLOOR).add_(1e-16), bias_correction
             floor, weight = self._scales[id(parameter)]
             gradient = second.maximum(floor).rsqrt_().mul_(gradient)
@@ -64,6 +75,10 @@ class GradientNorms:
         return ParameterNorm(torch.linalg.vector_norm(gradient, dtype=wide), weight)
 
 
-def add_up(parts: list[ParameterNorm]) -> float:
-    norms = torch.stack([part.norm for part in parts]).tolist() if parts else []
-    return sum(norm * norm * part.weight for norm, part in zip(norms, parts, strict=True))
+def add_up(passes: Sequence[Sequence[ParameterNorm]]) -> list[float]:
+    norms = iter(_read([part.norm for parts in passes for part in parts]))
+    return [sum((norm := next(norms)) * norm * part.weight for part in parts) for parts in passes]
+
+
+def _read(scalars: list[torch.Tensor]) -> list[float]:
+    return torch.stack(scalars).tolist() if scalars else []

@@ -1,7 +1,6 @@
 """Reads what the user's loss and metric functions return."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,13 +20,6 @@ def as_sum_and_count(result: Any, samples: int, source: str) -> tuple[torch.Tens
     if is_pair:
         return value, count
     return value.double() * samples, count
-
-
-def read_losses(sums: Sequence[tuple[torch.Tensor, float]]) -> list[tuple[float, float]]:
-    """Brings the micro-batches' sums to the host in one copy, since each copy waits for the device."""
-    on_device = [total.double() for total, _ in sums if not total.is_cpu]
-    copied = iter(torch.stack(on_device).tolist() if on_device else ())
-    return [(total.item() if total.is_cpu else next(copied), count) for total, count in sums]
 
 
 def _scalar(value: Any, source: str) -> torch.Tensor:

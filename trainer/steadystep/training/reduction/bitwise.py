@@ -10,7 +10,7 @@ from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.comm.group import Group
 from steadystep.training.reduction.buffers import Buffers
 from steadystep.training.reduction.running_statistics import RunningStatistics
-from steadystep.training.reduction.tree import Subtree, TreeSum, Vector
+from steadystep.training.reduction.tree import ALIGNMENT, Subtree, TreeSum, Vector
 
 
 class BitwiseReduction:
@@ -64,7 +64,9 @@ class BitwiseReduction:
             for parameter, part in zip(same, total, strict=True):
                 if id(parameter) in wanted:
                     gradient = part.view(parameter.shape)
-                    laid_out_alike = parameter.is_contiguous()
+                    laid_out_alike = (
+                        parameter.is_contiguous() and part.storage_offset() * part.itemsize % ALIGNMENT == 0
+                    )
                     parameter.grad = gradient if laid_out_alike else torch.empty_like(parameter).copy_(gradient)
         self._buffers.take_shared()
         if self._statistics.length:

@@ -5,12 +5,16 @@ leaves. Each worker then finishes the tree for one slice of the vector, and all 
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
 from steadystep.training.base import torch_private
 from steadystep.training.comm.group import Group
+
+# A GPU's kernels add up in another order where a tensor starts unevenly. So each piece starts as one of its own would.
+ALIGNMENT = 512  # bytes
 
 Vector = list[torch.Tensor]  # in flat pieces, which are joined only to be sent
 
@@ -35,7 +39,10 @@ class TreeSum:
     """Serves step after step. A step's sum is valid until the next step's `across`."""
 
     def __init__(self, like: torch.Tensor, lengths: Sequence[int]) -> None:
-        self._like, self._lengths = like, lengths
+        self._like = like
+        gaps = [-length % (ALIGNMENT // like.itemsize) for length in lengths]
+        self._gaps = like.new_zeros(sum(gaps)).split(gaps)
+        self._lengths = list(chain.from_iterable(zip(lengths, gaps, strict=True)))
         self._stack: list[tuple[Subtree, Vector]] = []
         self._kept: dict[tuple[str, int], torch.Tensor] = {}
 
@@ -60,7 +67,8 @@ class TreeSum:
         for turn in range(max(map(len, theirs))):
             if self._stack:
                 outgoing = self._memory("outgoing", turn, group.size, width) if turn else outgoing
-                torch.cat(self._stack.pop(0)[1], out=outgoing.view(-1)[:length])
+                pieces = zip(self._stack.pop(0)[1], self._gaps, strict=True)
+                torch.cat(list(chain.from_iterable(pieces)), out=outgoing.view(-1)[:length])
             senders = [turn < len(one) for one in theirs]
             incoming = self._memory("incoming", turn, sum(senders), width)
             group.start_exchange(outgoing, incoming, senders)
@@ -71,7 +79,7 @@ class TreeSum:
         total: Sequence[torch.Tensor] = (
             group.gather_into(outgoing, self._root()[0]).view(-1)[:length].split(self._lengths)
         )
-        return total
+        return total[::2]
 
     def discard(self) -> None:
         """Lets go of the memory too: an abandoned exchange may still write to it."""

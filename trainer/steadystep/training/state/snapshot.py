@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from steadystep.training.base import torch_private
-from steadystep.training.base.device import await_copies
 from steadystep.training.base.errors import Refusal
 from steadystep.training.state.serialization import identity
 
@@ -20,7 +19,6 @@ _MAPPINGS: dict[type, type] = {OrderedDict: OrderedDict, Counter: Counter}
 def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
     """With `copy_tensors`, the result is on the CPU and shares nothing with the original."""
     copies: dict[object, torch.Tensor] = {}
-    devices: set[torch.device] = set()
 
     def convert(value: Any, path: str) -> Any:
         if type(value) in _SCALARS:
@@ -45,13 +43,10 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
         if (key := identity(tensor)) not in copies:  # tied weights stay one tensor
-            # From a GPU this goes to pinned memory, and all are waited for at once.
-            copies[key] = tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
-            devices.update([tensor.device] if tensor.is_cuda else [])
+            copies[key] = tensor.detach().to("cpu", copy=True)  # not to pinned memory, which torch never gives back
         return copies[key]
 
     converted = convert(value, path)
-    await_copies(devices)
     copies.clear()  # `convert` refers to itself, so it would hold them until the next garbage collection
     return converted
 

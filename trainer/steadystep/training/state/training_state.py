@@ -54,6 +54,7 @@ class TrainingState:
         self.epoch_begun: int | None = None  # the last for whose start a framework has called the script's hooks
         self.concluding = False  # training is over, and only the final save is left
         self.left_loop = False  # in the body of its step, which an exception may have cut short
+        self.body_has_ended = False  # that one after all: a framework's loop was left within the step after
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
         self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint

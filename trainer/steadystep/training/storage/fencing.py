@@ -94,9 +94,9 @@ def lock_folder(folder: Path) -> BinaryIO:
     return lock
 
 
-def has_writer_of(folder: Path, job_id: str) -> bool:
+def staging_folders(folder: Path, job_id: str) -> list[Path]:
     """Lists, and does not look a name up: a network file system may remember that a name was missing."""
-    return any((folder / _WRITERS).glob(f"{job_id}.*"))
+    return list((folder / _WRITERS).glob(f"{job_id}.*"))
 
 
 @contextlib.contextmanager

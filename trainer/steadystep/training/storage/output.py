@@ -24,7 +24,8 @@ from steadystep.training.storage.checkpoints import (
     set_aside,
     write_checkpoint,
 )
-from steadystep.training.storage.fencing import FencedWriter, durable_file, has_writer_of, lock_folder
+from steadystep.training.storage.fencing import FencedWriter, durable_file, lock_folder, staging_folders
+from steadystep.training.storage.rescuers import announced, await_rescuer
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
 
 _LONGEST_REST_SECONDS = 30
@@ -49,7 +50,7 @@ class OutputFolder:
 
     def seems_unshared(self) -> bool:
         """Ask once the main worker has fenced the folder."""
-        return self._options.job.shared_output and not has_writer_of(self._folder, self._options.job.job_id)
+        return self._options.job.shared_output and not staging_folders(self._folder, self._options.job.job_id)
 
     def fence(self, generation: int, rank: int) -> None:
         """A worker that holds the job's state outlives a full disk, and tries again with each line of the log."""
@@ -128,14 +129,18 @@ class OutputFolder:
         if self._saved_step != self._state.step:
             self._save(self._writers[-1], self._snapshot())
 
-    def rescue(self, generation: int, rank: int) -> None:
-        """Save without a group, unless a peer has saved this step or a later generation has taken over."""
+    def rescue(self, generation: int, rank: int, is_wanted: Callable[[], bool]) -> None:
+        """Save without a group, unless a peer saves this step or a later generation has taken over."""
         self._wait()
+        timeouts = self._reporter.link.timeouts
+        if not await_rescuer(self._folder, self._options.job.job_id, timeouts, is_wanted):
+            return
         if self._state.step > max(list_checkpoints(self._folder), default=0):
             with contextlib.suppress(Fenced, Refusal):
                 self.fence(generation, rank)
-                self.open_log()
-                self._save_now()
+                with announced(self._current_writer(), timeouts):
+                    self.open_log()
+                    self._save_now()
 
     def prepare_completion(self) -> tuple[tuple[str, str], ...]:
         """Save the checkpoint and the model. Returns the renames that make the run complete."""
@@ -212,7 +217,8 @@ class OutputFolder:
             if self._options.enforces:
                 raise Refusal(f"{problem}, so nothing more is saved. The checkpoints before it are kept.")
             self._reporter.warn_once("NonFiniteState", f"{problem}. It is saved even so, as verification is Warn.")
-        return self._state.snapshot(copy_tensors=True) | {"left_loop": self._state.left_loop}
+        unfinished = self._state.left_loop and not self._state.body_has_ended
+        return self._state.snapshot(copy_tensors=True) | {"left_loop": unfinished}
 
     def _wait(self) -> None:
         if self._writing:
