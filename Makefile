@@ -8,12 +8,13 @@ BIN := .venv/bin
 DEMO_VENV := .venv/installed-all
 VENV := .venv/installed
 TOOLS := .tools/installed
+GPU_PACKAGES := .gpu-packages
 # A job's command is `python`, which must be the one that has Steadystep.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Or each of the many processes that the tests start would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-unit test chaos bench lint venv tools images e2e cluster cluster-shell cluster-down
+.PHONY: demo test-unit test test-gpu gpu-packages chaos bench lint venv tools images e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(DEMO_VENV)
@@ -29,6 +30,17 @@ test: $(VENV)
 	@$(MAKE) --no-print-directory tools \
 		|| echo "Going on. Tests whose programs are not on PATH will be skipped, and listed at the end."
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# With the machine's own Python and torch, and no set-up.
+test-gpu:
+	PYTHONPATH="$(CURDIR)/trainer:$(CURDIR)/operator:$(CURDIR)/$(GPU_PACKAGES)" \
+		$(PYTHON) benchmarks/peers/on_one_gpu.py $(ARGS)
+
+# What it needs beside torch and numpy, to be carried to a machine with no network.
+gpu-packages: PYTHON_VERSION ?= 3.12
+gpu-packages:
+	$(PYTHON) -m pip install --quiet --upgrade --no-compile --only-binary=:all: --python-version=$(PYTHON_VERSION) \
+		--target=$(GPU_PACKAGES) psutil pydantic pytest pytest-timeout pytest-xdist pyyaml rich tqdm typer
 
 chaos: SEED ?= 1
 chaos: $(VENV)

@@ -32,7 +32,7 @@ def plain_step():
 
 
 ratios, began = [], None
-for step in steadystep.Run(*problem.build()).train(problem.loss_fn):
+for step in steadystep.Run(*problem.build(), loader_workers=1).train(problem.loss_fn):
     if step.number % TURN == 0:
         switched = time.perf_counter()
         for _ in range(TURN):

@@ -17,15 +17,22 @@ coin, checked = random.Random(0), True
 steps, ballots = {True: [], False: []}, {True: [], False: []}
 
 
-def timed_ballot(*arguments, ballot=StepTransaction.ballot):
-    """All that the checks add to a step is in here."""
+def timed_digest(step, begin_digest=StepTransaction.begin_digest):
     started = time.perf_counter()
-    result = ballot(*arguments)
-    ballots[checked].append(time.perf_counter() - started)
+    begin_digest(step)
+    step.digest_seconds = getattr(step, "digest_seconds", time.perf_counter() - started)
+
+
+def timed_ballot(step, *arguments, ballot=StepTransaction.ballot):
+    """All that the checks add to a step is in these two."""
+    started = time.perf_counter()
+    result = ballot(step, *arguments)
+    ballots[checked].append(time.perf_counter() - started + step.digest_seconds)
     return result
 
 
-StepTransaction.ballot, RunOptions.verifies = timed_ballot, property(lambda _: checked)
+StepTransaction.begin_digest, StepTransaction.ballot = timed_digest, timed_ballot
+RunOptions.verifies = property(lambda _: checked)
 run, before = steadystep.Run(*problem.build()), 0
 for step in run.train(problem.loss_fn):
     now = time.perf_counter()

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-_STEADY_STEPS = {"small": 25, "large": 6}
+_STEADY_STEPS = {"small": 25, "large": 6, "100M": 4, "1B": 4}
 _PATIENCE_SECONDS = 180
 
 

@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 import psutil
-from problem import GLOBAL_BATCH
+from problem import GLOBAL_BATCH, ON_A_GPU
 
 from steadystep.contract.timeouts import Timeouts
+from steadystep.training.link.elastic import serve_store
 from steadystep_operator.api.rules import checked
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.local.job import LocalJob
@@ -36,7 +37,10 @@ def job_spec(script, model, variables, **spec):
     env = [
         {"name": name, "value": value} for name, value in {**variables, "MODEL": model, "OMP_NUM_THREADS": "1"}.items()
     ]
-    container = {"command": ["python", str(HERE / script)], "env": env}
+    # The job asks for no GPU, or each of its workers would wait for a card of its own.
+    cards = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
+    command = [*(("env", cards) if model in ON_A_GPU else ()), sys.executable, str(HERE / script)]
+    container = {"command": command, "env": env}
     defaults = {"gpusPerReplica": 0, "batch": {"globalSize": GLOBAL_BATCH[model]}, "duration": {"steps": 10**6}}
     return checked(
         TrainingJobSpec.model_validate({**defaults, **spec, "template": {"spec": {"containers": [container]}}})
@@ -79,7 +83,8 @@ class _Peer:
         self._env = os.environ | {"STEP_TIMES": str(folder / "times"), "MODEL": model, "OMP_NUM_THREADS": "1"}
         self._log = (folder / "log").open("ab")
         self._port, self._replicas, self._started = free_port(), [], []
-        self._start(*self._server())
+        if server := self._server():
+            self._start(*server)
         self.scale(2)
 
     def scale(self, size):
@@ -119,6 +124,18 @@ class Torchrun(_Peer):
 
     def replace(self, pid):
         """Its agent lives, and does so."""
+
+
+class Ddp(_Peer):
+    """Of two workers, for good."""
+
+    def _server(self):
+        self._store = serve_store("127.0.0.1")  # rank 0's own would listen on every interface
+        self._env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port), "WORLD_SIZE": "2"}
+        self._env["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+
+    def _replica(self):
+        return "env", f"RANK={len(self._started)}", sys.executable, HERE / "train_ddp.py"
 
 
 class Torchft(_Peer):
