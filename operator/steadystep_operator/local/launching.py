@@ -16,6 +16,7 @@ from steadystep.contract import env
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.coordination.coordinator import Replica
+from steadystep_operator.local.gpus import least_used
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 
 _LINE_BYTES = 65536
@@ -101,9 +102,9 @@ class Launcher:
         self, running: Sequence[LocalReplica], size: int, place: int, on_exit: Callable[[], None]
     ) -> LocalReplica | None:
         """None while too few GPUs are free."""
-        free = [gpu for gpu in self._gpus if not any(gpu in replica.gpus for replica in running)]
-        gpus = free[: self._spec.gpus_per_replica]
-        if self._gpus and len(gpus) < self._spec.gpus_per_replica:
+        in_use = [gpu for replica in running for gpu in replica.gpus]
+        gpus = least_used(self._gpus, in_use, self._spec.gpus_per_replica)
+        if any(gpu in in_use for gpu in gpus) and not env.shares_gpus(os.environ):
             return None
         name, token = f"replica-{next(self._numbers)}", secrets.token_hex(16)
         lifeline_end, lifeline = os.pipe()

@@ -14,6 +14,7 @@ from steadystep.contract.expansion import expand
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.coordination.failures import backoff_seconds
+from steadystep_operator.local.gpus import least_used
 from steadystep_operator.local.job import MAX_RETRY_WAIT_SECONDS
 from steadystep_operator.local.replica_env import LOOPBACK, ReplicaEnv
 
@@ -65,11 +66,14 @@ async def run_together(
 async def _start(replicas: Processes, spec: TrainingJobSpec, variables: ReplicaEnv, gpus: Sequence[str]) -> None:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
+    in_use: list[str] = []
     for rank in range(spec.replicas):
+        in_use += (own_gpus := least_used(gpus, in_use, spec.gpus_per_replica))
         plumbing = {
             **env.torchrun_env(spec.replicas, spec.workers_per_replica, rank, LOOPBACK, port),
             "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus[rank * spec.gpus_per_replica :][: spec.gpus_per_replica]),
+            "CUDA_VISIBLE_DEVICES": ",".join(own_gpus),
+            **env.gpu_sharing_env(os.environ),
         }
         own = variables.of(spec.replicas, rank, plumbing)
         command = [expand(word, own) for word in spec.trainer_container().argv]

@@ -1,7 +1,6 @@
-"""The env of a local replica: this shell's, with what its pod would have, and GPUs found without torch."""
+"""The env of a local replica: this shell's, with what its pod would have."""
 
 import os
-import subprocess
 import sys
 import uuid
 from collections.abc import Mapping
@@ -12,19 +11,6 @@ from steadystep.contract.expansion import with_expanded
 from steadystep_operator.api.spec import TrainingJobSpec
 
 LOOPBACK = "127.0.0.1"
-_QUERY = ("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader")
-
-
-def visible_gpus() -> list[str]:
-    """Names that CUDA_VISIBLE_DEVICES accepts."""
-    try:
-        installed = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not installed:
-        return installed
-    return [name for name in chosen.replace(" ", "").split(",") if name and name != "-1"]
 
 
 class ReplicaEnv:

@@ -28,6 +28,7 @@ def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # or each lost peer would put C++ stack traces into the survivors' logs
         **{name: value for name, value in own.items() if name not in private},
         **env.rank_env(int(own[env.NUM_NODES]), workers, int(own.get(env.NODE_RANK, "0")), local_rank),
+        **env.gpu_sharing_env(own),
         env.AGENT: agent,
     }
 

@@ -1,5 +1,6 @@
 """The environment variables of a job's processes."""
 
+import uuid
 from collections.abc import Mapping
 
 from steadystep.contract.batch import full_step_plan
@@ -23,6 +24,8 @@ LISTEN_FD = "STEADYSTEP_INTERNAL_LISTEN_FD"  # optional: a listening socket, in 
 LIFELINE_FD = "STEADYSTEP_INTERNAL_LIFELINE_FD"  # optional: a pipe whose end means that the launcher is gone
 REPORT_FILE = "STEADYSTEP_INTERNAL_REPORT_FILE"  # optional: where to leave the last Report, as JSON under 4 KiB
 TIMEOUTS = "STEADYSTEP_INTERNAL_TIMEOUTS"  # optional: Timeouts as JSON. The coordinator reads it from its own env
+NEEDS_GPU = "STEADYSTEP_INTERNAL_NEEDS_GPU"  # optional: 1 if a worker that finds no GPU must fail
+SHARE_GPUS = "STEADYSTEP_INTERNAL_SHARE_GPUS"  # optional: 1 lets the workers of a local run outnumber its GPUs
 # From an agent to its workers:
 AGENT = "STEADYSTEP_INTERNAL_AGENT"  # "port:secret", on loopback
 LAUNCH = "STEADYSTEP_INTERNAL_LAUNCH"  # under Relaunch: the Report that the script carries on from
@@ -37,6 +40,15 @@ def job_settings(variables: Mapping[str, str]) -> JobSettings:
 
 def timeouts(variables: Mapping[str, str]) -> Timeouts:
     return Timeouts.model_validate_json(variables.get(TIMEOUTS, "{}"))
+
+
+def shares_gpus(variables: Mapping[str, str]) -> bool:
+    return variables.get(SHARE_GPUS) == "1"
+
+
+def gpu_sharing_env(variables: Mapping[str, str]) -> dict[str, str]:
+    """For one new process. NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
+    return {"NCCL_HOSTID": uuid.uuid4().hex, "NCCL_SOCKET_IFNAME": "lo"} if shares_gpus(variables) else {}
 
 
 def replica_shape(variables: Mapping[str, str]) -> tuple[int, int]:

@@ -1,12 +1,14 @@
 """`steadystep run`: a job on this machine, with no cluster."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from steadystep.contract import env
 from steadystep.contract.timeouts import Timeouts
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.api.spec import TrainingJobSpec
@@ -15,10 +17,11 @@ from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display
 from steadystep_operator.local.folder import reserved
+from steadystep_operator.local.gpus import visible_gpus
 from steadystep_operator.local.job import LocalJob, RunResult
 from steadystep_operator.local.launching import Launcher
 from steadystep_operator.local.recreate import run_together
-from steadystep_operator.local.replica_env import ReplicaEnv, visible_gpus
+from steadystep_operator.local.replica_env import ReplicaEnv
 from steadystep_operator.local.resizes import parse_resizes
 
 _MAX_WORKERS = 64
@@ -70,7 +73,7 @@ def _choose_gpus(spec: TrainingJobSpec, replicas: int) -> list[str]:
     if workers > _MAX_WORKERS:
         raise UsageError(f"spec.replicas, --resize: {workers} workers are more than a local run's {_MAX_WORKERS}")
     gpus = visible_gpus() if spec.gpus_per_replica else []
-    if 0 < len(gpus) < workers:
+    if 0 < len(gpus) < workers and not env.shares_gpus(os.environ):
         raise UsageError(
             f"spec.replicas, --resize: {replicas} replicas need {workers} GPUs, and this machine has {len(gpus)}. "
             "Ask for fewer, or set CUDA_VISIBLE_DEVICES= to use the CPU"
