@@ -25,6 +25,9 @@ namespaces: []
 # The extended resource that `gpusPerReplica` asks for.
 gpuResource: nvidia.com/gpu
 
+# For test clusters, whose GPUs are only a count: a pod that was given GPUs and finds none uses the CPU.
+allowCpuFallback: false
+
 # Node labels that say what is near what, widest first, four at most. The host always follows.
 topologyKeys: [topology.kubernetes.io/zone]
 

@@ -23,6 +23,7 @@ def install_chart(access: Access, images: Images) -> None:
         access.helm(
             *("install", RELEASE, REPOSITORY / "charts/steadystep", f"--namespace={OPERATOR_NAMESPACE}"),
             *(f"--set=operator.image={images.operator},trainer.image={images.trainer}", "--wait", "--timeout=3m"),
+            "--set=allowCpuFallback=true",
         )
     except HarnessError as error:
         raise HarnessError(f"{error}\n{access.describe(OPERATOR_NAMESPACE)}") from None

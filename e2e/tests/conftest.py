@@ -41,8 +41,8 @@ def namespace(access, tmp_path_factory):
 @pytest.fixture(scope="session")
 def trainer_image(access):
     operator = access.get(f"deployment/{RELEASE}", f"--namespace={OPERATOR_NAMESPACE}")
-    flags = dict(argument.split("=", 1) for argument in operator["spec"]["template"]["spec"]["containers"][0]["args"])
-    return flags["--trainer-image"]
+    flags = operator["spec"]["template"]["spec"]["containers"][0]["args"]
+    return next(flag.partition("=")[2] for flag in flags if flag.startswith("--trainer-image="))
 
 
 @pytest.fixture(scope="session")

@@ -125,6 +125,14 @@ def test_values_reach_the_pod(render):
     assert flags < set(pod["containers"][0]["args"])
 
 
+def test_the_cpu_is_allowed_only_when_asked_for(render):
+    def flags(**values):
+        return render(**values)["Deployment"][0]["spec"]["template"]["spec"]["containers"][0]["args"]
+
+    assert set(flags(allowCpuFallback=True)) ^ set(flags()) == {"--allow-cpu-fallback"}
+    assert "--allow-cpu-fallback" not in flags()
+
+
 def test_the_service_monitor_is_optional_and_keeps_the_jobs_labels(render):
     assert "ServiceMonitor" not in render()
     objects = render(serviceMonitor={"enabled": True, "labels": {"release": "monitoring"}})

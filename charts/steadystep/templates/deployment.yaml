@@ -39,6 +39,9 @@ spec:
             - --trainer-image={{ required "set trainer.image to an image of the Dockerfile's `trainer` target" .Values.trainer.image }}
             - --trainer-image-pull-policy={{ .Values.trainer.imagePullPolicy }}
             - --gpu-resource={{ .Values.gpuResource }}
+            {{- if .Values.allowCpuFallback }}
+            - --allow-cpu-fallback
+            {{- end }}
             {{- range .Values.topologyKeys }}
             - --topology-key={{ . }}
             {{- end }}

@@ -116,6 +116,12 @@ class Reason(StrEnum):
         "CreateContainerConfigError",
         "Create the Secret or ConfigMap that the message names, or correct the template.",
     )
+    NO_GPU = (
+        "NoGPU",
+        "Mend the cause that the message names, in the image, the template or the node; `steadystep doctor --cluster` "
+        "checks the result. If the job has failed, create it again. On a test cluster whose GPUs are only a count, "
+        "have the chart's `allowCpuFallback` set.",
+    )
     AGENT_SILENT = (
         "AgentSilent",
         "If the node is down, wait for the pod's replacement. If every pod is silent, let the operator reach TCP port "

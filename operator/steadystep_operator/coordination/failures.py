@@ -27,6 +27,7 @@ class Failures:
     time: float = 0
     retry_at: float = 0  # start no replica before this
     step_at_last_kill: int | None = None
+    no_gpu: bool = False  # the cause of that failure
 
     def exhausted(self, backoff_limit: int) -> bool:
         return self.permanent or self.count > backoff_limit
@@ -55,4 +56,5 @@ class Failures:
             time=ended,
             retry_at=ended + backoff_seconds(self.count, max_wait),
             step_at_last_kill=self.step_at_last_kill,
+            no_gpu=ending.no_gpu,
         )

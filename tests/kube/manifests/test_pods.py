@@ -121,3 +121,12 @@ def test_a_joiner_has_the_step_timeout_of_its_peers():
     in_force = resolve_template(read(stepTimeoutSeconds=90), OPTIONS, Elastic().prepare)
     joiner = Elastic().pod(read(stepTimeoutSeconds=5), in_force, 1, Launch(1, "a", replicas=2, node_rank=1))
     assert env.job_settings(variables_of(joiner)).step_timeout_seconds == 90
+
+
+@pytest.mark.parametrize("strategy", ["InPlace", "Relaunch", "Recreate"])
+def test_a_pod_with_gpus_must_find_them_whatever_its_template_says(strategy):
+    own = template(env=[{"name": env.NEEDS_GPU, "value": ""}])
+    assert variables_of(pod_of(resizeStrategy=strategy, batch={"globalSize": 96}, template=own))[env.NEEDS_GPU] == "1"
+    assert env.NEEDS_GPU not in variables_of(
+        pod_of(resizeStrategy=strategy, batch={"globalSize": 96}, gpusPerReplica=0)
+    )

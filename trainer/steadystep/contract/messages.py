@@ -125,6 +125,7 @@ class Exit(JsonModel):
     message: Text = ""
     permanent: bool = False  # trying again cannot help
     turned_away: bool = False  # a joiner that differs from the workers that train. They go on without it
+    no_gpu: bool = False  # it was given GPUs, and found none
 
 
 class LastStep(JsonModel):

@@ -13,8 +13,10 @@ from steadystep.contract.messages import Exit, Generation, Handover, Report, Sto
 from steadystep.relaunch.agent_proxy import AgentProxy
 from steadystep.relaunch.fork_server import ForkServer
 from steadystep.relaunch.launch_env import launch_env
+from steadystep.training.base.cuda import require_gpu
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.link.elastic import ElasticLink, serve_store
+from steadystep.training.link.opening import refusals_reported
 
 _NEWS_SECONDS = 0.02
 _PATIENCE = timedelta(hours=1)  # for the group before to finish its step and its checkpoint
@@ -38,6 +40,8 @@ class Standby:
     def run(self) -> int:
         """Returns the worker's exit code; negative for a signal."""
         link, heard = self._link, 0
+        with refusals_reported(lambda: link):
+            require_gpu()  # before it has a seat: a framework would first wait for its peers, on another backend
         link.update(Report(phase="ready"))
         while not link.stopping and (generation := link.wait_for_generation(heard, math.inf)):
             heard, rank = generation.number, link.rank_in(generation)

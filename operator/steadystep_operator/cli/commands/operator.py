@@ -48,6 +48,12 @@ def operator(
         list[str] | None, typer.Option(help="Run only this namespace's jobs. Repeatable. By default, all.")
     ] = None,
     gpu_resource: Annotated[str, typer.Option(help="The resource that counts GPUs.")] = _DEFAULTS.gpu_resource,
+    allow_cpu_fallback: Annotated[
+        bool,
+        typer.Option(
+            "--allow-cpu-fallback", help="For test clusters: a pod that was given GPUs and finds none uses the CPU."
+        ),
+    ] = False,
     topology_key: Annotated[
         list[str] | None,
         typer.Option(
@@ -84,6 +90,7 @@ def operator(
         trainer_image=trainer_image,
         trainer_image_pull_policy=trainer_image_pull_policy,
         gpu_resource=gpu_resource,
+        allow_cpu_fallback=allow_cpu_fallback,
         topology_keys=_topology_keys(topology_key) if topology_key else _DEFAULTS.topology_keys,
         namespaces=tuple(dict.fromkeys(namespace or ())),
         lease=None if lease is None else _lease_name(lease),

@@ -54,7 +54,8 @@ class Provisioner:
             return refusal
         for launch in launches:
             node = self._cache.node(launch.node)
-            placed = replace(launch, product=node.empty.labels.get(PRODUCT_LABEL) if node else None)
+            product = node.empty.labels.get(PRODUCT_LABEL) if node else None
+            placed = replace(launch, product=product, allow_cpu_fallback=self._options.allow_cpu_fallback)
             manifest = strategy_of(job.spec).pod(job, template, revision, placed)
             if refusal := await self._create_pod(job, manifest):
                 return refusal

@@ -30,6 +30,7 @@ class Launch:
     replicas: int  # the size that it is started for
     node_rank: int
     product: str | None = None  # of the node's GPUs
+    allow_cpu_fallback: bool = False  # not in the stored template, so that a change of it replaces no pod
 
 
 def pod_name(job: TrainingJob, serial: int) -> str:
@@ -90,6 +91,8 @@ def pod_env(job: TrainingJob, launch: Launch, settings: JobSettings, plumbing: M
         env.SETTINGS: settings.model_dump_json(),
         **plumbing,
     }
+    if job.spec.gpus_per_replica and not launch.allow_cpu_fallback:
+        values[env.NEEDS_GPU] = "1"
     return [{"name": name, "value": escape(value)} for name, value in values.items()]
 
 

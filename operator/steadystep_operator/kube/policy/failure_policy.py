@@ -64,6 +64,8 @@ def _fault(group: PodGroup, pod: WorkerPod) -> Exit | None:
     if is_spared(group, pod):
         return None
     ending = pod.exit or member.exit
+    if ending and ending.no_gpu and len(group.seated) >= group.spec.min_replicas:
+        return None  # one bad node must not end a job that trains without it
     if ending and ending.code == 0 and strategy_of(group.spec).left_early(member):
         return Exit(code=1, message="the command ended before training had finished; does it call Run.train?")
     return ending
@@ -84,6 +86,8 @@ def _setbacks(before: Mapping[str, Setback], group: PodGroup, now: float) -> dic
 
 
 def _node_problem(pod: WorkerPod, member: Member) -> Problem | None:
+    if (ending := pod.exit or member.exit) and ending.no_gpu:
+        return Problem(Reason.NO_GPU, ending.message)
     if pod.termination:
         never_ran = not pod.exit and not pod.terminating
         return (pod.problem or Problem(Reason.POD_FAILED, "it ended without running")) if never_ran else None

@@ -55,6 +55,8 @@ def conclusion(seen: Observation, step: int) -> Problem | None:
         return Problem(Reason.COMPLETED, evidence)
     if not failures.exhausted(seen.job.spec.backoff_limit) or seen.group.finished:
         return None
+    if failures.no_gpu:
+        return Problem(Reason.NO_GPU, failures.message)
     exhausted = Reason.OOM_KILLED if seen.internal.out_of_memory else Reason.BACKOFF_LIMIT_EXCEEDED
     return Problem(Reason.CANNOT_RUN if failures.permanent else exhausted, failures.message)
 
@@ -104,6 +106,7 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
             return Problem(pod.problem.reason, f"pod {name}: {pod.problem.message}")
     # Up to the moment at which the replacements train, so that a script that fails at once shows all along.
     reason = Reason.OOM_KILLED if internal.out_of_memory else Reason.BACK_OFF
+    reason = Reason.NO_GPU if internal.failures.no_gpu else reason
     is_news = internal.failures.count > (seen.status.failures or 0)
     unreplaced = seen.status.reason == reason and len(group.seated) < grant.size
     if is_news or unreplaced or seen.now < internal.failures.retry_at:
@@ -112,8 +115,9 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     storage = storage_problem(seen.status) if group.seated else None
     if problem := overdue(seen) or storage or _newer_agent(group) or stall(seen):
         return problem
-    if grant.shortfall and internal.setbacks:
-        setback = max(internal.setbacks.values(), key=lambda setback: setback.until)
+    # A node with no GPU is told of even if another has taken its place: nothing else would show it.
+    if setbacks := [one for one in internal.setbacks.values() if grant.shortfall or one.reason == Reason.NO_GPU]:
+        setback = max(setbacks, key=lambda setback: setback.until)
         return Problem(setback.reason, setback.message)
     awaited = grant.size - len(group.held) - len(grant.additions)
     if awaited > 0 and not grant.shortfall and len(group.held) == len(group.pods):

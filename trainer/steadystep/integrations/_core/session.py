@@ -19,6 +19,7 @@ from steadystep.integrations._core.drift import StepFacts, drift
 from steadystep.integrations._core.feed import FedMicroBatch, MicroBatchFeed, ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.watchdog import Watchdog
+from steadystep.training.base.cuda import require_gpu
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.base.options import RunOptions, resolve_options
@@ -62,6 +63,7 @@ class Session:
         self._link: Link | None = None
         self.dataset, self._process = dataset, process
         with self.refusals_reported():
+            require_gpu()
             samples = dataset_length(dataset)
             self.options = resolve_options(arguments, output_dir, samples)
             _check_job(self.options, process)

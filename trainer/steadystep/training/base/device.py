@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from steadystep.training.base import torch_private
+from steadystep.training.base.cuda import require_gpu
 from steadystep.training.base.errors import Refusal
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -18,6 +19,7 @@ _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(model: nn.Module) -> torch.device:
+    require_gpu()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:

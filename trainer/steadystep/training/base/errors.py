@@ -9,6 +9,14 @@ class TurnedAway(Refusal):
     """This worker differs from those that it was to join."""
 
 
+class NoGpu(Refusal):
+    """This worker was given a GPU, and cannot use it."""
+
+    def __init__(self, message: str, *, on_any_node: bool) -> None:
+        super().__init__(message)
+        self.on_any_node = on_any_node
+
+
 class GroupBroken(RuntimeError):
     """A peer is gone, or the coordinator has revoked this generation."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep.contract.settings import SettingError
-from steadystep.training.base.errors import Refusal, TurnedAway
+from steadystep.training.base.errors import NoGpu, Refusal, TurnedAway
 from steadystep.training.link.base import FixedLink, Link
 from steadystep.training.link.elastic import ElasticLink
 from steadystep.training.link.relaunch import RelaunchLink
@@ -29,7 +29,12 @@ def refusals_reported(link: Callable[[], Link | None] = lambda: None) -> Iterato
         if env.AGENT not in os.environ:
             raise
         print(f"steadystep: error: {refusal}", file=sys.stderr)
-        alone = isinstance(refusal, TurnedAway)
-        ending = Exit(code=2, message=str(refusal)[:MAX_TEXT], permanent=not alone, turned_away=alone)
-        (link() or open_link()).update(Report(exit=ending))
+        (link() or open_link()).update(Report(exit=_ending(refusal)))
         raise SystemExit(2) from None
+
+
+def _ending(refusal: Exception) -> Exit:
+    message, alone = str(refusal)[:MAX_TEXT], isinstance(refusal, TurnedAway)
+    if isinstance(refusal, NoGpu):
+        return Exit(code=2, message=message, permanent=refusal.on_any_node, no_gpu=True)
+    return Exit(code=2, message=message, permanent=not alone, turned_away=alone)
