@@ -18,7 +18,7 @@ from e2e.harness.programs import HarnessError, succeeds, wait_for
 
 GPU_RESOURCE = "nvidia.com/gpu"
 GPUS_PER_NODE = 2
-_VOLUMES = 8
+_VOLUMES = 16  # a claim that is deleted does not give its volume back
 
 
 class LocalCluster:

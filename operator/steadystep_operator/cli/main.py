@@ -11,6 +11,7 @@ from steadystep_operator.api.jobfile import JobFileError
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.compare import compare
+from steadystep_operator.cli.commands.doctor import doctor
 from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
 from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.commands.operator import operator
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, status, logs, plot, compare, simulate, operator):
+for command in (plan, run, status, logs, plot, compare, doctor, simulate, operator):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 

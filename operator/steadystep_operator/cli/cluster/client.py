@@ -1,4 +1,4 @@
-"""Reads one namespace's jobs, pods and logs, with no more rights than the built-in view role gives."""
+"""One namespace's jobs, pods and logs. Only `write` needs more rights than the built-in view role gives."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import urllib3
 import yaml
@@ -29,6 +29,7 @@ from steadystep_operator.kube.objects.pods import WorkerPod, read_pod
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 10
 _MAX_COMPLAINT = 300
+_NOT_INSTALLED = "this cluster has no TrainingJobs: Steadystep is not installed"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -59,8 +60,10 @@ class Cluster:
         self._client = ApiClient(configuration)
 
     def jobs(self) -> list[StoredJob]:
-        missing = "this cluster has no TrainingJobs: Steadystep is not installed"
-        return [self._job(body) for body in self._read(PLURAL, missing=missing)["items"]]
+        return [self._job(body) for body in self._read(PLURAL, missing=_NOT_INSTALLED)["items"]]
+
+    def check_installed(self) -> None:
+        self._read(PLURAL, {"limit": "1"}, _NOT_INSTALLED)
 
     def job(self, name: str) -> StoredJob:
         missing = f"there is no TrainingJob {name} in the namespace {self.namespace}"
@@ -79,6 +82,24 @@ class Cluster:
         with self._answer(f"pods/{pod}/log", query, None if follow else _ANSWER_SECONDS) as response:
             yield from response
 
+    def warnings_about(self, prefix: str) -> list[str]:
+        """The events of the objects whose names begin so."""
+        events = self._read("events", {"fieldSelector": "type=Warning"})["items"]
+        named = ((event["involvedObject"].get("name", ""), event) for event in events)
+        return [f"{name}: {one.get('reason')}: {one.get('message')}" for name, one in named if name.startswith(prefix)]
+
+    def has(self, resource: str) -> bool:
+        try:
+            return bool(self._read(resource))
+        except ClusterError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return False
+
+    def write(self, method: Literal["POST", "PATCH", "DELETE"], resource: str, body: Json) -> None:
+        with self._answer(resource, {}, _ANSWER_SECONDS, method=method, body=body) as response:
+            response.read()
+
     def _job(self, body: Json) -> StoredJob:
         job = read_job(body)
         if job.unread_status is not None and job.status.reason != Reason.UNREADABLE_STATUS:  # or the operator says so
@@ -93,12 +114,20 @@ class Cluster:
 
     @contextlib.contextmanager
     def _answer(
-        self, resource: str, query: Mapping[str, str], patience: float | None, missing: str = ""
+        self,
+        resource: str,
+        query: Mapping[str, str],
+        patience: float | None,
+        missing: str = "",
+        *,
+        method: str = "GET",
+        body: Json | None = None,
     ) -> Iterator[Any]:
         plural, slash, rest = resource.partition("/")
         path = collection_path(plural, self.namespace) + slash + rest
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
         request = self._client.param_serialize(
-            "GET", path, query_params=list(query.items()), auth_settings=["BearerToken"]
+            method, path, None, list(query.items()), headers if body else None, body, auth_settings=["BearerToken"]
         )
         try:
             response = self._client.call_api(*request, _request_timeout=(_CONNECT_SECONDS, patience)).response

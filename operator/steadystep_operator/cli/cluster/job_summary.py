@@ -30,7 +30,7 @@ def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iter
         return
     rows = [("NAME", "PHASE", "REPLICAS", "STEP", "LOSS", "ETA", "AGE", "REASON")]
     for job in jobs:
-        spec, status, problem = _spec(job), job.status, _problem(job, now)
+        spec, status, problem = _spec(job), job.status, problem_of(job, now)
         rows.append(
             (
                 job.ref.name,
@@ -64,7 +64,7 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
         yield ""
         yield from _resizes(status, now)
 
-    problem = _problem(job, now)
+    problem = problem_of(job, now)
     if problem:
         yield from _trouble("Problem", problem, problem.reason, job)
     told = {status.reason}
@@ -93,7 +93,7 @@ def _is_silent(job: StoredJob) -> bool:
     return bool((spec := _spec(job)) and not strategy_of(spec).reports_progress)
 
 
-def _problem(job: StoredJob, now: float) -> Problem | None:
+def problem_of(job: StoredJob, now: float) -> Problem | None:
     status = job.status
     if status.phase is None and not status.reason and now - job.created > _OPERATOR_PATIENCE_SECONDS:
         return Problem(Reason.UNSEEN, "no operator has looked at this job")

@@ -18,6 +18,11 @@ EXAMPLES = {
         "steadystep plot runs/lm --tensorboard boards --follow",
     ),
     "compare": ("steadystep compare runs/resized runs/fixed", "steadystep compare runs/a runs/b --tolerance 1e-3"),
+    "doctor": (
+        "steadystep doctor",
+        "steadystep doctor --cluster -n vision --storage-class nfs",
+        "steadystep doctor --cluster --job job.yaml -o json",
+    ),
     "simulate": (
         "steadystep simulate workload.csv --profiles profiles --nodes 4",
         "steadystep simulate workload.csv --profiles profiles --policy fair --plot gpus.png",

@@ -56,6 +56,7 @@ class WorkerPod:
     created: float = 0
     priority: int = 0
     holds_room: bool = True
+    is_bound: bool = True  # until then, `node` is only the one that it is meant for
     endpoint: Endpoint | None = None  # once its container has been started
     termination: Termination | None = None
     lingering: bool = False  # the trainer has ended, but a sidecar keeps the pod alive
@@ -172,6 +173,7 @@ def _read_worker(body: Json) -> WorkerPod | None:
         created=created,
         priority=spec.get("priority", 0),
         holds_room=not _has_ended(body),
+        is_bound=bool(spec.get("nodeName")),
         endpoint=Endpoint(status["podIP"], _variable(trainer, env.TOKEN)) if is_up else None,
         termination=_termination(status, state),
         lingering="terminated" in state and any("terminated" not in other for other in states.values()),

@@ -1,0 +1,1 @@
+"""The parts of `steadystep doctor`. What needs torch runs in other processes: steadystep.workloads.doctor."""

@@ -1,0 +1,1 @@
+from kube.conftest import control_plane, operator, operator_token, scene  # noqa: F401

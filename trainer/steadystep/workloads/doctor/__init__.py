@@ -1,0 +1,1 @@
+"""What `steadystep doctor` runs: two probes that test each other, and then a small job."""
