@@ -21,15 +21,25 @@ RUN python3 -m venv /opt/steadystep \
 
 FROM ${TRAINER_BASE} AS trainer-dependencies
 ENV PATH=/opt/steadystep/bin:$PATH
-# NVIDIA's images come without Python.
-RUN python3 -c "import ensurepip" 2>/dev/null || { \
+# torch.compile builds its kernels' launchers as it runs. Without the RDMA libraries, NCCL falls back on TCP.
+ARG TRAINER_PACKAGES="g++ libibverbs1 ibverbs-providers ibverbs-utils librdmacm1"
+# NVIDIA's images come without Python. A base that has no apt must bring all of this itself.
+RUN python3 -c "import ensurepip, os, sysconfig; os.stat(sysconfig.get_path('include') + '/Python.h')" 2>/dev/null \
+        || missing="python3 python3-venv python3-dev"; \
+    for package in $TRAINER_PACKAGES; do dpkg -s "$package" >/dev/null 2>&1 || missing="$missing $package"; done; \
+    if [ -n "$missing" ] && command -v apt-get >/dev/null; then \
         apt-get update \
-        && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3 python3-venv \
+        && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $missing \
         && rm -rf /var/lib/apt/lists/*; \
-    }
+    fi
 COPY --from=requirements /requirements/trainer.txt /requirements/transformers.txt /requirements/constraints.txt \
     /opt/requirements/
+# A pip index that has torch built for another CUDA. Only torch and what it needs come from there.
+ARG TORCH_INDEX_URL=""
 RUN python3 -m venv /opt/steadystep \
+    && if [ -n "$TORCH_INDEX_URL" ]; then \
+        pip install --no-cache-dir --index-url "$TORCH_INDEX_URL" torch -c /opt/requirements/constraints.txt; \
+    fi \
     && pip install --no-cache-dir -r /opt/requirements/trainer.txt -r /opt/requirements/transformers.txt \
         -c /opt/requirements/constraints.txt
 

@@ -11,7 +11,11 @@ from pathlib import Path
 from e2e.harness.locations import CACHE, REPOSITORY
 from e2e.harness.programs import HarnessError, run
 
-_BASE_PACKAGES = "python3,python3-venv,libstdc++6"  # torch needs libstdc++
+
+def base_packages() -> list[str]:
+    """All that the Dockerfile would ask apt for."""
+    lists = re.findall(r'(?:TRAINER_PACKAGES|\|\| missing)="([^"$]+)"', (REPOSITORY / "Dockerfile").read_text())
+    return " ".join(lists).split()
 
 
 def bootstrap_base(archive: Path) -> None:
@@ -26,7 +30,7 @@ def bootstrap_base(archive: Path) -> None:
         raise HarnessError(f"apt lists no packages for {system['PRETTY_NAME']}: run `apt-get update`")
     transport = re.findall(r"^Acquire::\S*(?:Proxy|Check-|CaInfo).*", run("apt-config", "dump"), re.MULTILINE)
     run(
-        *("mmdebstrap", "--variant=apt", f"--include={_BASE_PACKAGES}"),
+        *("mmdebstrap", "--variant=apt", f"--include={','.join(base_packages())}"),
         *(f"--aptopt={option}" for option in transport),
         *(codename, str(archive), *sorted(set(sources.splitlines()))),
     )

@@ -2,17 +2,18 @@
 
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from e2e.harness.image_inputs import bootstrap_base, wheelhouse
+from e2e.harness.image_inputs import base_packages, bootstrap_base, wheelhouse
 from e2e.harness.locations import CACHE, REPOSITORY
 from e2e.harness.programs import HarnessError, run
 
 PAUSE_IMAGE = "localhost/pause:1"
-_BASE_IMAGE = "localhost/python-base:1"
+_BASE_IMAGE = f"localhost/python-base:{zlib.crc32(repr(base_packages()).encode())}"
 _STORE = CACHE / "buildah"
 
 
