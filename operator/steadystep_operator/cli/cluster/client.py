@@ -19,7 +19,7 @@ from kubernetes.client.exceptions import ApiException
 from kubernetes.config.config_exception import ConfigException
 
 from steadystep_operator.api.model import Json
-from steadystep_operator.api.names import JOB_LABEL, PLURAL
+from steadystep_operator.api.names import JOB_LABEL, KIND, PLURAL
 from steadystep_operator.api.reasons import Reason
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.kube.client.gateway import collection_path, refusal
@@ -83,8 +83,8 @@ class Cluster:
             yield from response
 
     def warnings_about(self, prefix: str) -> list[str]:
-        """The events of the objects whose names begin so."""
-        events = self._read("events", {"fieldSelector": "type=Warning"})["items"]
+        """The events of the objects whose names begin so, but for jobs, whose status says the same."""
+        events = self._read("events", {"fieldSelector": f"type=Warning,involvedObject.kind!={KIND}"})["items"]
         named = ((event["involvedObject"].get("name", ""), event) for event in events)
         return [f"{name}: {one.get('reason')}: {one.get('message')}" for name, one in named if name.startswith(prefix)]
 

@@ -136,6 +136,8 @@ class TwoNodes:
                 stream = self._cluster.log(pod.name, self._shape.trainer, since=None, follow=False)
                 logs[pod.name] = [line.text for line in read_lines(pod.name, stream, None)]
         problem = problem_of(job, now)
+        if problem and name == self._name and "anti-affinity" in problem.message:
+            problem = replace(problem, message="the second pod was meant for the first one's node, and is being moved")
         return Sighting(
             lines=[line for lines in logs.values() for line in lines],
             node=pods[-1].node if pods and name != self._name else None,

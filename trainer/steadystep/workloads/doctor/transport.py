@@ -19,8 +19,10 @@ from steadystep.workloads.doctor.host import rdma_obstacle
 from steadystep.workloads.doctor.peer import listen
 
 STORE_FD = "STEADYSTEP_INTERNAL_STORE_FD"
+ANSWER = "answer: "  # NCCL and its plugins write to a worker's output too
 
 _SUM_SECONDS = 60
+_HUNG = f"a sum over all workers did not end in {_SUM_SECONDS} s"
 # Such as "Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDMA" or "Channel 00 : 0[0] -> 1[1] via SHM/CE/CE".
 _CHANNEL = re.compile(r"NCCL INFO Channel \d+\S* : .* -> .* via (.+)")
 _WARNING = re.compile(r"NCCL WARN (.+)")
@@ -43,6 +45,7 @@ class Workers:
             for local_rank in range(count):
                 variables = {
                     **({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if host == "127.0.0.1" else {}),
+                    "TORCH_CPP_LOG_LEVEL": "ERROR",
                     **os.environ,
                     **env.rank_env(2, count, side, local_rank),
                     **env.gpu_sharing_env(os.environ),
@@ -69,7 +72,7 @@ class Workers:
         deadline = time.monotonic() + _SUM_SECONDS
         outcomes = [_outcome_of(process, deadline) for process in self._processes]
         log = "".join(file.read_text(errors="replace") for file in sorted(Path(self._logs.name).iterdir()))
-        errors = [one for one in outcomes if isinstance(one, str)]
+        errors = sorted((one for one in outcomes if isinstance(one, str)), key=lambda error: error == _HUNG)
         return describe_transport(backend, errors[0] if errors else outcomes[0], log)
 
     def close(self) -> None:
@@ -111,8 +114,8 @@ def _backend_of(process: subprocess.Popen[str]) -> str | None:
     for line in process.stdout or ():
         if finding := heard_in(line):
             tell(finding)
-        elif line.strip() in ('"nccl"', '"gloo"', "null"):
-            backend: str | None = json.loads(line)
+        elif ANSWER in line:
+            backend: str | None = json.loads(line.partition(ANSWER)[2])
             return backend
     message = f"a worker ended with code {process.wait()} as it loaded torch and tried its device"
     advice = "Its output says why. Check that torch is installed whole, and that there is memory for it."
@@ -122,10 +125,8 @@ def _backend_of(process: subprocess.Popen[str]) -> str | None:
 
 def _outcome_of(process: subprocess.Popen[str], deadline: float) -> float | str:
     try:
-        process.wait(max(0, deadline - time.monotonic()))
-        outcome: float | str = json.loads(list(process.stdout or ())[-1])
+        code = process.wait(max(0, deadline - time.monotonic()))
     except subprocess.TimeoutExpired:
-        return f"a sum over all workers did not end in {_SUM_SECONDS} s"
-    except (IndexError, ValueError):
-        return f"a worker ended with code {process.returncode} during a sum over all workers"
-    return outcome
+        return _HUNG
+    answers = (json.loads(line.partition(ANSWER)[2]) for line in process.stdout or () if ANSWER in line)
+    return next(answers, f"a worker ended with code {code} during a sum over all workers")

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from steadystep.contract import env
 from steadystep.contract.doctor import Facts, Finding, tell
 from steadystep.training.base.cuda import driver_cuda, missing_gpu
-from steadystep.workloads.doctor.transport import STORE_FD
+from steadystep.workloads.doctor.transport import ANSWER, STORE_FD
 
 _BYTES = {"nccl": 128 * 2**20, "gloo": 8 * 2**20}
 _ROUNDS = 5
@@ -38,7 +38,7 @@ def run_worker() -> None:
 
 
 def _answer(value: object) -> None:
-    print(json.dumps(value), flush=True)
+    print(ANSWER + json.dumps(value), flush=True)
 
 
 def _describe_software() -> Iterator[Finding]:
@@ -116,7 +116,8 @@ def _bus_bandwidth(backend: str, host: str, port: int) -> float:
         return seconds
 
     quickest = min(timed_sum() for _ in range(_ROUNDS))  # the first also connects
+    # NCCL may still be sending for a worker that has its result, so none ends before all have theirs.
     store.set(f"done/{rank}", "")
-    if rank == 0:  # it serves the store
+    with contextlib.suppress(RuntimeError):  # the first worker, which serves the store, has seen that and ended
         store.wait([f"done/{other}" for other in range(size)])
     return data.nbytes * 2 * (size - 1) / size / quickest
