@@ -32,7 +32,7 @@ class ThisMachine:
             # An nvidia-smi that lists nothing is a driver that does not work, and no reason to settle for the CPU.
             has_driver = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
             gpus = max(1, len(self._gpus) // 2) if has_driver else 0
-        self._shape = Shape(gpus, seconds)
+        self._shape = Shape(gpus, seconds, python=sys.executable)
         self._env = os.environ | {env.NEEDS_GPU: "1" if gpus else ""}
         if 0 < len(self._gpus) < 2 * gpus:
             self._env[env.SHARE_GPUS] = "1"
@@ -46,8 +46,8 @@ class ThisMachine:
         for side in (0, 1):
             in_use += (gpus := least_used(self._gpus, in_use, self._shape.gpus))
             visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus or not self._shape.gpus else {}
-            _, *arguments = self._shape.probe_command(side, self._storage / "probe", self._scratch / f"peer-{side}")
-            self._start(f"probe-{side}", arguments, {env.HOST: LOOPBACK, **visible})
+            command = self._shape.probe_command(side, self._storage / "probe", self._scratch / f"peer-{side}")
+            self._start(f"probe-{side}", command, {env.HOST: LOOPBACK, **visible})
 
     def introduce(self, side: int, other: Address) -> None:
         draft = self._scratch / "draft"
@@ -58,7 +58,7 @@ class ThisMachine:
         self._processes.clear()
         (file := self._scratch / "job.json").write_text(json.dumps(training_job("doctor", self._shape)))
         options = (f"--output={self._storage / 'run'}", f"--resize={_RESIZES}")
-        self._start("job", ["-m", "steadystep_operator.cli.main", "run", str(file), *options], {})
+        self._start("job", [sys.executable, "-m", "steadystep_operator.cli.main", "run", str(file), *options], {})
 
     def scale(self, replicas: int) -> None:
         """The run was given its sizes when it began."""
@@ -84,10 +84,10 @@ class ThisMachine:
         for folder in (self._storage, self._scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _start(self, name: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+    def _start(self, name: str, command: Sequence[str], variables: Mapping[str, str]) -> None:
         with (output := self._scratch / name).open("ab") as file:
             self._processes[output] = subprocess.Popen(
-                [sys.executable, *arguments],
+                command,
                 cwd=self._scratch,
                 env={**self._env, **variables},
                 stdin=subprocess.DEVNULL,

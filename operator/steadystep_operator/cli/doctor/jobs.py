@@ -26,6 +26,7 @@ class Shape:
     seconds: int  # after which its processes end themselves
     template: PodTemplate | None = None
     claim: str | None = None
+    python: str = "python"
 
     @property
     def workers(self) -> int:
@@ -36,7 +37,7 @@ class Shape:
         return (self.template or PodTemplate()).trainer_container().name
 
     def command(self, *arguments: str) -> list[str]:
-        return ["python", "-m", MODULE, f"--seconds={self.seconds}", *arguments]
+        return [self.python, "-m", MODULE, f"--seconds={self.seconds}", *arguments]
 
     def probe_command(self, side: int, folder: PurePath, peer: PurePath) -> list[str]:
         options = {"side": side, "workers": self.workers, "folder": folder, "peer": peer}
