@@ -61,7 +61,8 @@ def python_with_frameworks():
     from support.jobs import warm_python
 
     modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "lightning")]
-    return warm_python(*modules, "deepspeed")  # Accelerate imports that one wherever it is installed
+    diffusers = ("diffusers.pipelines.ddpm.pipeline_ddpm", "diffusers.training_utils")  # the package itself is lazy
+    return warm_python(*modules, "deepspeed", *diffusers)
 
 
 @pytest.fixture

@@ -13,19 +13,29 @@ _SHORTEST_WARMUP = 2  # DeepSpeed allows no less
 
 
 def filled_config(config: Mapping[str, Any], experiment: Experiment, exact_plan: BatchPlan) -> dict[str, Any]:
-    filled = {
+    filled = with_batch_sizes(config, experiment, exact_plan)
+    if rate := experiment.learning_rate:
+        filled["scheduler"] = _scheduler(rate, total_steps(experiment))
+        if "optimizer" in config:
+            filled["optimizer"] = _with_params(config["optimizer"], lr=rate.peak)
+    elif config.get("scheduler", {}).get("type") in _DECAYING:
+        filled["scheduler"] = _with_params(config["scheduler"], total_num_steps=total_steps(experiment))
+    return filled
+
+
+def with_batch_sizes(config: Mapping[str, Any], experiment: Experiment, exact_plan: BatchPlan) -> dict[str, Any]:
+    return {
         **config,
         "train_batch_size": experiment.global_batch_size,
         "train_micro_batch_size_per_gpu": exact_plan.micro_batch_size,
         "gradient_accumulation_steps": exact_plan.accumulation_steps,
     }
-    if rate := experiment.learning_rate:
-        filled["scheduler"] = _scheduler(rate, _total_steps(experiment))
-        if "optimizer" in config:
-            filled["optimizer"] = _with_params(config["optimizer"], lr=rate.peak)
-    elif config.get("scheduler", {}).get("type") in _DECAYING:
-        filled["scheduler"] = _with_params(config["scheduler"], total_num_steps=_total_steps(experiment))
-    return filled
+
+
+def total_steps(experiment: Experiment) -> int:
+    if (total := known_total_steps(experiment)) is None:
+        raise SettingError("spec.data.samples", "required with epochs, to tell DeepSpeed's scheduler the run's length")
+    return total
 
 
 def _scheduler(rate: LearningRate, total: int) -> dict[str, Any]:
@@ -41,12 +51,6 @@ def _scheduler(rate: LearningRate, total: int) -> dict[str, Any]:
             floor = {"cos_min_ratio": rate.final / rate.peak}
             return {"type": "WarmupCosineLR", "params": {**warmup, **floor, "total_num_steps": total}}
     raise SettingError("spec.learningRate.schedule", f"DeepSpeed has no scheduler for {rate.schedule}")
-
-
-def _total_steps(experiment: Experiment) -> int:
-    if (total := known_total_steps(experiment)) is None:
-        raise SettingError("spec.data.samples", "required with epochs, to tell DeepSpeed's scheduler the run's length")
-    return total
 
 
 def _with_params(section: Mapping[str, Any], **params: float) -> dict[str, Any]:
