@@ -68,7 +68,8 @@ def main():
             engine.backward(loss)
             engine.step()
         if step % save_every == 0:
-            engine.save_checkpoint(checkpoints)
+            # The tag has the size, or shards of a save that was cut short at another size could stay among these.
+            engine.save_checkpoint(checkpoints, tag=f"step{step}-workers{dist.get_world_size()}")
             if dist.get_rank() == 0:
                 print(f"step {step}: loss {loss.item():.4f} on {dist.get_world_size()} workers")
 
