@@ -160,6 +160,10 @@ def become(arguments, folder, variables, descriptors):
 def run(*arguments):
     safe_path = arguments[0] == "-P"
     first, *rest = arguments[1:] if arguments[0] in ("-P", "-u") else arguments
+    if first == "-c":  # from Python 3.14, multiprocessing starts a server this way
+        sys.argv = [first, *rest[1:]]
+        exec(rest[0], {"__name__": "__main__"})
+        return
     sys.argv = rest if first == "-m" else [first, *rest]
     if not safe_path:
         sys.path.insert(0, str(Path.cwd() if first == "-m" else Path(first).resolve().parent))
