@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Or each of the many processes that the tests start would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-unit test chaos bench lint venv tools images e2e cluster cluster-shell cluster-down
+.PHONY: demo test-unit test test-versions chaos bench lint venv tools images e2e cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(DEMO_VENV)
@@ -29,6 +29,9 @@ test: $(VENV)
 	@$(MAKE) --no-print-directory tools \
 		|| echo "Going on. Tests whose programs are not on PATH will be skipped, and listed at the end."
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-versions: $(VENV)
+	PYTHONPATH=tests $(BIN)/python -m versions --conda="$(CONDA)" $(ARGS)
 
 chaos: SEED ?= 1
 chaos: $(VENV)
