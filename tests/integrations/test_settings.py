@@ -10,7 +10,7 @@ import yaml
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import Experiment, JobSettings, LearningRate
-from steadystep.integrations.deepspeed import fill_config
+from steadystep.integrations.deepspeed import fill_config, initialize
 from support.command_line import steadystep
 from support.documents import job_document
 
@@ -117,6 +117,25 @@ def test_fill_config_keeps_what_is_not_the_plans(monkeypatch):
     monkeypatch.setenv(env.NUM_NODES, "5")
     with pytest.raises(ValueError, match="96 cannot be shared equally by 10 workers; it can be with 4 or 6 replicas"):
         fill_config(config)
+
+
+def test_initialize_leaves_the_scripts_scheduler_alone_unless_the_job_has_a_schedule(monkeypatch):
+    def start_job(**settings):
+        job = JobSettings(job_id="a", experiment=Experiment(global_batch_size=8, steps=9, **settings))
+        for name, value in {env.SETTINGS: job.model_dump_json(), env.WORLD_SIZE: "2", env.NUM_NODES: "2"}.items():
+            monkeypatch.setenv(name, value)
+
+    monkeypatch.setattr("deepspeed.initialize", dict)  # it returns its arguments
+    arguments = {"config": {"train_batch_size": 1}, "lr_scheduler": torch.optim.lr_scheduler.ConstantLR}
+    assert initialize(**arguments) == arguments
+
+    start_job()
+    sizes = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 1}
+    assert initialize(**arguments) == arguments | {"config": sizes}
+
+    start_job(learning_rate=LearningRate(schedule="Constant", peak=1))
+    with pytest.raises(ValueError, match="the script passes an lr_scheduler too"):
+        initialize(**arguments)
 
 
 @pytest.mark.parametrize(
