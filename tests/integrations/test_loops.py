@@ -217,3 +217,11 @@ def test_resizing_in_place_is_refused_before_the_framework_can_fail(tmp_path):
     command = [sys.executable, "-c", "import steadystep.integrations.accelerate"]
     job = job_file(tmp_path, command, batch={"globalSize": 1}, duration={"steps": 1})
     assert "Set it to Relaunch" in finish(start(run_command(job, tmp_path)), tmp_path, expect=2).text
+
+
+def test_a_break_completes_the_run_though_one_process_is_long_in_coming_to_it(lab, short_timeouts):
+    late = script(framework="accelerate", break_at=3, seconds_before_the_break=short_timeouts.silence + 1)
+    run = lab.run(late, 8, replicas=2, duration={"steps": 6}, resizeStrategy="Relaunch")
+
+    assert_same_experiment(run, plain_loop(late, batches_of(50, 8, steps=3)))
+    assert json.loads((run.output / "completed.json").read_text())["step"] == 3

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import problems
@@ -63,7 +64,10 @@ def with_accelerate():
         if accelerator.sync_gradients:
             note("steps", step=run.step)
             if run.step == script.get("break_at"):
+                time.sleep(script.get("seconds_before_the_break", 0) * (rank == 0))  # stands for a long upload
                 break
+    if "seconds_before_the_break" in script:
+        accelerator.wait_for_everyone()
 
 
 def with_transformers():

@@ -1,5 +1,6 @@
 """What happens between steps, whoever computes them: forming, logging, saving, pausing and finishing."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
@@ -142,7 +143,7 @@ class Worker:
         if stop and (self._link.stopping or not self._link.elastic):
             membership.leave()
 
-    def leave_loop(self) -> tuple[tuple[str, str], ...]:
+    def leave_loop(self, all_have_left: Callable[[], object] = lambda: None) -> tuple[tuple[str, str], ...]:
         """Save the checkpoint and the model, if all workers have left the loop here. Raises LeftAlone if not.
 
         Returns the renames that complete the run. Whether they are made depends on how the script ends.
@@ -156,6 +157,7 @@ class Worker:
                         continue
                     raise LeftAlone("The job went back to its last verified state while this worker left the loop.")
                 declare(group, Action.LEAVE, self._state.step)
+                all_have_left()
                 membership.verify(group)
                 membership.verifier.probe_for_checkpoint(group)
                 renames = self._output.prepare_completion() if self.is_main and self._output else ()

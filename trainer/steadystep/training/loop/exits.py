@@ -16,6 +16,9 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import torch
+import torch.distributed as dist
+
 from steadystep.contract.messages import Report
 from steadystep.training.base.errors import LeftAlone, Refusal
 from steadystep.training.elastic.worker import Worker
@@ -34,6 +37,7 @@ class LoopExit:
         self.has_left = self._is_complete = False
         self._renames: tuple[tuple[str, str], ...] = ()
         self._problem: Exception | None = None
+        self._saving: threading.Thread | None = None
         _note_exit_calls()
 
     def before_body(self) -> None:
@@ -46,8 +50,27 @@ class LoopExit:
             return
         self.has_left, self._error_before = True, getattr(sys, "last_value", None)
         atexit.register(self._at_exit)
+        all_have_left = threading.Event()
+        if dist.is_initialized():
+            # Peers may be waiting for this worker in the script's own collectives, until an exception has ended it.
+            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+            self._saving = threading.Thread(target=self._save, args=(all_have_left, gpu), daemon=True)
+            self._saving.start()
+            if all_have_left.wait(self._link.timeouts.silence):
+                self._await_save()
+        else:
+            self._save(all_have_left)
+        self._link.restore_signals()
+
+    @property
+    def awaits_peers(self) -> bool:
+        """The script has gone on below the loop before they have left it too."""
+        return self._saving is not None
+
+    def _save(self, all_have_left: threading.Event, gpu: int = -1) -> None:
         try:
-            self._renames = self._worker.leave_loop()
+            with torch.cuda.device(gpu):
+                self._renames = self._worker.leave_loop(all_have_left.set)
             if self._worker.has_stopped:
                 _rename(self._renames)
                 self._renames, self._is_complete = (), True
@@ -55,11 +78,18 @@ class LoopExit:
             _exit_now(leaving.code)
         except Exception as problem:
             self._problem = problem.with_traceback(None)
-        self._link.restore_signals()
+        finally:
+            all_have_left.set()
+
+    def _await_save(self) -> None:
+        if self._saving:
+            self._saving.join()
+        self._saving = None
 
     def come_back(self) -> None:
         """A later loop takes the next steps, as after `islice`."""
         if self.has_left:
+            self._await_save()
             atexit.unregister(self._at_exit)
             self.has_left, self._renames, self._problem = False, (), None
             self._worker.withdraw_model()
@@ -67,7 +97,7 @@ class LoopExit:
 
     def finish(self) -> None:
         """No loop can come back any more."""
-        if self.has_left and not self._problem and self._link.report.phase != "finished":
+        if self.has_left and not (self._problem or self.awaits_peers) and self._link.report.phase != "finished":
             self._link.update(Report(renames_on_success=self._renames))
             self._worker.membership.finish()
 
@@ -77,6 +107,8 @@ class LoopExit:
             [0],
             [None],
         )
+        if not has_failed:
+            self._await_save()
         if has_failed and not self._is_complete:
             self._worker.withdraw_model()
         elif self._problem:

@@ -65,7 +65,8 @@ class Loop:
         return evaluate(self._context, dataset, metric_fn, limit, None)
 
     def close(self) -> None:
-        self._worker.close()
+        if not self.exit.awaits_peers:
+            self._worker.close()
 
     def _next_voted_step(self) -> StepTransaction | None:
         planner = self._executor.planner
