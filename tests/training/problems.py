@@ -12,6 +12,8 @@ from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
+from steadystep.contract.order import EpochOrder
+
 SCHEDULERS = {
     "halving": lambda optimizer, total: lr_scheduler.StepLR(optimizer, 10, 0.5),
     "cosine": lambda optimizer, total: lr_scheduler.CosineAnnealingLR(optimizer, total),
@@ -401,6 +403,22 @@ class Annealed(Regression):
 
     def after_step(self, number):
         self.penalty *= 0.5
+
+
+class SwitchedOnLate(Annealed):
+    """The body counts its own calls, which a joiner has had fewer of."""
+
+    penalty, calls = 0.0, 0
+
+    def after_step(self, number):
+        self.calls += 1
+        self.penalty = float(self.calls >= 6)
+
+
+class AnnealedAndPoisoned(Annealed):
+    def __init__(self, samples):
+        super().__init__(samples)
+        self.targets[EpochOrder(samples, 0, 1)[2]] = torch.nan
 
 
 class Detached(Regression):

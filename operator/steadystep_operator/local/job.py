@@ -36,6 +36,7 @@ class RunResult:
     checkpoint: int | None
     failure: Exit | None
     stopped_by: signal.Signals | None
+    non_finite_steps: int
 
 
 class LocalJob:
@@ -55,7 +56,7 @@ class LocalJob:
         self._roster, self._failures = Roster(), Failures()
         self._failure: Exit | None = None
         self._stopped_by: signal.Signals | None = None
-        self._step, self._resize_shown = 0, 0
+        self._step, self._non_finite, self._resize_shown = 0, 0, 0
         self._checkpoint: int | None = None
 
     async def run(self) -> RunResult:
@@ -67,7 +68,9 @@ class LocalJob:
             while True:
                 self._news.clear()
                 if phase := await self._reconcile():
-                    return RunResult(phase, self._step, self._checkpoint, self._failure, self._stopped_by)
+                    return RunResult(
+                        phase, self._step, self._checkpoint, self._failure, self._stopped_by, self._non_finite
+                    )
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._news.wait(), MAX_RETRY_WAIT_SECONDS / 4)
         finally:
@@ -160,7 +163,7 @@ class LocalJob:
                 self._resize_shown = resize.generation
                 self._display.resized(resize)
         if progress := newest_progress(members):
-            self._step = progress.step
+            self._step, self._non_finite = progress.step, progress.non_finite_steps
             self._display.progress(progress)
         saved = [self._checkpoint, *(report.last_checkpoint for report in reports)]
         self._checkpoint = max((step for step in saved if step is not None), default=None)

@@ -1,6 +1,6 @@
 import pytest
 
-from support.training import assert_same_experiment, batches_of, plain_loop, script
+from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 JOB = {"duration": {"steps": 12}}
 
@@ -24,6 +24,36 @@ def test_a_joiner_that_differs_is_turned_away_and_the_job_trains_on(lab, problem
     assert "Traceback" not in run.text
     if problem != "Augmented":
         assert_same_experiment(run, plain_loop(script(problem), batches_of(50, 8, steps=12)))
+
+
+def test_a_sample_whose_loss_is_nan_does_not_blind_the_probe(lab):
+    run = lab.run(script("AnnealedAndPoisoned"), 8, resize="4:2", **JOB)
+
+    assert run.column("worldSize") == [1] * 12
+    assert "Succeeded after 12 steps, 2 of them skipped as not finite" in run.text
+
+
+@pytest.mark.parametrize("resize", ["4:2", "4:2,8:1"])
+def test_a_joiner_whose_variable_goes_wrong_later_fails_the_job(lab, resize):
+    run = lab.run(script("SwitchedOnLate"), 8, resize=resize, expect=2, duration={"steps": 9})
+
+    assert "All agreed when they joined" in run.text
+    assert not (run.output / "model.pt").exists()
+
+
+def test_a_variable_that_only_one_worker_changes_is_told_once(lab):
+    uneven = script("SwitchedOnLate", on_rank={"1": {"problem": "Regression"}})
+    run = lab.run(uneven, 8, replicas=2, checkpoint={"everySteps": 4}, **JOB)
+
+    assert run.text.count("after step 8: the loss differs") == run.text.count("steadystep: warning") == 1
+
+
+def test_going_back_is_refused_if_a_plain_variable_stays_ahead(lab):
+    flipped = script("Annealed", mishaps=[mishap("flip weight", 3, "body", 1)])
+    run = lab.run(flipped, 8, replicas=2, expect=2, **JOB)
+
+    assert "has gone back to step 0, but the script has not" in run.text
+    assert "no whole checkpoint" not in run.text
 
 
 def test_under_warn_it_joins_even_so(lab):

@@ -28,7 +28,7 @@ EXAMPLES = {
         "steadystep simulate workload.csv --profiles profiles --policy fair --plot gpus.png",
     ),
     "operator": (
-        "steadystep operator --trainer-image registry.example/steadystep-trainer:0.1.0",
+        "steadystep operator --trainer-image registry.example/steadystep-trainer:0.2.0",
         "steadystep operator --namespace vision --lease ops/steadystep --log-format json",
     ),
 }

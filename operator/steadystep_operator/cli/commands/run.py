@@ -83,7 +83,8 @@ def _choose_gpus(spec: TrainingJobSpec, replicas: int) -> list[str]:
 
 def _conclude(result: RunResult, output: Path) -> None:
     if result.phase == "Succeeded":
-        print(printable(f"Succeeded after {result.step} steps. The model is {output / 'model.pt'}"))
+        skipped = f", {result.non_finite_steps} of them skipped as not finite" if result.non_finite_steps else ""
+        print(printable(f"Succeeded after {result.step} steps{skipped}. The model is {output / 'model.pt'}"))
         return
     saved = "no new checkpoint" if result.checkpoint is None else f"a checkpoint of step {result.checkpoint}"
     if result.phase == "Suspended":

@@ -124,7 +124,7 @@ class Examination:
             message, advice = why or "a process of the doctor's has failed", one.advice or _READ_THE_OUTPUT
         else:
             message = f"not finished in {self._seconds} s. {why}".rstrip(". ")
-            advice = f"{one.advice or _READ_THE_OUTPUT} If it was only slow, as a first pull can be, raise --timeout."
+            advice = f"{one.advice or _READ_THE_OUTPUT} If it was only slow, raise --timeout."
         return Finding(check="job", status="failed", message=message, advice=advice, node=one.node)
 
     def _unanswered(self, check: Check) -> Finding:

@@ -18,7 +18,7 @@ import steadystep
 from steadystep.contract.messages import MAX_TEXT, Report
 from steadystep.training.base.options import RunOptions
 from steadystep.training.comm.group import Group
-from steadystep.training.link.reporter import Reporter
+from steadystep.training.link.reporter import Reporter, log
 
 _TIMES_THE_SLOWEST, _STEPS_REMEMBERED = 10, 1000
 _NOT_THE_SCRIPTS = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(steadystep.__file__).parent), "<")
@@ -120,7 +120,9 @@ class HangWatch:
             # With no peer that waits, only the job's own word or an hour is proof of a hang.
             patience = 2 * limit + link.timeouts.silence if self._explicit else max(limit, link.timeouts.collective)
             if acts and (link.is_given_up() or seconds > patience):
-                self._end_process(message)
+                problem = f"{message} It is taken to hang, and is ended. For slower steps, raise stepTimeoutSeconds."
+                log.error("steadystep: error: %s", problem)
+                self._end_process(problem[-MAX_TEXT:])
             # Its peers are in a framework's collective and cannot give up. This has all of them save and relaunch.
             if acts and self._in_framework and link.relaunches and watched.group.size > 1:
                 link.update(Report(phase="broken"))

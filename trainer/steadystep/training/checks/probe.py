@@ -23,7 +23,7 @@ from steadystep.training.state.serialization import flatten_state
 from steadystep.training.state.snapshot import plain
 from steadystep.training.state.training_state import TrainingState
 
-MOST_SAMPLES = 4
+MOST_SAMPLES, _MOST_TRIES = 4, 8
 _LARGEST_COPY = 2**24  # bytes, of an object in `state` that the loss function might change
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
@@ -37,15 +37,23 @@ class Prober:
     autocast: torch.dtype | None = None
     collective: bool = False  # the loss may itself call on all workers, as a framework's can
 
-    def probe(self, samples: int) -> Probe:
+    def probe(self, samples: int, dataset_length: int) -> Probe:
+        """Of the first samples that have a finite loss: one that is not would agree with any other."""
+        for start in range(0, dataset_length - samples + 1, samples)[:_MOST_TRIES]:
+            found = self._probe_at(start, samples)
+            if found.loss is None or math.isfinite(found.loss):
+                break
+        return found
+
+    def _probe_at(self, start: int, samples: int) -> Probe:
         data, loss, gradient, random, error = None, None, None, False, None
         try:
             with self._without_trace():
-                micro_batch = self.fetch(range(samples))
+                micro_batch = self.fetch(range(start, start + samples))
                 data = _describe(micro_batch.batch)
                 if self.loss:
                     total, count, random = self._seeded_loss(micro_batch)
-                    loss = total.item() / (count or 1)
+                    loss = total.item() / count if count else math.nan
                     gradient = self._gradient_norm(total / (count or 1))
         except torch.OutOfMemoryError:
             pass  # that says nothing of the script
@@ -53,6 +61,7 @@ class Prober:
             error = f"{type(caught).__name__}: {caught}"[:300]
         return Probe(
             step=self.state.step,
+            start=start,
             samples=samples,
             hardware=describe_hardware(self.device),
             on_gpu=self.device.type == "cuda",
@@ -136,6 +145,8 @@ def difference(expected: Probe, found: Probe) -> str | None:
     """In words, or None if they agree as far as rounding allows."""
     if found.error or expected.error:
         return f"it fails with {found.error}" if not expected.error else None
+    if expected.start != found.start and None not in (expected.loss, found.loss):
+        return "the loss differs: it is finite for only one of them"
     alike = expected.hardware == found.hardware
     tolerance = _tolerance(max(expected.epsilon, found.epsilon), same_kernels=alike)
     data_differs = bool(expected.data and found.data) and not all(

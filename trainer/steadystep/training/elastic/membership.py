@@ -78,16 +78,18 @@ class Membership:
         synced, group, self._unproven = self._unproven, self.group, None
         if synced and group:
             try:
-                self.verifier.prove(group, synced.source, synced.joiners, loaded=synced.loaded)
+                self.verifier.prove(
+                    group, synced.source, synced.joiners, loaded=synced.loaded, went_back=synced.went_back
+                )
             finally:
                 can_differ = self._rewinds and self._options.enforces and (self._link.elastic or group.size > 1)
                 if synced.loaded and group.rank == 0 and can_differ:
                     self.starting_point.keep_first_state()
         self._proven = True
 
-    def verify(self, group: Group) -> bool:
+    def verify(self, group: Group, *, between_steps: bool = True) -> bool:
         """Collective. Compares the workers' whole states. False if they differed, and have gone back."""
-        if self.verifier.states_agree(group):
+        if self.verifier.states_agree(group, between_steps=between_steps):
             return True
         self._state.is_current, self._goes_back_to = False, self._state.findings.verified_step
         if self._rewinds and not self._state.left_loop:

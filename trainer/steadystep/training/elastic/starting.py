@@ -21,7 +21,7 @@ class StartingPoint:
         self.is_used, state.concluding, state.left_loop = True, False, False
         if output and verified_step is not None:
             output.distrust_after(verified_step)
-        if not (output and output.resume()) and not state.is_as_built:
+        if not (output and output.resume(goes_back=verified_step is not None)) and not state.is_as_built:
             if self._first is None:
                 raise RuntimeError("No worker holds a sound state and there is no checkpoint, so the job starts over.")
             state.load(copy.deepcopy(self._first))

@@ -43,6 +43,7 @@ class SyncResult(NamedTuple):
     source: int
     joiners: Sequence[int]  # those that still have to prove themselves
     loaded: bool  # nobody had the state
+    went_back: bool  # because their states differed
 
 
 def sync_state(
@@ -80,7 +81,7 @@ def sync_state(
         transfer(group, TransferRoles(source, holders, wave), state)
         holders, receivers = holders + wave, receivers[len(wave) :]
     missed = ahead.tally if missed_one(summaries[group.rank]) else None
-    return SyncResult(missed, summaries, source, joiners, loaded=ahead.step is None)
+    return SyncResult(missed, summaries, source, joiners, loaded=ahead.step is None, went_back=goes_back_to is not None)
 
 
 def _check_alike(group: Group, summaries: Sequence[WorkerSummary], source: int, fingerprint: Fingerprint) -> None:

@@ -35,13 +35,15 @@ class Verifier:
         )
         self._samples = min(MOST_SAMPLES, context.timeline.batch, limit or MOST_SAMPLES)
         self._reporter, self._link, self._prober, self._watch = reporter, reporter.link, prober, watch
+        self._length = context.timeline.samples
+        self._joined_late = False  # so it has not run every step's body
         self.digests = Digests(context.state)
         self._differing: Group | None = None  # under Warn: its states would differ at every later step
 
     def compares_in(self, group: Group) -> bool:
         return self._options.verifies and group.size > 1 and group is not self._differing
 
-    def states_agree(self, group: Group) -> bool:
+    def states_agree(self, group: Group, *, between_steps: bool) -> bool:
         """Collective. Compares the whole state. If False, it has been told, and the job must go back."""
         if self.compares_in(group):
             with self._watch.during(Stage.AWAITING_BODIES, self._state.step, group):
@@ -55,6 +57,8 @@ class Verifier:
                 if self._options.enforces:
                     return False
                 self._differing = group
+            elif between_steps:
+                self._compare_losses(group)
         self._state.findings.verified_step = self._state.step
         return True
 
@@ -67,7 +71,7 @@ class Verifier:
 
     def warm_up(self) -> None:
         """A first probe is slow, and the job would wait for it."""
-        self._prober.probe(self._samples)
+        self._prober.probe(self._samples, self._length)
 
     def begin_run(self) -> None:
         """On the worker that has just loaded the state, or has none to load."""
@@ -75,19 +79,18 @@ class Verifier:
         findings.verified_step = self._state.step
         findings.probe_samples = findings.probe_samples or self._samples
 
-    def prove(self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool) -> None:
+    def prove(self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool, went_back: bool) -> None:
         """Collective. The joiners must agree with the source; and it with a state that it has `loaded`.
 
         Raises TurnedAway on a joiner that differs, and GroupBroken on the others.
         """
+        self._joined_late |= group.rank in joiners and not loaded
         stored = self._state.findings.probe
         expected = stored if loaded and stored and stored.step == self._state.step else None
         if not self._probes or not (joiners or loaded):
             return
         own = self._probe(group) if self._prober.collective or group.rank in (source, *joiners) else None
-        with self._watch.during(Stage.AWAITING_GRADIENTS, self._state.step + 1, group):
-            texts = group.gather_bytes(own.model_dump_json().encode() if own else b"")
-        probes = {rank: Probe.model_validate_json(text) for rank, text in enumerate(texts) if text}
+        probes = self._gather(group, own)
         odd = {rank: text for rank in joiners if (text := difference(probes[source], probes[rank]))}
         changed = expected and difference(expected, probes[source])
         halves = None
@@ -102,6 +105,11 @@ class Verifier:
         is_suspect = torch.tensor([bool(odd or changed or halves)])
         if not group.gather(is_suspect).any() or not self._is_repeatable(group, source, probes[source]):
             return
+        if changed and went_back:
+            raise Refusal(
+                f"The job has gone back to step {self._state.step}, but the script has not: {changed}. A variable "
+                "that changes during training belongs in `state`."
+            )
         if group.rank == source and changed:
             self._tell_of_change(changed)
         if group.rank == source and halves:
@@ -115,7 +123,32 @@ class Verifier:
 
     def _probe(self, group: Group) -> Probe:
         with self._watch.during(Stage.COMPUTING, self._state.step + 1, group):
-            return self._prober.probe(self._state.findings.probe_samples)
+            return self._prober.probe(self._state.findings.probe_samples, self._length)
+
+    def _gather(self, group: Group, own: Probe | None) -> dict[int, Probe]:
+        with self._watch.during(Stage.AWAITING_GRADIENTS, self._state.step + 1, group):
+            texts = group.gather_bytes(own.model_dump_json().encode() if own else b"")
+        return {rank: Probe.model_validate_json(text) for rank, text in enumerate(texts) if text}
+
+    def _compare_losses(self, group: Group) -> None:
+        """A variable that was right when a worker joined may have gone its own way since."""
+        findings = self._state.findings
+        if not self._probes or self._prober.collective or findings.losses_differ:
+            return
+        for _ in range(2):  # a passing fault vanishes
+            probes = self._gather(group, self._probe(group))
+            findings.probe = probes[0]
+            odd = {rank: text for rank, one in probes.items() if not one.error and (text := difference(probes[0], one))}
+            if not odd:
+                return
+        if not self._is_repeatable(group, 0, probes[0]):
+            return
+        problem = _describe_odd_one(min(odd), 0, self._state.step, odd)
+        if group.gather(torch.tensor([self._joined_late])).any() and self._options.enforces:
+            raise Refusal(f"{problem} All agreed when they joined, so the last steps are in doubt. {_ADVICE}")
+        findings.losses_differ = True
+        if group.rank == 0:
+            self._reporter.warn("LossesDiffer", f"{problem} So the result depends on the job's size. {_ADVICE}")
 
     def _is_repeatable(self, group: Group, source: int, first: Probe) -> bool:
         repeats = (
@@ -133,10 +166,7 @@ class Verifier:
         return bool(agrees)
 
     def _turn_away(self, rank: int, source: int, odd: Mapping[int, str]) -> None:
-        joiner = rank if rank in odd else min(odd)
-        problem = (
-            f"Worker {joiner} does not compute what worker {source} does after step {self._state.step}: {odd[joiner]}."
-        )
+        problem = _describe_odd_one(rank if rank in odd else min(odd), source, self._state.step, odd)
         if self._options.enforces:
             raise TurnedAway(f"{problem} {_ADVICE}") if rank in odd else GroupBroken(problem)
         if rank == source:
@@ -182,6 +212,10 @@ class Verifier:
         self._link.update(Report(divergence=divergence, outvoted=outvoted))
         if rank == 0:
             self._reporter.warn("ReplicasDiffer", f"{problem}. The job goes back to its last verified state.")
+
+
+def _describe_odd_one(rank: int, source: int, step: int, odd: Mapping[int, str]) -> str:
+    return f"Worker {rank} does not compute what worker {source} does after step {step}: {odd[rank]}."
 
 
 def _odd_ones(everyone: Sequence[Mapping[str, float]], tolerance: float) -> tuple[str, list[int], bool]:

@@ -85,7 +85,7 @@ class Worker:
     def must_redo(self, step: StepTransaction, *, can_redo: bool = True) -> bool:
         """Collective, after the vote. If so, drop the step and ask for the next. Raises GroupBroken or Fenced."""
         tally = step.tally
-        if not tally.states_agree and not self.membership.verify(step.group):
+        if not tally.states_agree and not self.membership.verify(step.group, between_steps=False):
             return True
         if can_redo and not tally.redo and step.skipped == "non-finite" and not tally.second_try:
             self._tried = step.number

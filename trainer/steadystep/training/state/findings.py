@@ -9,6 +9,7 @@ class Probe(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     step: int
+    start: int = 0  # the first of its positions in the data order
     samples: int
     hardware: str
     on_gpu: bool
@@ -27,5 +28,6 @@ class Findings(BaseModel):
     probe_samples: int = 0
     probe: Probe | None = None  # the newest
     repeatable: bool = True  # whether a probe of the same state gives the same result
+    losses_differ: bool = False  # between workers that hold the same weights, which has been told
     non_finite_steps: int = 0
     non_finite_in_a_row: int = 0

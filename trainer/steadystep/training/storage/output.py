@@ -66,10 +66,12 @@ class OutputFolder:
                 raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
             raise
 
-    def resume(self) -> bool:
+    def resume(self, *, goes_back: bool) -> bool:
         """Load the newest whole checkpoint. False if there is none."""
         check_folder(self._folder, self._options.experiment)
-        if snapshot := newest_snapshot(self._folder, self._options.experiment, self._reporter):
+        if snapshot := newest_snapshot(
+            self._folder, self._options.experiment, self._reporter, expects_one=not goes_back
+        ):
             self._state.load(snapshot)
             self._saved_step = self._state.step
             self._reporter.link.update(Report(last_checkpoint=self._saved_step))

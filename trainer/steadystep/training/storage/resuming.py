@@ -32,7 +32,7 @@ def completed_step(folder: Path) -> int | None:
         return None
 
 
-def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter) -> Snapshot | None:
+def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter, *, expects_one: bool) -> Snapshot | None:
     logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
     for step in list_checkpoints(folder, unfinished=True):
         reporter.warn(
@@ -52,6 +52,6 @@ def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter) ->
             continue
         check_resumable(manifest.experiment, experiment)
         return snapshot
-    if logged or checkpoints:
+    if (logged or checkpoints) and expects_one:
         reporter.warn("StartingOver", f"{folder} has no whole checkpoint, so training starts again from step 1.")
     return None
