@@ -20,6 +20,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 LIGHT_MODULES = ("steadystep.agent.main", "steadystep_operator.cli.main", "steadystep_operator.local.job")
@@ -67,7 +68,10 @@ def main(folder, *modules):
 def serve(address, modules):
     """Until stdin ends. Returns only in a fork, with what that is to run."""
     for module in modules:
-        importlib.import_module(module)
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            traceback.print_exc()  # and serve on, or the tests would wait for ever in place of failing
     gc.freeze()
     listener, (woken, wake), callers = socket.socket(socket.AF_UNIX), socket.socketpair(), {}
     listener.bind(address)
