@@ -20,10 +20,6 @@ _SHAPES = {
 SIZE = os.environ.get("MODEL", "small")
 ON_A_GPU = ("100M", "1B")
 DEVICE = "cuda" if SIZE in ON_A_GPU else "cpu"
-if DEVICE == "cuda":
-    os.environ["NCCL_HOSTID"] = str(
-        os.getpid()
-    )  # NCCL refuses two ranks on one card, unless it takes them for two hosts
 
 
 def parameters_of(size):
@@ -32,6 +28,8 @@ def parameters_of(size):
 
 
 def build():
+    if DEVICE == "cuda":  # NCCL refuses two ranks on one card, unless it takes them for two hosts
+        os.environ["NCCL_HOSTID"] = str(os.getpid())
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = GPT(**_SHAPES[SIZE], dropout=0)

@@ -16,7 +16,7 @@ from steadystep.training.base.errors import GroupBroken, LeftAlone, Refusal
 from steadystep.training.comm import message_tree
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.intent import Action, declare
-from steadystep.training.comm.message_tree import FAN_OUT, children_of
+from steadystep.training.comm.message_tree import FAN_OUT, Invitation, children_of
 from steadystep.training.comm.vote import Ballot, hold_vote
 
 pytestmark = pytest.mark.unit
@@ -33,7 +33,8 @@ def everyone(request, monkeypatch):
     def connect(rank):
         group = Group(store, rank, SIZE, torch.device("cpu"), "127.0.0.1", revoked.is_set)
         if request.param == "a tree":
-            group.connect_tree()
+            texts = group.gather_bytes(group.invite().model_dump_json().encode())
+            group.connect_tree(list(map(Invitation.model_validate_json, texts)))
         return group
 
     def everyone(function):
@@ -94,6 +95,14 @@ def test_all_hear_of_one_that_does_something_else(everyone, action, error):
     for found in everyone(lambda group: declare(group, action if group.rank == 6 else Action.STEP, 4)):
         assert isinstance(found, error)
         assert "worker 0 went on to the next step, but worker 6" in str(found)
+
+
+def test_small_things_are_gathered_in_the_order_of_the_ranks(everyone):
+    def gather(group):
+        return group.gather(torch.tensor([group.rank, -1.5])).tolist(), group.gather_bytes(b"\xff" * group.rank)
+
+    expected = [[rank, -1.5] for rank in range(SIZE)], [b"\xff" * rank for rank in range(SIZE)]
+    assert everyone(gather) == [expected] * SIZE
 
 
 def test_a_wait_for_a_frozen_worker_ends_when_the_generation_is_revoked(everyone):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from pydantic import BaseModel, ConfigDict
 
 from steadystep.contract import env
 from steadystep.training.base import torch_private
@@ -31,6 +32,16 @@ class P2POp(NamedTuple):
     data: torch.Tensor  # on the host
     peer: int
     tag: int
+
+
+class _Texts(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    texts: list[bytes]
+
+
+def _joined(parts: Sequence[_Texts]) -> _Texts:
+    return _Texts(texts=[text for part in parts for text in part.texts])
 
 
 class Group:
@@ -54,6 +65,7 @@ class Group:
         self.rank, self.size = rank, size
         self._host, self._revoked = host, revoked
         self._tree: MessageTree | None = None
+        self._unconnected: MessageTree | None = None
         self._timeouts = env.timeouts(os.environ)
         self._timeout = timedelta(seconds=self._timeouts.collective)
         self._backends: dict[str, Any] = {}
@@ -76,21 +88,24 @@ class Group:
     def alone(cls, device: torch.device) -> "Group":
         return cls(dist.HashStore(), 0, 1, device, None, lambda: False)
 
-    def connect_tree(self) -> None:
-        """Collective. Makes `reduce` quick, if this worker's address is known."""
-        if self.size == 1 or self._tree:
-            return
+    def invite(self) -> Invitation | None:
+        """For `connect_tree`. None if this worker's address is not known, or the tree is there already."""
+        if self.size == 1 or self._tree or not self._host:
+            return None
         try:
-            self._tree = MessageTree(self._host, self._check) if self._host else None
-            texts = self.gather_bytes(self._tree.invitation.model_dump_json().encode() if self._tree else b"")
-            if self._tree and all(texts):
-                invitations = list(map(Invitation.model_validate_json, texts))
-                self._tree.connect(self.rank, invitations, self._timeouts.rendezvous)
-            elif self._tree:
-                self._tree.close()
-                self._tree = None
+            self._unconnected = MessageTree(self._host, self._check)
         except OSError as error:
             raise GroupBroken(str(error)) from None
+        return self._unconnected.invitation
+
+    def connect_tree(self, invitations: Sequence[Invitation | None]) -> None:
+        """Collective. From here on, small messages go by the tree, if every worker has an invitation."""
+        if self._unconnected and all(invitations):
+            try:
+                self._unconnected.connect(self.rank, list(filter(None, invitations)), self._timeouts.rendezvous)
+            except OSError as error:
+                raise GroupBroken(str(error)) from None
+            self._tree, self._unconnected = self._unconnected, None
 
     def reduce(
         self, own: Part, merge: Callable[[Sequence[Part]], Part], conclude: Callable[[Part], Result], kind: type[Result]
@@ -135,7 +150,9 @@ class Group:
     def gather_into(self, rows: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
         """As `gather`, but it may use the memory of `rows`."""
         if rows.is_cuda or self.size > _FEW_WORKERS or row.nbytes < _WORTH_NOT_COPYING:
-            return self.gather(row)
+            rows = self.start_gather(row)
+            self.wait()
+            return rows
         rows[self.rank].copy_(row)
         for rank, part in enumerate(rows):  # gloo's own gather copies everything twice
             self.start_broadcast(part, rank)
@@ -143,11 +160,17 @@ class Group:
         return rows
 
     def gather(self, row: torch.Tensor) -> torch.Tensor:
+        """Of a few numbers on the host."""
+        if self._tree:
+            data = bytearray(b"".join(self.gather_bytes(row.numpy().tobytes())))
+            return torch.frombuffer(data, dtype=row.dtype).view(self.size, *row.shape)
         rows = self.start_gather(row)
         self.wait()
         return rows
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
+        if self._tree:
+            return self.reduce(_Texts(texts=[data]), _joined, lambda everyone: everyone, _Texts).texts
         lengths = self.gather(torch.tensor([len(data)])).flatten().tolist()
         rows = self.gather(torch.frombuffer(bytearray(data.ljust(max(1, *lengths))), dtype=torch.uint8))
         return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
@@ -195,8 +218,8 @@ class Group:
 
     def close(self) -> None:
         """Let go of the sockets, which is how peers hear of it."""
-        if self._tree:
-            self._tree.close()
+        for tree in filter(None, (self._tree, self._unconnected)):
+            tree.close()
         if "cuda" in self._backends:
             nccl.abort_in_background(self._backends["cuda"])
         held: list[Any] = [self._in_flight, *self._backends.values()]

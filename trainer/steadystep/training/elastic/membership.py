@@ -164,6 +164,7 @@ class Membership:
             repeatable=state.findings.repeatable,
             mixed_hardware=digests.mixed_hardware,
             goes_back_to=self._goes_back_to,
+            invitation=group.invite(),
         )
         synced = sync_state(group, own, state, self._fingerprint, self.starting_point.load)
         self._goes_back_to = None
@@ -180,7 +181,6 @@ class Membership:
         if self._rewinds:
             self.prove()
         self._check_storage_is_shared(group)
-        group.connect_tree()  # not sooner: an older release's worker knows of none, and has first to be told so
         return synced.missed
 
     def _count_failed_forming(self, fault: GroupBroken) -> None:

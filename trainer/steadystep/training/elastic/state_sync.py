@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from steadystep.training.base.errors import GroupBroken, Refusal, TurnedAway
 from steadystep.training.comm.group import Group
+from steadystep.training.comm.message_tree import Invitation
 from steadystep.training.comm.vote import Tally
 from steadystep.training.elastic.fingerprint import Fingerprint
 from steadystep.training.elastic.state_transfer import TransferRoles, transfer
@@ -30,6 +31,7 @@ class WorkerSummary(BaseModel):
     repeatable: bool = True
     mixed_hardware: bool = False
     goes_back_to: int | None = None  # it knows that the workers' states have differed since this step
+    invitation: Invitation | None = None
 
     @property
     def trust(self) -> tuple[int, ...]:
@@ -60,6 +62,7 @@ def sync_state(
     source = max(range(group.size), key=lambda rank: summaries[rank].trust)
     ahead = summaries[source]
     _check_alike(group, summaries, source, fingerprint)
+    group.connect_tree([one.invitation for one in summaries])
 
     def is_level(summary: WorkerSummary) -> bool:
         return summary.step is not None and summary.step == ahead.step
