@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from released.releases import TODAY
 from released.script_jobs import env_seen, run_job, script_command
@@ -121,3 +122,18 @@ def test_a_command_under_recreate_sees_the_same_env(release, tmp_path):
     before, now = seen(release, tmp_path / "before"), seen(TODAY, tmp_path / "now")
     assert "PET_NNODES" in before
     assert before.items() <= now.items()
+
+
+def test_its_finished_run_can_be_extended_branched_and_exported(release, python, tmp_path):
+    command, old = script_command(python), tmp_path / "old"
+    spec = CASES["Bitwise"][2] | {"learningRate": {"schedule": "Constant", "peak": 0.01}, "replicas": 1}
+    weights = run_job(release, old, command, **spec | {"duration": {"epochs": 1}}).weights
+    long = run_job(release, tmp_path / "long", command, **spec)
+
+    TODAY.steadystep("export", old, "--output", tmp_path / "model.safetensors")
+    branched = run_job(TODAY, tmp_path / "branch", command, startFrom={"path": str(old)}, **spec)
+    extended = run_job(TODAY, old, command, **spec)
+
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), weights, rtol=0, atol=0)
+    assert branched.weight_bytes == extended.weight_bytes == long.weight_bytes
+    assert branched.column("loss") == extended.column("loss") == long.column("loss")

@@ -323,6 +323,34 @@ spec:
                     minimum: 1
                     format: int64
                 default: {}
+              startFrom:
+                description: 'Begin with another run''s checkpoint: its weights, its optimizer''s state and its place in the
+                  data. The duration and the learning rate are this job''s. Immutable.'
+                type: object
+                properties:
+                  path:
+                    description: The other run's output folder, within this job's claim. It is only read.
+                    type: string
+                    maxLength: 1024
+                    minLength: 1
+                    pattern: ^[^\x00-\x1f\x7f]+$
+                  step:
+                    description: The step of one of its checkpoints; by default the newest.
+                    type: integer
+                    maximum: 1000000000000
+                    minimum: 1
+                    format: int64
+                  skipSteps:
+                    description: Later steps whose updates are left out.
+                    type: array
+                    items:
+                      type: integer
+                      maximum: 1000000000000
+                      minimum: 1
+                      format: int64
+                    maxItems: 1000
+                required:
+                - path
               placement:
                 description: Where on a cluster the pods may go.
                 type: object
@@ -451,6 +479,13 @@ spec:
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(r''^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]'')'
               message: path must be relative to the claim, without '..' or control characters
               fieldPath: .checkpoint.path
+            - rule: '!has(self.startFrom) || self.resizeStrategy != ''Recreate'''
+              message: startFrom does not go with Recreate, where the script loads its own checkpoints
+              fieldPath: .startFrom
+            - rule: '!has(self.startFrom) || !has(self.startFrom.step) || !has(self.startFrom.skipSteps) || self.startFrom.skipSteps.all(skipped,
+                skipped > self.startFrom.step)'
+              message: each of skipSteps must come after step
+              fieldPath: .startFrom.skipSteps
             - rule: '!has(self.learningRate) || !has(self.learningRate.warmupSteps) || !has(self.learningRate.warmupFraction)'
               message: set at most one of warmupSteps and warmupFraction
               fieldPath: .learningRate.warmupFraction
@@ -519,6 +554,9 @@ spec:
                 == oldSelf.checkpoint.path)
               message: checkpoint.path is immutable; to change it, create another job
               fieldPath: .checkpoint.path
+            - rule: has(self.startFrom) == has(oldSelf.startFrom) && (!has(self.startFrom) || self.startFrom == oldSelf.startFrom)
+              message: startFrom is immutable; to change it, create another job
+              fieldPath: .startFrom
           status:
             description: What the operator last saw.
             type: object

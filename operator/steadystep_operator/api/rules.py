@@ -129,6 +129,19 @@ RULES = (
         lambda spec: not re.search(_ESCAPING_PATH, spec.checkpoint.path or ""),
     ),
     Rule(
+        "startFrom",
+        "startFrom does not go with Recreate, where the script loads its own checkpoints",
+        "!has(self.startFrom) || self.resizeStrategy != 'Recreate'",
+        lambda spec: not (spec.start_from and spec.recreates),
+    ),
+    Rule(
+        "startFrom.skipSteps",
+        "each of skipSteps must come after step",
+        "!has(self.startFrom) || !has(self.startFrom.step) || !has(self.startFrom.skipSteps) || "
+        "self.startFrom.skipSteps.all(skipped, skipped > self.startFrom.step)",
+        lambda spec: not (own := spec.start_from) or all(one > (own.step or 0) for one in own.skip_steps or ()),
+    ),
+    Rule(
         "learningRate.warmupFraction",
         "set at most one of warmupSteps and warmupFraction",
         "!has(self.learningRate) || !has(self.learningRate.warmupSteps) || !has(self.learningRate.warmupFraction)",
@@ -166,7 +179,7 @@ IMMUTABLE = (
         "batch.maxMicroSize", "oldSelf.reproducibility == 'Bitwise'", " under Bitwise, where it fixes how a step is cut"
     ),
     *map(_immutable, ("data", "duration", "learningRate", "reproducibility", "resizeStrategy", "verification")),
-    *map(_immutable, ("checkpoint.claimName", "checkpoint.path")),
+    *map(_immutable, ("checkpoint.claimName", "checkpoint.path", "startFrom")),
 )
 
 

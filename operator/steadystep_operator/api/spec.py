@@ -1,5 +1,7 @@
 """A TrainingJob's spec. The descriptions are what `kubectl explain` shows."""
 
+from collections.abc import Callable
+from pathlib import PurePath
 from typing import Annotated
 
 from pydantic import Field
@@ -13,6 +15,7 @@ from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY, PRODUCT_LABE
 from steadystep_operator.api.template import Container, PodTemplate, command_problem
 
 _MAX_PRODUCTS = 32
+_MAX_SKIPPED_STEPS = 1000
 
 _Steps = Annotated[int, Field(ge=1, le=settings.MAX_STEPS)]
 
@@ -110,6 +113,19 @@ class CheckpointSpec(ClosedModel):
     keep: int = Field(default=CheckpointPolicy().keep, ge=1, le=10**6, description="How many checkpoints to keep.")
 
 
+class StartFromSpec(ClosedModel):
+    path: str = Field(
+        min_length=1,
+        max_length=1024,
+        pattern=r"^[^\x00-\x1f\x7f]+$",
+        description="The other run's output folder, within this job's claim. It is only read.",
+    )
+    step: _Steps | None = Field(default=None, description="The step of one of its checkpoints; by default the newest.")
+    skip_steps: list[_Steps] | None = Field(
+        default=None, max_length=_MAX_SKIPPED_STEPS, description="Later steps whose updates are left out."
+    )
+
+
 class PlacementSpec(ClosedModel):
     within: str | None = Field(
         default=None,
@@ -180,6 +196,11 @@ class TrainingJobSpec(ClosedModel):
         "The output on its claim stays. By default the job is kept.",
     )
     checkpoint: CheckpointSpec = Field(default=CheckpointSpec(), description="Where the output goes, and how often.")
+    start_from: StartFromSpec | None = Field(
+        default=None,
+        description="Begin with another run's checkpoint: its weights, its optimizer's state and its place in the "
+        "data. The duration and the learning rate are this job's. Immutable.",
+    )
     placement: PlacementSpec = Field(default=PlacementSpec(), description="Where on a cluster the pods may go.")
     template: PodTemplate | None = Field(
         default=None,
@@ -243,8 +264,16 @@ class TrainingJobSpec(ClosedModel):
         own = (one for one in variables if not one.name.startswith(env.PREFIX))
         return tuple((one.name, one.value) for one in own if one.value and "$(" in one.value)
 
-    def job_settings(self, job_id: str) -> settings.JobSettings:
+    def source(self, folder_of: Callable[[str], PurePath]) -> settings.StartFrom | None:
+        """`folder_of` says where the workers find a path."""
+        if (own := self.start_from) is None:
+            return None
+        return settings.StartFrom(path=str(folder_of(own.path)), step=own.step, skip_steps=tuple(own.skip_steps or ()))
+
+    def job_settings(self, job_id: str, source: settings.StartFrom | None = None) -> settings.JobSettings:
         return settings.JobSettings(
+            version=2 if source else 1,
+            start_from=source,
             job_id=job_id,
             experiment=self.experiment(),
             checkpoint=self.checkpoint_policy(),

@@ -13,11 +13,13 @@ from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.compare import compare
 from steadystep_operator.cli.commands.doctor import doctor
 from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
+from steadystep_operator.cli.commands.export import export
 from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.commands.operator import operator
 from steadystep_operator.cli.commands.plan import plan
 from steadystep_operator.cli.commands.plot import plot
 from steadystep_operator.cli.commands.run import run
+from steadystep_operator.cli.commands.samples import samples
 from steadystep_operator.cli.commands.simulate import simulate
 from steadystep_operator.cli.commands.status import status
 
@@ -28,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, status, logs, plot, compare, doctor, simulate, operator):
+for command in (plan, run, status, logs, plot, compare, samples, export, doctor, simulate, operator):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 

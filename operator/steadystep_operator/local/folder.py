@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import RUN, RunInfo, check_resumable
+from steadystep.contract.output import RUN, RunInfo, check_resumable, list_checkpoints
 from steadystep.contract.settings import Experiment, SettingError
 from steadystep.contract.steplog import STEP_LOG
 
@@ -31,5 +31,5 @@ def reserved(folder: Path, experiment: Experiment) -> Iterator[None]:
         with contextlib.suppress(OSError, ValidationError):
             if (folder / STEP_LOG).stat().st_size:
                 stored = RunInfo.model_validate_json((folder / RUN).read_bytes()).experiment
-                check_resumable(stored, experiment)
+                check_resumable(stored, experiment, max(list_checkpoints(folder), default=0))
         yield

@@ -9,6 +9,7 @@ from pathlib import Path
 from steadystep.contract import env
 from steadystep.contract.expansion import with_expanded
 from steadystep_operator.api.spec import TrainingJobSpec
+from steadystep_operator.local.source import source_folder
 
 LOOPBACK = "127.0.0.1"
 
@@ -19,7 +20,7 @@ class ReplicaEnv:
         cores_each = (os.cpu_count() or 1) // (most_replicas * spec.workers_per_replica)
         # The thread count changes the bits, also of what a script computes before it makes its Run.
         self._threads = 1 if spec.experiment().bitwise else max(1, cores_each)
-        self._settings = spec.job_settings(uuid.uuid4().hex)
+        self._settings = spec.job_settings(uuid.uuid4().hex, spec.source(lambda path: source_folder(path, output)))
 
     def of(self, size: int, node_rank: int, plumbing: Mapping[str, str]) -> dict[str, str]:
         spec = self._spec

@@ -1,23 +1,28 @@
 """The names and formats in a job's output folder, other than the step log."""
 
+import re
+from pathlib import Path
 from typing import Literal
 
 from steadystep.contract.model import JsonModel
-from steadystep.contract.settings import Experiment, SettingError
+from steadystep.contract.schedule import Schedule
+from steadystep.contract.settings import Experiment, SettingError, StartFrom
+from steadystep.contract.timeline import known_total_steps
 
 MODEL = "model.pt"
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 RUN = "run.json"
 COMPLETED = "completed.json"
+UNFINISHED = "unfinished"  # marks a checkpoint from a loop's body that was left, until the script has ended cleanly
+
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 
 _DEFINING = {
     "samples": "spec.data.samples",
     "seed": "spec.data.seed",
     "global_batch_size": "spec.batch.globalSize",
     "drop_last": "spec.batch.dropLast",
-    "epochs": "spec.duration.epochs",
-    "steps": "spec.duration.steps",
     "learning_rate": "spec.learningRate",
     "reproducibility": "spec.reproducibility",
     "adaptive": "spec.batch.adaptive",
@@ -30,6 +35,7 @@ class RunInfo(JsonModel):
 
     version: Literal[1] = 1
     experiment: Experiment
+    origin: StartFrom | None = None  # of a branch, with `step` filled in
 
 
 class Manifest(JsonModel):
@@ -47,8 +53,53 @@ class Completion(JsonModel):
     weights_sha256: str  # of model.pt's tensor bytes, in key order
 
 
-def check_resumable(stored: Experiment, wanted: Experiment) -> None:
+def list_checkpoints(folder: Path, *, unfinished: bool = False) -> dict[int, Path]:
+    """By step, newest first: those that a run can go on from, or else the others."""
+    paths = [path for path in (folder / CHECKPOINTS).glob("step-*") if (path / UNFINISHED).exists() == unfinished]
+    named = [(_CHECKPOINT_NAME.fullmatch(path.name), path) for path in paths]
+    return dict(sorted(((int(name[1]), path) for name, path in named if name), reverse=True))
+
+
+def check_resumable(stored: Experiment, wanted: Experiment, steps_made: int) -> None:
     """Refuse to continue a run as another experiment. Raises SettingError with both values."""
+    _check_alike(stored, wanted, "the output folder holds", "another folder")
+    filled_in = Experiment.model_validate(dict(wanted) | {"samples": stored.samples})
+    before, now = known_total_steps(stored), known_total_steps(filled_in)
+    if before == now or before is None or now is None:
+        return
+    unit = "epochs" if wanted.epochs else "steps"
+    lengths = f"the output folder holds a run with {_duration(stored)}, but this one has {_duration(wanted)}"
+    if now < before:
+        problem = "A run can only be made longer"
+    elif wanted.learning_rate and _rates_differ(wanted, before, now, before if wanted.adaptive else steps_made):
+        problem = "Steps that are already made would have had another learning rate"
+    else:
+        return
+    advice = "Use the same value, or start a new run from a checkpoint with spec.startFrom"
+    raise SettingError(f"spec.duration.{unit}", f"{lengths}. {problem}. {advice}")
+
+
+def check_origin(stored: StartFrom | None, wanted: StartFrom | None) -> None:
+    """Refuse to continue a run as a branch of another step, or with other steps left out."""
+    if stored and wanted:
+        if wanted.step in (None, stored.step) and set(wanted.skip_steps) == set(stored.skip_steps):
+            return
+    elif not wanted and not (stored and stored.skip_steps):
+        return
+    before, now = _describe("startFrom", stored), _describe("startFrom", wanted)
+    problem = f"the output folder holds a run with {before}, but this one has {now}"
+    raise SettingError("spec.startFrom", f"{problem}. Use the same value, or another folder")
+
+
+def check_branch(source: Experiment, wanted: Experiment, step: int) -> None:
+    """Refuse a branch that would lose its place in the data."""
+    free = {name: getattr(wanted, name) for name in ("learning_rate", "reproducibility", "max_micro_batch_size")}
+    _check_alike(Experiment.model_validate(dict(source) | free), wanted, "spec.startFrom names", "no startFrom")
+    if (total := known_total_steps(wanted)) is not None and total < step:
+        raise SettingError("spec.duration", f"the run ends at step {total}, before step {step} that it starts from")
+
+
+def _check_alike(stored: Experiment, wanted: Experiment, whose: str, alternative: str) -> None:
     for attribute, field in _DEFINING.items():
         before, now = getattr(stored, attribute), getattr(wanted, attribute)
         unknown_yet = attribute in ("samples", "max_micro_batch_size") and now is None
@@ -56,9 +107,20 @@ def check_resumable(stored: Experiment, wanted: Experiment) -> None:
         if before != now and not unknown_yet and not free_to_change:
             raise SettingError(
                 field,
-                f"the output folder holds a run with {_describe(attribute, before)}, but this one has "
-                f"{_describe(attribute, now)}. Use the same value, or another folder",
+                f"{whose} a run with {_describe(attribute, before)}, but this one has "
+                f"{_describe(attribute, now)}. Use the same value, or {alternative}",
             )
+
+
+def _rates_differ(experiment: Experiment, shorter: int, longer: int, steps_made: int) -> bool:
+    """Two warm-ups part at once, and two decays never meet again. So the first steps and the last tell."""
+    assert experiment.learning_rate is not None
+    one, other = Schedule(experiment.learning_rate, shorter), Schedule(experiment.learning_rate, longer)
+    return any(one.rate_after(k) != other.rate_after(k) for k in (0, 1, steps_made - 1) if 0 <= k < steps_made)
+
+
+def _duration(experiment: Experiment) -> str:
+    return f"epochs {experiment.epochs}" if experiment.epochs else f"steps {experiment.steps}"
 
 
 def _describe(attribute: str, value: object) -> str:

@@ -89,10 +89,18 @@ class CheckpointPolicy(JsonModel):
         return minutes and minutes * 60
 
 
+class StartFrom(JsonModel):
+    """Another run's checkpoint, which a run begins with."""
+
+    path: str  # of that run's output folder
+    step: int | None = Field(default=None, ge=0)  # None: its newest
+    skip_steps: tuple[int, ...] = ()  # later ones, whose updates are left out
+
+
 class JobSettings(JsonModel):
     """What a job tells its workers when they start."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1  # 2 with `start_from`, so that an older library fails, and does not start from nothing
     job_id: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")  # differs between two jobs that use one output folder
     experiment: Experiment
     checkpoint: CheckpointPolicy = CheckpointPolicy()
@@ -103,6 +111,7 @@ class JobSettings(JsonModel):
     derived_env: tuple[tuple[str, str], ...] = ()  # the user's variables that refer to others, as written
     verification: Verification | None = None  # None: as the script says, or else Enforce
     step_timeout_seconds: float | None = Field(default=None, gt=0)  # None: the limit follows the times of the steps
+    start_from: StartFrom | None = None
 
     def with_experiment(self, experiment: Experiment) -> Self:
         return self.model_validate(dict(self) | {"experiment": experiment})

@@ -6,7 +6,7 @@ from steadystep.contract.model import JsonModel
 
 STEP_LOG = "steps.jsonl"
 
-SkipReason = Literal["overflow", "no-targets", "non-finite"]
+SkipReason = Literal["overflow", "no-targets", "non-finite", "requested"]
 
 
 class StepRecord(JsonModel):

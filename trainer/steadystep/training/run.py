@@ -95,7 +95,7 @@ class Run:
             tuner = BatchSizeTuner(experiment, samples, optimizer) if experiment.adaptive else None
             timeline = tuner.timeline if tuner else Timeline(experiment, samples)
             if options.output_dir and env.AGENT not in os.environ:  # in a job, one odd joiner must not fail it
-                check_folder(options.output_dir, experiment)
+                check_folder(options.output_dir, experiment, options.job.start_from)
             if experiment.bitwise:
                 pin_arithmetic()
             compute = ComputeDevice(model, choose_device(model), precision)

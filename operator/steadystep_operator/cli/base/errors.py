@@ -18,8 +18,9 @@ class UsageError(Exception):
     """Printed as plain text, with exit status 2."""
 
 
-def require_extra(extra: Literal["trainer", "operator", "simulate", "plot", "tensorboard"]) -> None:
-    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+def require_extra(extra: Literal["trainer", "operator", "simulate", "plot", "tensorboard"], *more: str) -> None:
+    """`more` are modules of the extra that few commands need."""
+    if missing := [module for module in (*_MODULES[extra], *more) if find_spec(module) is None]:
         raise UsageError(f"this command needs {', '.join(missing)}: install the extra 'steadystep[{extra}]'")
 
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
 from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo
 from steadystep.contract.steplog import StepRecord
-from steadystep_operator.cli.base.arguments import Model
-from steadystep_operator.cli.base.errors import UsageError, first_problem
+from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.step_log import read_steps
+from steadystep_operator.cli.runs.stored import read_stored
 
 DEFAULT_TOLERANCE = 1e-4
 
@@ -41,7 +40,7 @@ def compare(
     """Find the first step at which two runs differ. Exits 1 if they do."""
     if tolerance is not None and not tolerance >= 0:
         raise UsageError(f"--tolerance: should be 0 or more, not {tolerance}")
-    runs = [_stored(folder / RUN, RunInfo) for folder in (first, second)]
+    runs = [read_stored(folder / RUN, RunInfo) for folder in (first, second)]
     bitwise = all(run is not None and run.experiment.bitwise for run in runs)
     if tolerance is None:
         tolerance = 0 if bitwise else DEFAULT_TOLERANCE
@@ -49,7 +48,7 @@ def compare(
     verdict = compare_steps(read_steps(first), read_steps(second), tolerance)
     if not verdict.equal_steps and not verdict.differences:
         raise UsageError("neither run has finished a step, so there is nothing to compare")
-    ends = [_stored(folder / COMPLETED, Completion) for folder in (first, second)]
+    ends = [read_stored(folder / COMPLETED, Completion) for folder in (first, second)]
     hashes = [end.weights_sha256 for end in ends if end] if all(ends) else []
     # A tolerance above 0 says that rounding is expected, so the weights' bits cannot be held against the runs.
     weights_differ = bitwise and tolerance == 0 and len(set(hashes)) > 1
@@ -102,14 +101,3 @@ def _loss_gap(first: float | None, second: float | None) -> float:
     if first is None or second is None:
         return 0 if first is second else math.inf
     return abs(first - second)
-
-
-def _stored(path: Path, model: type[Model]) -> Model | None:
-    try:
-        return model.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
-    except ValidationError as error:
-        raise UsageError(f"{path}: {first_problem(error)}") from None

@@ -18,6 +18,11 @@ EXAMPLES = {
         "steadystep plot runs/lm --tensorboard boards --follow",
     ),
     "compare": ("steadystep compare runs/resized runs/fixed", "steadystep compare runs/a runs/b --tolerance 1e-3"),
+    "samples": ("steadystep samples runs/lm --step 1013",),
+    "export": (
+        "steadystep export runs/lm --output lm.safetensors",
+        "steadystep export runs/lm --step 1000 --output early.safetensors",
+    ),
     "doctor": (
         "steadystep doctor",
         "steadystep doctor --cluster -n vision --storage-class nfs",

@@ -54,13 +54,13 @@ def run(
         require_extra("trainer")
 
     timeouts = read_timeouts(Timeouts)  # the agents inherit the variable
+    variables = ReplicaEnv(spec, output, most_replicas)
     drop_unwritable_output()
     with reserved(output, spec.experiment()), open_display(live=not spec.recreates) as display:
         where = "GPUs" if gpus else "CPU processes" + (", as no GPU was found" if spec.gpus_per_replica else "")
         display.say(f"Training on {where}. Output: {output}")
         if from_cluster := [variable.name for variable in spec.trainer_container().env if variable.value_from]:
             display.say(f"Taking {', '.join(from_cluster)} from this shell: valueFrom needs a cluster.")
-        variables = ReplicaEnv(spec, output, most_replicas)
         if spec.recreates:
             raise typer.Exit(asyncio.run(run_together(spec, variables, gpus, display.say)))
         launcher = Launcher(spec, variables, gpus, display.show_worker_line)

@@ -71,6 +71,8 @@ def pod_settings(
 ) -> JobSettings:
     """`limit` is the largest micro-batch of the pod's device, if it has one of its own."""
     return JobSettings(
+        version=2 if job.spec.start_from else 1,
+        start_from=job.spec.source(PurePosixPath(OUTPUT_MOUNT).joinpath),
         job_id=job.metadata.uid,
         experiment=experiment,
         checkpoint=template.checkpoint,

@@ -38,6 +38,9 @@ class SchedulerTracker:
         self._plan = Schedule(settings, total_steps) if settings else None
         self._theirs = [*stepwise, *others]
         self._counted = [one for one in stepwise if hasattr(one, "last_epoch") and not follows_a_metric(one)]
+        self.off_step = [  # the names of those that move with an epoch or a metric
+            f"scheduler {n}" for n, one in enumerate(self._theirs, start=1) if one in others or follows_a_metric(one)
+        ]
         self.follows_a_metric = any(map(follows_a_metric, self._theirs))
         self.has_unknown_scheduler = "initial_lr" in optimizer.param_groups[0] and not self._theirs
         self._ours = build_scheduler(optimizer, factory, None if self._theirs else settings, total_steps)

@@ -118,7 +118,7 @@ class Session:
             check_optimizer(rates.optimizer)
             self._rates, self._scaler = rates, scaler
             parts = rates.stateful_parts | ({"loss_scale": scaler} if scaler else {})
-            self._state = TrainingState(model, rates.optimizer, parts, extras)
+            self._state = TrainingState(model, rates.optimizer, parts, extras, rates.off_step)
             self._link = open_link((self._process.rank, self._process.world_size))
             self._reporter = Reporter(self._link, self.timeline)
             context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device)
@@ -191,7 +191,7 @@ class Session:
         record = self._step.commit(self._rate, overflowed=self._loss_scale < self._first_scale)
         self._check_for_drift(record)
         self._rates.advance()
-        if record.skipped == "non-finite" or (record.skipped == "overflow" and record.loss is None):
+        if record.skipped in ("non-finite", "requested") or (record.skipped == "overflow" and record.loss is None):
             for name, buffer in self._running_buffers().items():
                 buffer.copy_(self._buffers.get(name, buffer))
         with self.refusals_reported(), self._watchdog.suspended(state_is_whole=not self._needs_evaluation):
@@ -292,7 +292,7 @@ class Session:
         if step.skipped and not self._scaler:
             for parameter in self._state.parameters:
                 parameter.grad = None
-        elif step.skipped == "non-finite" and gradients:
+        elif step.skipped in ("non-finite", "requested") and gradients:
             gradients[0].fill_(torch.nan)  # a loss scaler insists on gradients, and skips such a one by itself
 
     def _check_for_drift(self, record: StepRecord) -> None:

@@ -95,6 +95,8 @@ class StepTransaction:
     @property
     def skipped(self) -> SkipReason | None:
         """Why the vote's result is not to be applied."""
+        if (source := self._context.options.job.start_from) and self.number in source.skip_steps:
+            return "requested"
         if self.tally.non_finite and self._context.options.enforces:
             return "non-finite"
         return None if self.tally.count else "no-targets"

@@ -122,7 +122,7 @@ class Reporter:
         samples = f"Its cause may be among the samples {', '.join(map(str, tally.suspects))}."
         if record.skipped == "non-finite":
             self.warn("NonFinite", f"{problem}, so its update was skipped. {samples}")
-        elif tally.non_finite:
+        elif tally.non_finite and not record.skipped:
             self.warn_once("NonFinite", f"{problem}. It was applied even so, as verification is Warn. {samples}")
         elif tally.second_try:
             self.warn("NonFiniteOnce", f"{problem}, but only at its first try. If this recurs, suspect a device.")

@@ -136,7 +136,7 @@ class StepExecutor:
         with tuner.scaled_optimizer(tally) if tuner else contextlib.nullcontext():
             rate = learning_rate(updater.optimizer)
             overflowed = not step.skipped and not updater.update()
-        if overflowed or step.skipped == "non-finite":
+        if overflowed or step.skipped in ("non-finite", "requested"):
             self._buffers.restore()
         record = step.commit(rate, overflowed=overflowed)
         if tuner:

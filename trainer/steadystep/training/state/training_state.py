@@ -1,7 +1,7 @@
 """Everything that a checkpoint holds and a joiner receives."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from steadystep.training.optim.gradient_norms import is_adam_like
 from steadystep.training.state.attributes import Attributes
 from steadystep.training.state.findings import Findings
 from steadystep.training.state.optimizer_state import put_in_order, undo_casts
+from steadystep.training.state.rescheduling import Rescheduler
 from steadystep.training.state.snapshot import plain
 from steadystep.training.state.step_timer import StepTimer
 from steadystep.training.state.structure import Structure
@@ -25,8 +26,14 @@ _RECENT_LINES = 512
 
 class TrainingState:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, parts: Mapping[str, Any], extras: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        parts: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        off_step: Collection[str] = (),
     ) -> None:
+        """`off_step` names the schedulers among the `parts` that move with something other than the steps."""
         for name, extra in extras.items():
             if not (isinstance(name, str) and hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
                 raise Refusal(f"state[{name!r}] needs a string for a name, and state_dict and load_state_dict methods.")
@@ -58,6 +65,7 @@ class TrainingState:
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
         self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint
+        self.rescheduler = Rescheduler(optimizer, parts, off_step)
 
     def set_memory_aside(self) -> None:
         """For the moments that a peer will send: a transfer into untouched memory takes three times as long."""

@@ -2,33 +2,23 @@
 
 import hashlib
 import json
-import re
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from steadystep.contract.output import CHECKPOINTS, MANIFEST, Manifest
+from steadystep.contract.output import CHECKPOINTS, MANIFEST, UNFINISHED, Manifest, list_checkpoints
 from steadystep.contract.settings import Experiment
 from steadystep.training.base.errors import Refusal
 from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.fencing import FencedWriter, durable_file
 
 _STATE = "state.pt"
-UNFINISHED = "unfinished"  # marks one from a loop's body that was left, until the script has ended cleanly
-_NAME = re.compile(r"step-(\d+)")
 
 
 class DamagedCheckpoint(Exception):
     """A checkpoint that is not what its manifest says."""
-
-
-def list_checkpoints(folder: Path, *, unfinished: bool = False) -> dict[int, Path]:
-    """By step, newest first: those that a run can go on from, or else the others."""
-    paths = [path for path in (folder / CHECKPOINTS).glob("step-*") if (path / UNFINISHED).exists() == unfinished]
-    named = [(_NAME.fullmatch(path.name), path) for path in paths]
-    return dict(sorted(((int(name[1]), path) for name, path in named if name), reverse=True))
 
 
 def write_checkpoint(

@@ -8,25 +8,38 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from pydantic import ValidationError
+
 from steadystep.contract import env
 from steadystep.contract.messages import Report
-from steadystep.contract.output import COMPLETED, MODEL, RUN, Completion, RunInfo
+from steadystep.contract.output import (
+    COMPLETED,
+    MODEL,
+    RUN,
+    UNFINISHED,
+    Completion,
+    Manifest,
+    RunInfo,
+    list_checkpoints,
+)
+from steadystep.contract.settings import SettingError, StartFrom
+from steadystep.contract.timeline import known_total_steps
 from steadystep.training.base.errors import Fenced, Refusal
 from steadystep.training.base.options import RunOptions
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.snapshot import weights_sha256
 from steadystep.training.state.training_state import Snapshot, TrainingState
+from steadystep.training.storage.branching import branch, extend, progress_of
 from steadystep.training.storage.buffered_log import BufferedStepLog
 from steadystep.training.storage.checkpoints import (
-    UNFINISHED,
-    list_checkpoints,
     save_tensors,
     set_aside,
     write_checkpoint,
 )
 from steadystep.training.storage.fencing import FencedWriter, durable_file, lock_folder, staging_folders
 from steadystep.training.storage.rescuers import announced, await_rescuer
-from steadystep.training.storage.resuming import check_folder, completed_step, newest_snapshot
+from steadystep.training.storage.resuming import check_folder, completed_step, newest_checkpoint
+from steadystep.training.storage.step_log import copy_log
 
 _LONGEST_REST_SECONDS = 30
 
@@ -67,19 +80,41 @@ class OutputFolder:
             raise
 
     def resume(self, *, goes_back: bool) -> bool:
-        """Load the newest whole checkpoint. False if there is none."""
-        check_folder(self._folder, self._options.experiment)
-        if snapshot := newest_snapshot(
-            self._folder, self._options.experiment, self._reporter, expects_one=not goes_back
-        ):
-            self._state.load(snapshot)
-            self._saved_step = self._state.step
-            self._reporter.link.update(Report(last_checkpoint=self._saved_step))
+        """Load the newest whole checkpoint, or else the one that the job starts from. False if there is none."""
+        experiment, source = self._options.experiment, self._options.job.start_from
+        if source and Path(source.path).resolve() == self._folder.resolve():
+            raise SettingError("spec.startFrom.path", "is this job's own output folder; a branch needs a new one")
+        origin = check_folder(self._folder, experiment, source)
+        found = newest_checkpoint(self._folder, experiment, self._reporter, expects_one=not (source or goes_back))
+        if found:
+            self._go_on_from(*found)
+        elif source:
+            self._branch(StartFrom.model_validate(dict(source) | {"step": origin.step}) if origin else source)
         if not self.is_complete():
             self._writers[-1].remove(self._folder / COMPLETED)
             if list_checkpoints(self._folder, unfinished=True):
                 self._writers[-1].remove(self._folder / MODEL)
-        return snapshot is not None
+        return bool(found or source)
+
+    def _go_on_from(self, manifest: Manifest, snapshot: Snapshot) -> None:
+        length = known_total_steps(manifest.experiment)
+        is_longer = length != known_total_steps(self._options.experiment)
+        if is_longer:
+            extend(snapshot, self._folder, self._state.rescheduler)
+        self._state.load(snapshot)
+        self._saved_step = self._state.step
+        self._reporter.link.update(Report(last_checkpoint=self._saved_step))
+        # A script that stopped early would have done so in a longer run too.
+        if is_longer and progress_of(snapshot) == length:
+            for name in (COMPLETED, MODEL):
+                self._writers[-1].remove(self._folder / name)
+
+    def _branch(self, source: StartFrom) -> None:
+        writer = self._writers[-1]
+        self._state.load(branch(source, self._options.experiment, self._state.rescheduler))
+        self._write_run_info(writer, StartFrom.model_validate(dict(source) | {"step": self._state.step}))
+        copy_log(Path(source.path), self._state.step, writer)
+        self._is_overdue = True  # the source may not keep its checkpoint for long
 
     def distrust_after(self, step: int) -> None:
         """Take the checkpoints after this step out of use."""
@@ -211,7 +246,15 @@ class OutputFolder:
             gone = f"The checkpoints in {self._folder} are gone, the one of step {self._saved_step} too."
             self._reporter.warn("CheckpointsRemoved", f"{gone} Training goes on, and saves a new one at once.")
             self._saved_step, self._is_overdue = None, True
-        writer.write_text(RUN, RunInfo(experiment=self._options.experiment).model_dump_json(indent=2))
+        origin = self._options.job.start_from
+        with contextlib.suppress(FileNotFoundError, ValidationError):
+            stored = RunInfo.model_validate_json((self._folder / RUN).read_bytes())
+            origin = stored.origin if self._state.step else origin
+        self._write_run_info(writer, origin)
+
+    def _write_run_info(self, writer: FencedWriter, origin: StartFrom | None) -> None:
+        info = RunInfo(experiment=self._options.experiment, origin=origin)
+        writer.write_text(RUN, info.model_dump_json(indent=2, exclude=None if origin else {"origin"}))
 
     def _snapshot(self) -> Snapshot:
         if self._options.verifies and (name := self._state.first_non_finite()):

@@ -4,25 +4,37 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo, check_resumable
-from steadystep.contract.settings import Experiment
+from steadystep.contract.output import (
+    COMPLETED,
+    RUN,
+    Completion,
+    Manifest,
+    RunInfo,
+    check_origin,
+    check_resumable,
+    list_checkpoints,
+)
+from steadystep.contract.settings import Experiment, StartFrom
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.checkpoints import DamagedCheckpoint, list_checkpoints, read_checkpoint, set_aside
+from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint, set_aside
 from steadystep.training.storage.step_log import last_logged_step
 
 
-def check_folder(folder: Path, experiment: Experiment) -> None:
-    """Refuse a folder that holds another experiment. Changes nothing."""
+def check_folder(folder: Path, experiment: Experiment, source: StartFrom | None = None) -> StartFrom | None:
+    """Refuse a folder that holds another experiment. Changes nothing. Returns the origin of the run in it."""
     try:
         stored = RunInfo.model_validate_json((folder / RUN).read_bytes())
     except (FileNotFoundError, ValidationError):
-        return  # the checkpoint's manifest is checked too
+        return None  # the checkpoint's manifest is checked too
     except OSError as error:
         raise Refusal(f"The output folder {folder} cannot be used: {error.strerror}.") from None
-    if list_checkpoints(folder) or last_logged_step(folder):
-        check_resumable(stored.experiment, experiment)
+    if not (steps := [*list_checkpoints(folder), *filter(None, [last_logged_step(folder)])]):
+        return None
+    check_resumable(stored.experiment, experiment, max(steps))
+    check_origin(stored.origin, source)
+    return stored.origin
 
 
 def completed_step(folder: Path) -> int | None:
@@ -32,7 +44,9 @@ def completed_step(folder: Path) -> int | None:
         return None
 
 
-def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter, *, expects_one: bool) -> Snapshot | None:
+def newest_checkpoint(
+    folder: Path, experiment: Experiment, reporter: Reporter, *, expects_one: bool
+) -> tuple[Manifest, Snapshot] | None:
     logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
     for step in list_checkpoints(folder, unfinished=True):
         reporter.warn(
@@ -50,8 +64,8 @@ def newest_snapshot(folder: Path, experiment: Experiment, reporter: Reporter, *,
                 "CheckpointDamaged", f"Passing over the checkpoint of step {step}: {damage}. It is in {kept}."
             )
             continue
-        check_resumable(manifest.experiment, experiment)
-        return snapshot
+        check_resumable(manifest.experiment, experiment, manifest.step)
+        return manifest, snapshot
     if (logged or checkpoints) and expects_one:
         reporter.warn("StartingOver", f"{folder} has no whole checkpoint, so training starts again from step 1.")
     return None

@@ -4,6 +4,7 @@ import io
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator, Reversible
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +22,14 @@ def last_logged_step(folder: Path) -> int:
             return _end_through(file, math.inf)[0]
     except FileNotFoundError:
         return 0
+
+
+def copy_log(source: Path, through_step: int, writer: FencedWriter) -> None:
+    """Another folder's lines up to this step become the log."""
+    with writer.publishing(writer.folder / STEP_LOG) as draft:
+        shutil.copyfile(source / STEP_LOG, draft) if (source / STEP_LOG).exists() else draft.touch()
+        with draft.open("r+b") as file:
+            file.truncate(_end_through(file, through_step)[1])
 
 
 def first_damage(folder: Path, length: int) -> str | None:

@@ -1,0 +1,40 @@
+"""What `steadystep export` runs: python -m steadystep.workloads.export CHECKPOINT FILE."""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from steadystep.training.base.errors import Refusal
+from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
+
+
+def export(checkpoint: Path, file: Path) -> None:
+    manifest, snapshot = read_checkpoint(checkpoint)
+    tensors, stored = {}, set()
+    for name, value in snapshot["parts"]["model"].items():
+        if not (isinstance(value, torch.Tensor) and value.layout == torch.strided):
+            raise Refusal(f"the model's {name} is no dense tensor, so safetensors cannot hold it")
+        # The format has no shared tensors, and the model must find each of its names.
+        is_shared = (memory := value.untyped_storage().data_ptr()) in stored
+        tensors[name] = (value.clone() if is_shared else value).contiguous()
+        stored.add(memory)
+    draft = file.with_name(f".{file.name}.draft")
+    try:
+        save_file(tensors, draft, {"format": "pt", "step": str(manifest.step)})
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    try:
+        export(*map(Path, sys.argv[1:]))
+    except DamagedCheckpoint as damage:
+        sys.exit(f"{sys.argv[1]} is damaged: {damage}")
+    except Refusal as refusal:
+        sys.exit(str(refusal))
+    except (OSError, SafetensorError) as error:
+        sys.exit(f"{sys.argv[2]} cannot be written: {error}")
