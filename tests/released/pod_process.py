@@ -38,10 +38,10 @@ class PodProcess:
         running = {container["name"]: {"running": {}}}
         scene.set_containers(pod, running, phase="Running", podIP=address, podIPs=[{"ip": address}])
 
-    def await_exit(self):
+    def await_exit(self, expected=0):
         """Tells the API server how it ended, as its kubelet would."""
         code = self._process.wait(120)
-        assert code == 0, self.log.read_text()
+        assert code == expected, self.log.read_text()
         self._scene.end(self._pod, code, message=self._message.read_text())
 
     def close(self):

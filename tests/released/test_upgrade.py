@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from released.comparing import assert_kept
 from released.manifests import shown_jobs
 from released.pod_process import PodProcess
+from released.releases import TODAY
 from released.script_jobs import env_seen, script_command
 from support.apiserver import eventually, free_port, running
 from support.documents import job_document, template
@@ -181,3 +182,38 @@ def test_its_agent_and_library_train_through_resizes_under_todays_operator(relea
     (tmp_path / "job.json").write_text(json.dumps(job))
     planned = json.loads(release.steadystep("plan", tmp_path / "job.json", "-o", "json"))["env"]
     assert planned.items() <= env_seen(release, output, 0).items()
+
+
+def test_a_job_that_it_left_failed_can_be_retried(upgrade):
+    scene, job = upgrade.scene, upgrade.jobs["Failed"]
+    scene.edit(name_of(job), attempt=2)
+    scene.status(name_of(job), phase="Pending", failures=0)
+    first, *_ = scene.pods(job["spec"]["replicas"], name_of(job))
+    assert name_of(first).endswith(f"-{job['status']['internal']['nextSerial']}")
+
+
+def test_its_library_refuses_an_extension_at_no_loss_and_todays_takes_it(release, upgrade, python, tmp_path):
+    scene, name, seen = upgrade.scene, "longer", []
+    spec = {"checkpoint": ON_CLAIM, "gpusPerReplica": 0, "template": template(command=script_command(python))}
+    scene.server.request("POST", scene.jobs, job_document(name, duration={"steps": 5}, **spec))
+
+    def run(tree, code=0):
+        (pod,) = eventually(lambda: [one for one in scene.pods(1, name) if name_of(one) not in seen], "a new pod")
+        seen.append(name_of(pod))
+        with contextlib.closing(PodProcess(scene, pod, tree, tmp_path)) as process:
+            process.await_exit(code)
+        return read_log(Path(process.variables["STEADYSTEP_OUTPUT_DIR"]))
+
+    log = run(release)
+    scene.status(name, phase="Succeeded", step=5)
+    scene.edit(name, duration={"steps": 9})
+    assert run(release, code=2) == log
+    scene.status(name, phase="Failed", reason="ExtensionRefused")
+    scene.edit(name, duration={"steps": 5}, attempt=2)
+    assert run(release) == log
+    scene.status(name, phase="Succeeded", step=5, totalSteps=5)
+
+    scene.edit(name, duration={"steps": 9})
+    longer = run(TODAY)
+    assert (longer[:5], [line["step"] for line in longer]) == (log, list(range(1, 10)))
+    scene.status(name, phase="Succeeded", step=9, totalSteps=9, acceptedDuration={"steps": 9}, failures=0)

@@ -15,10 +15,11 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from steadystep.contract import env
+from steadystep.contract.messages import Exit
 from support.apiserver import JOBS, ApiServer, Refused, eventually, free_port
 from support.documents import job_document
 from support.forked import ForkedCommand
-from support.scripted_agent import ScriptedAgent
+from support.scripted_agent import ScriptedAgent, progress
 
 Json = dict[str, Any]
 TRAINER_IMAGE = "registry.example/steadystep-trainer:1"
@@ -221,6 +222,27 @@ class Scene:
         agents = [self.start(pod) for pod in self.pods(replicas, name)]
         self.status(name, phase="Running", replicas=replicas)
         return agents
+
+    def train_anew(self, replicas: int) -> list[ScriptedAgent]:
+        """Removes all started pods once the operator has deleted them, and trains with their successors."""
+
+        def are_deleted() -> bool:
+            pods = self.server.request("GET", f"{self.core}/pods")["items"]
+            return all("deletionTimestamp" in pod["metadata"] for pod in pods if name_of(pod) in self.agents)
+
+        eventually(are_deleted, lambda: f"the earlier pods to be deleted\n{self._log_tail()}")
+        for name in list(self.agents):
+            self.agents.pop(name).close()
+            self.vanish({"metadata": {"name": name}})
+        return self.train(replicas)
+
+    def fail(self, agent: ScriptedAgent, message: str = "ValueError: oops") -> Json:
+        agent.say(exit=Exit(code=2, message=message, permanent=True))
+        return self.status(phase="Failed")
+
+    def succeed(self, main: ScriptedAgent) -> Json:
+        main.say(phase="finished", progress=progress(100), last_checkpoint=100, exit=Exit(code=0))
+        return self.status(phase="Succeeded")
 
     def end(self, pod: Json, code: int, **details: Any) -> None:
         if agent := self.agents.pop(name_of(pod), None):

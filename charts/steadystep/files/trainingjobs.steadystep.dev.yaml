@@ -184,7 +184,8 @@ spec:
                     format: int64
                 default: {}
               duration:
-                description: The length of the run, in either epochs or steps. Immutable.
+                description: The length of the run, in either epochs or steps. It can be raised, on a finished job too, as
+                  long as no step that is made would have had another learning rate.
                 type: object
                 properties:
                   epochs:
@@ -280,6 +281,12 @@ spec:
                 default: 6
                 maximum: 1000000
                 minimum: 0
+                format: int64
+              attempt:
+                description: By default 1. Raising it takes a failed job on from its checkpoint, as `steadystep retry` does.
+                type: integer
+                maximum: 2147483647
+                minimum: 1
                 format: int64
               ttlSecondsAfterFinished:
                 description: Delete the job and its pods this long after it has succeeded or failed. The output on its claim
@@ -527,9 +534,6 @@ spec:
             - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
               message: data is immutable; to change it, create another job
               fieldPath: .data
-            - rule: has(self.duration) == has(oldSelf.duration) && (!has(self.duration) || self.duration == oldSelf.duration)
-              message: duration is immutable; to change it, create another job
-              fieldPath: .duration
             - rule: has(self.learningRate) == has(oldSelf.learningRate) && (!has(self.learningRate) || self.learningRate ==
                 oldSelf.learningRate)
               message: learningRate is immutable; to change it, create another job
@@ -616,6 +620,31 @@ spec:
                 description: The metadata.generation that this describes.
                 type: integer
                 format: int64
+              heartbeatTime:
+                description: 'When the operator last wrote this: at least once a minute, unless the job is paused or finished.'
+                type: string
+                format: date-time
+              pendingEdits:
+                description: Fields of the spec whose edits wait for a pause or, in a finished job, until it runs again.
+                type: array
+                items:
+                  type: string
+              acceptedDuration:
+                description: spec.duration, once workers have trained under it. Until then, the one before.
+                type: object
+                properties:
+                  epochs:
+                    description: Passes over the dataset.
+                    type: integer
+                    maximum: 1000000
+                    minimum: 1
+                    format: int64
+                  steps:
+                    description: Optimizer updates of the whole job.
+                    type: integer
+                    maximum: 1000000000000
+                    minimum: 1
+                    format: int64
               replicas:
                 description: Pods in the group that trains.
                 type: integer
@@ -822,3 +851,67 @@ spec:
                 description: What the operator needs to pick the job up after a restart. Not for other readers.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+        x-kubernetes-validations:
+        - rule: '(has(self.spec.attempt) ? self.spec.attempt : 1) == (has(oldSelf.spec.attempt) ? oldSelf.spec.attempt : 1)
+            || ((has(self.spec.attempt) ? self.spec.attempt : 1) > (has(oldSelf.spec.attempt) ? oldSelf.spec.attempt : 1)
+            && (has(oldSelf.status) && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') == ''Failed'')'
+          message: attempt can only be raised, and only on a job that has failed
+          fieldPath: .spec.attempt
+        - rule: 'has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) == has(oldSelf.spec.duration.epochs)
+            && ((has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs) >= (has(oldSelf.spec.duration.steps)
+            ? oldSelf.spec.duration.steps : oldSelf.spec.duration.epochs) || ((has(oldSelf.status) && has(oldSelf.status.phase)
+            ? oldSelf.status.phase : '''') == ''Failed'' && (has(oldSelf.status) && has(oldSelf.status.acceptedDuration))
+            && (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs) >= (has(oldSelf.status.acceptedDuration.steps)
+            ? oldSelf.status.acceptedDuration.steps : oldSelf.status.acceptedDuration.epochs)))'
+          message: duration can only be raised, in the unit that it has, or on a failed job be set back to status.acceptedDuration;
+            for any other length, create another job with startFrom
+          fieldPath: .spec.duration
+        - rule: '!(has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) ==
+            has(oldSelf.spec.duration.epochs)) || (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs)
+            <= (has(oldSelf.spec.duration.steps) ? oldSelf.spec.duration.steps : oldSelf.spec.duration.epochs) || (has(oldSelf.status)
+            && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') == '''' || (has(oldSelf.status) && has(oldSelf.status.acceptedDuration))'
+          message: duration cannot be raised before an operator of this release has read the job, and set status.acceptedDuration
+          fieldPath: .spec.duration
+        - rule: '!(has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) ==
+            has(oldSelf.spec.duration.epochs)) || (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs)
+            <= (has(oldSelf.spec.duration.steps) ? oldSelf.spec.duration.steps : oldSelf.spec.duration.epochs) || has(self.spec.checkpoint.claimName)
+            || !((has(oldSelf.status) && has(oldSelf.status.step) ? oldSelf.status.step : 0) > 0 || (has(oldSelf.status) &&
+            has(oldSelf.status.phase) ? oldSelf.status.phase : '''') in [''Running'', ''Resizing'', ''Succeeded''] || (self.spec.resizeStrategy
+            == ''Recreate'' && (has(oldSelf.status) && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') != ''''))'
+          message: 'duration cannot be raised once a job without checkpoint.claimName has started: new pods would lose the
+            run'
+          fieldPath: .spec.duration
+        - rule: '!(has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) ==
+            has(oldSelf.spec.duration.epochs)) || (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs)
+            <= (has(oldSelf.spec.duration.steps) ? oldSelf.spec.duration.steps : oldSelf.spec.duration.epochs) || !(self.spec.resizeStrategy
+            == ''Recreate'' && ((has(oldSelf.status) && has(oldSelf.status.step) ? oldSelf.status.step : 0) > 0 || (has(oldSelf.status)
+            && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') in [''Running'', ''Resizing'', ''Succeeded''] || (self.spec.resizeStrategy
+            == ''Recreate'' && (has(oldSelf.status) && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') != '''')))
+            || (has(self.spec.learningRate) && self.spec.learningRate.schedule == ''Constant'' && !has(self.spec.learningRate.warmupFraction))'
+          message: under Recreate no step is reported, so duration can only be raised with the schedule Constant and no warmupFraction;
+            otherwise create another job
+          fieldPath: .spec.duration
+        - rule: '!(has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) ==
+            has(oldSelf.spec.duration.epochs)) || (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs)
+            <= (has(oldSelf.spec.duration.steps) ? oldSelf.spec.duration.steps : oldSelf.spec.duration.epochs) || !has(self.spec.learningRate)
+            || (has(oldSelf.status) && has(oldSelf.status.step) ? oldSelf.status.step : 0) == 0 || !(has(oldSelf.status) &&
+            has(oldSelf.status.acceptedDuration)) || [(has(oldSelf.status.acceptedDuration.steps) ? oldSelf.status.acceptedDuration.steps
+            : oldSelf.status.acceptedDuration.epochs * (has(self.spec.data.samples) ? (self.spec.data.samples + (self.spec.batch.dropLast
+            ? 0 : self.spec.batch.globalSize - 1)) / self.spec.batch.globalSize : (has(oldSelf.status) && has(oldSelf.status.totalSteps)
+            ? oldSelf.status.totalSteps : 0) / oldSelf.status.acceptedDuration.epochs))].all(shorter, [(has(self.spec.duration.steps)
+            ? self.spec.duration.steps : self.spec.duration.epochs * (has(self.spec.data.samples) ? (self.spec.data.samples
+            + (self.spec.batch.dropLast ? 0 : self.spec.batch.globalSize - 1)) / self.spec.batch.globalSize : (has(oldSelf.status)
+            && has(oldSelf.status.totalSteps) ? oldSelf.status.totalSteps : 0) / oldSelf.status.acceptedDuration.epochs))].all(longer,
+            [has(self.spec.batch.adaptive) ? shorter : (has(oldSelf.status) && has(oldSelf.status.step) ? oldSelf.status.step
+            : 0)].all(made, made <= 1 || ((has(self.spec.learningRate.warmupFraction) && self.spec.learningRate.warmupFraction
+            > 0.0 ? int(self.spec.learningRate.warmupFraction * double(shorter) * (1.0 - 1e-15)) + 1 : has(self.spec.learningRate.warmupSteps)
+            ? self.spec.learningRate.warmupSteps : 0) == (has(self.spec.learningRate.warmupFraction) && self.spec.learningRate.warmupFraction
+            > 0.0 ? int(self.spec.learningRate.warmupFraction * double(longer) * (1.0 - 1e-15)) + 1 : has(self.spec.learningRate.warmupSteps)
+            ? self.spec.learningRate.warmupSteps : 0) && (self.spec.learningRate.schedule == ''Constant'' || self.spec.learningRate.peak
+            == self.spec.learningRate.final || made <= (has(self.spec.learningRate.decaySteps) ? shorter - self.spec.learningRate.decaySteps
+            : (has(self.spec.learningRate.warmupFraction) && self.spec.learningRate.warmupFraction > 0.0 ? int(self.spec.learningRate.warmupFraction
+            * double(shorter) * (1.0 - 1e-15)) + 1 : has(self.spec.learningRate.warmupSteps) ? self.spec.learningRate.warmupSteps
+            : 0)) + 1)))))'
+          message: in a longer run, steps that are already made would have had another learning rate; to go on from a checkpoint,
+            create another job with startFrom
+          fieldPath: .spec.duration

@@ -10,6 +10,7 @@ from steadystep_operator.api.rules import IMMUTABLE, RULES
 from steadystep_operator.api.schema import structural_schema
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
+from steadystep_operator.api.transitions import TRANSITIONS
 
 NAME = f"{PLURAL}.{GROUP}"
 COPIES = (Path("crds", f"{NAME}.yaml"), Path("charts/steadystep/files", f"{NAME}.yaml"))
@@ -88,6 +89,9 @@ def _job_schema() -> Json:
             },
             "status": {"description": "What the operator last saw.", **structural_schema(JobStatus)},
         },
+        "x-kubernetes-validations": [
+            {"rule": rule.cel, "message": rule.message, "fieldPath": f".spec.{rule.field}"} for rule in TRANSITIONS
+        ],
     }
 
 

@@ -9,8 +9,8 @@ from enum import StrEnum
 from typing import Self
 
 _MEND_AND_RESUME = (
-    "Mend the error above; `steadystep logs JOB` has more. Then create the job again. With `checkpoint.path` set to "
-    "this job's output folder, it resumes."
+    "Mend the error above; `steadystep logs JOB` has more. Then `steadystep retry JOB` goes on from the last "
+    "checkpoint, with any edits of the template."
 )
 _FREE_SPACE = (
     "Free space on the claim, enlarge it, or let the pods' user write to it. Until then, losing every worker loses all "
@@ -33,10 +33,15 @@ class Reason(StrEnum):
         reason._value_, reason.advice = word, advice
         return reason
 
-    # The one that no operator writes: it stands for a job with no status at all.
+    # The two that no operator writes: for a job with no status at all, and for one whose status has grown old.
     UNSEEN = (
         "Unseen",
         "Ask the cluster's administrator whether the operator runs, and whether its `namespaces` has this one.",
+    )
+    OPERATOR_AWAY = (
+        "OperatorAway",
+        "Ask the cluster's administrator whether the operator runs. Pods that train go on without it, as `steadystep "
+        "logs JOB` shows, but none is made or replaced, and edits wait.",
     )
     UNREADABLE_STATUS = (
         "UnreadableStatus",
@@ -119,8 +124,8 @@ class Reason(StrEnum):
     NO_GPU = (
         "NoGPU",
         "Mend the cause that the message names, in the image, the template or the node; `steadystep doctor --cluster` "
-        "checks the result. If the job has failed, create it again. On a test cluster whose GPUs are only a count, "
-        "have the chart's `allowCpuFallback` set.",
+        "checks the result. If the job has failed, run `steadystep retry JOB`. On a test cluster whose GPUs are only "
+        "a count, have the chart's `allowCpuFallback` set.",
     )
     AGENT_SILENT = (
         "AgentSilent",
@@ -139,10 +144,16 @@ class Reason(StrEnum):
     OOM_KILLED = (
         "OOMKilled",
         "Raise the trainer container's memory limit, or lower `batch.maxMicroSize`. Then scale the job to 0 and back, "
-        "or create it again if it has failed.",
+        "or run `steadystep retry JOB` if it has failed.",
     )
     BACKOFF_LIMIT_EXCEEDED = ("BackoffLimitExceeded", _MEND_AND_RESUME)
     CANNOT_RUN = ("CannotRun", _MEND_AND_RESUME)
+    EXTENSION_REFUSED = (
+        "ExtensionRefused",
+        "Nothing is lost. Set `duration` back to the value above, or give the template an image with this release of "
+        "`steadystep` if it has an older one. Then run `steadystep retry JOB`. To train on under another schedule, "
+        "create a job with `startFrom`.",
+    )
     CHECKPOINT_FAILED = ("CheckpointFailed", _FREE_SPACE)
     STEP_LOG_FAILED = ("StepLogFailed", _FREE_SPACE)
     STORAGE_FAILED = ("StorageFailed", _FREE_SPACE)

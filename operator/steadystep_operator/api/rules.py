@@ -178,7 +178,7 @@ IMMUTABLE = (
     _immutable(
         "batch.maxMicroSize", "oldSelf.reproducibility == 'Bitwise'", " under Bitwise, where it fixes how a step is cut"
     ),
-    *map(_immutable, ("data", "duration", "learningRate", "reproducibility", "resizeStrategy", "verification")),
+    *map(_immutable, ("data", "learningRate", "reproducibility", "resizeStrategy", "verification")),
     *map(_immutable, ("checkpoint.claimName", "checkpoint.path", "startFrom")),
 )
 

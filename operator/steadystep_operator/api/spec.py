@@ -74,6 +74,9 @@ class DurationSpec(ClosedModel):
     epochs: int | None = Field(default=None, ge=1, le=settings.MAX_EPOCHS, description="Passes over the dataset.")
     steps: _Steps | None = Field(default=None, description="Optimizer updates of the whole job.")
 
+    def __str__(self) -> str:
+        return f"epochs {self.epochs}" if self.epochs else f"steps {self.steps}"
+
 
 class LearningRateSpec(ClosedModel):
     schedule: ScheduleName = Field(description="The curve after the warm-up. WarmupStableDecay decays by cosine.")
@@ -160,7 +163,10 @@ class TrainingJobSpec(ClosedModel):
     )
     batch: BatchSpec = Field(description="The size of a step, which stays the same at any number of replicas.")
     data: DataSpec = Field(default=DataSpec(), description="The dataset's length and order. Immutable.")
-    duration: DurationSpec = Field(description="The length of the run, in either epochs or steps. Immutable.")
+    duration: DurationSpec = Field(
+        description="The length of the run, in either epochs or steps. It can be raised, on a finished job too, "
+        "as long as no step that is made would have had another learning rate."
+    )
     learning_rate: LearningRateSpec | None = Field(
         default=None, description="The schedule. Without it the script's own scheduler rules. Immutable."
     )
@@ -188,6 +194,12 @@ class TrainingJobSpec(ClosedModel):
         "By default the limit follows the job's own steps.",
     )
     backoff_limit: int = Field(default=6, ge=0, le=10**6, description="Failures of the script before the job fails.")
+    attempt: int | None = Field(
+        default=None,
+        ge=1,
+        le=2**31 - 1,
+        description="By default 1. Raising it takes a failed job on from its checkpoint, as `steadystep retry` does.",
+    )
     ttl_seconds_after_finished: int | None = Field(
         default=None,
         ge=0,

@@ -9,6 +9,7 @@ from steadystep.contract.goodput.steptime import StepTimeModel
 from steadystep.contract.messages import Cause
 from steadystep.contract.model import JsonModel
 from steadystep_operator.api.model import StatusRecord
+from steadystep_operator.api.spec import DurationSpec
 
 MAX_RESIZES = 20
 MAX_WARNINGS = 8
@@ -57,6 +58,18 @@ class JobStatus(StatusRecord):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     observed_generation: int | None = Field(default=None, description="The metadata.generation that this describes.")
+    heartbeat_time: str | None = Field(
+        default=None,
+        description="When the operator last wrote this: at least once a minute, unless the job is paused or finished.",
+        json_schema_extra={"format": "date-time"},
+    )
+    pending_edits: list[str] = Field(
+        default_factory=list,
+        description="Fields of the spec whose edits wait for a pause or, in a finished job, until it runs again.",
+    )
+    accepted_duration: DurationSpec | None = Field(
+        default=None, description="spec.duration, once workers have trained under it. Until then, the one before."
+    )
     replicas: int | None = Field(default=None, description="Pods in the group that trains.")
     selector: str | None = Field(default=None, description="The label selector of the job's pods.")
     world_size: int | None = Field(default=None, description="Worker processes in the group that trains.")

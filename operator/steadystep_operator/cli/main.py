@@ -18,6 +18,7 @@ from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.commands.operator import operator
 from steadystep_operator.cli.commands.plan import plan
 from steadystep_operator.cli.commands.plot import plot
+from steadystep_operator.cli.commands.retry import retry
 from steadystep_operator.cli.commands.run import run
 from steadystep_operator.cli.commands.samples import samples
 from steadystep_operator.cli.commands.simulate import simulate
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, status, logs, plot, compare, samples, export, doctor, simulate, operator):
+for command in (plan, run, status, logs, retry, plot, compare, samples, export, doctor, simulate, operator):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 

@@ -12,6 +12,7 @@ class OperatorTimeouts(Timeouts):
     """The protocol's, and the operator's own. They come in one variable, and each reader takes what it knows."""
 
     progress: PositiveFloat = 2.0  # between status writes that only tell of progress
+    status_heartbeat: PositiveFloat = 60.0  # between status writes that only show that the operator is there
     recheck: PositiveFloat = 2.0  # between looks at what no watch tells of, such as a claim
     reconnect: PositiveFloat = 3.0  # before a list or a watch is tried again
     renewal: PositiveFloat = 2.0  # between renewals of the Lease. A standby looks twice as often

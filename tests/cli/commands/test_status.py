@@ -5,10 +5,12 @@ import json
 import os
 import re
 import socket
+import time
 
 import pytest
 
 from steadystep.contract.messages import Exit
+from steadystep_operator.api.model import timestamp
 from support.apiserver import eventually, free_port
 from support.command_line import steadystep
 from support.documents import template
@@ -16,36 +18,7 @@ from support.forked import ForkedCommand
 from support.operator_rig import ON_CLAIM, name_of
 from support.scripted_agent import progress
 
-RBAC = "/apis/rbac.authorization.k8s.io/v1"
-
-
-@pytest.fixture(autouse=True)
-def no_other_cluster(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def viewer(scene, tmp_path):
-    """No controller runs that would fill the view role, so the roles that make it up are bound one by one."""
-    server, parts = scene.server, "labelSelector=rbac.authorization.k8s.io/aggregate-to-view=true"
-    for role in map(name_of, server.request("GET", f"{RBAC}/clusterroles?{parts}")["items"]):
-        binding = {
-            "metadata": {"name": role},
-            "roleRef": {"kind": "ClusterRole", "name": role},
-            "subjects": [{"kind": "ServiceAccount", "name": "default"}],
-        }
-        server.request("POST", f"{RBAC}/namespaces/{scene.namespace}/rolebindings", binding)
-    token = server.request("POST", f"{scene.core}/serviceaccounts/default/token", {})["status"]["token"]
-    config = json.loads(server.kubeconfig(scene.namespace, token).read_text())
-    (context,) = config["contexts"]
-    config["contexts"].append({"name": "elsewhere", "context": dict(context["context"])})
-    context["context"]["namespace"] = scene.namespace
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    eventually(lambda: "There are no TrainingJobs" in steadystep("status").out, "the rights to take effect")
-    return config
+pytestmark = pytest.mark.usefixtures("no_other_cluster")
 
 
 def squeezed(outcome):
@@ -110,7 +83,77 @@ def test_watching_goes_on_to_the_end_and_keeps_a_scripts_words_harmless(scene, v
     assert "Warning      NoClaim" in text
 
 
-@pytest.mark.parametrize("command", ["status", "logs"])
+FOLLOWING = [("status", "lm", "--watch", "--exit-status"), ("logs", "lm", "--follow", "--exit-status")]
+
+
+@contextlib.contextmanager
+def following(folder):
+    """Yields both commands, once each has found the job."""
+    with contextlib.ExitStack() as stack:
+        commands = [ForkedCommand(words, folder / words[0], os.environ) for words in FOLLOWING]
+        for command in commands:
+            stack.callback(command.kill)
+        eventually(lambda: all((folder / words[0]).read_text() for words in FOLLOWING), "both to have begun")
+        yield commands
+
+
+def test_on_request_the_exit_status_is_the_jobs_result(scene, viewer, tmp_path):
+    scene.add_claim()
+    scene.apply(backoffLimit=0, checkpoint=ON_CLAIM)
+    with following(tmp_path) as commands:
+        scene.add_node("a", gpus=1)
+        scene.fail(*scene.train(1))
+        assert [command.wait() for command in commands] == [1, 1]
+    assert [steadystep(*words).code for words in FOLLOWING] == [1, 1]
+    scene.edit(attempt=2)
+    scene.status(phase="Pending")
+    scene.succeed(*scene.train_anew(1))
+    assert [steadystep(*words).code for words in FOLLOWING] == [0, 0]
+    assert "needs a JOB and --watch" in refusal("status", "--watch", "--exit-status")
+    assert "needs --follow" in refusal("logs", "lm", "--exit-status")
+
+
+def test_a_job_that_is_deleted_has_not_succeeded(scene, viewer, tmp_path):
+    scene.apply()
+    with following(tmp_path) as commands:
+        scene.delete("lm")
+        assert [command.wait() for command in commands] == [2, 2]
+
+
+def test_a_viewer_is_told_when_the_operator_is_away(scene, viewer):
+    scene.add_node("a", gpus=1)
+    scene.apply()
+    scene.train(1)
+    assert "Stale" not in squeezed(steadystep("status", "lm"))
+    scene.operator.kill()
+    an_hour_ago = {"status": {"heartbeatTime": timestamp(time.time() - 3600)}}
+    scene.server.request("PATCH", f"{scene.jobs}/lm/status", an_hour_ago)
+    scene.edit(backoffLimit=1)
+    text = squeezed(steadystep("status", "lm"))
+    assert re.search(
+        r"Stale the operator is away, so the phase and the figures below are 1h\dm old Phase Running", text
+    )
+    assert "Pending the operator has not seen the last edit yet" in text
+    assert squeezed(steadystep("status")).endswith("OperatorAway")
+    scene.operator.start()
+    scene.status()
+    assert not re.search("Stale|Pending|OperatorAway", squeezed(steadystep("status", "lm")))
+
+
+def test_a_pending_edit_is_shown_with_the_way_to_apply_it(scene, viewer):
+    scene.add_node("a", gpus=1)
+    scene.add_claim()
+    scene.apply(backoffLimit=0, checkpoint=ON_CLAIM)
+    (agent,) = scene.train(1)
+    scene.edit(template=template(), checkpoint={"keep": 9})
+    scene.status()
+    pending, job = "Pending spec.template, spec.checkpoint.keep To apply Run", f"lm -n {scene.namespace}"
+    assert f"{pending} `kubectl scale tj {job} --replicas 0`" in squeezed(steadystep("status", "lm"))
+    scene.fail(agent)
+    assert f"{pending} `steadystep retry {job}`" in squeezed(steadystep("status", "lm"))
+
+
+@pytest.mark.parametrize("command", ["status", "logs", "retry"])
 def test_what_stands_in_the_way_is_said_in_one_line(scene, viewer, tmp_path, command):
     assert f"no TrainingJob lm in the namespace {scene.namespace}" in refusal(command, "lm")
     assert "forbidden" in refusal(command, "lm", "--context=elsewhere")

@@ -73,3 +73,10 @@ def test_an_agent_of_a_later_protocol_is_named(scene, unknown):
     message = scene.status(reason="AgentTooNew")["message"]
     assert agent.name in message
     assert f"protocol {PROTOCOL_VERSION + 1}" in message
+
+
+def test_the_status_of_a_job_that_only_waits_has_a_heartbeat(bare_scene, start_operator):
+    start_operator(statusHeartbeat=1)
+    bare_scene.apply()
+    first = bare_scene.status(reason="InsufficientCapacity")["heartbeatTime"]
+    assert eventually(lambda: (later := bare_scene.status()["heartbeatTime"]) != first and later, "another") > first

@@ -1,1 +1,1 @@
-"""Reads a cluster's jobs and logs, for `status` and `logs`."""
+"""A cluster's jobs and logs, for `status`, `logs` and `retry`."""

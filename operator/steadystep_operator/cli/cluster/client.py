@@ -97,7 +97,9 @@ class Cluster:
             return False
 
     def write(self, method: Literal["POST", "PATCH", "DELETE"], resource: str, body: Json) -> None:
-        with self._answer(resource, {}, _ANSWER_SECONDS, method=method, body=body) as response:
+        # Or the CRD of an earlier release would drop a field that it does not know, and report success.
+        query = {"fieldValidation": "Strict"} if method == "PATCH" else {}
+        with self._answer(resource, query, _ANSWER_SECONDS, method=method, body=body) as response:
             response.read()
 
     def _job(self, body: Json) -> StoredJob:

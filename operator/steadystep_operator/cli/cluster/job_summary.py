@@ -18,6 +18,7 @@ _LABEL_WIDTH = 13
 _TEXT_WIDTH = 87
 _RECENT_RESIZES = 5
 _OPERATOR_PATIENCE_SECONDS = 30
+_STALE_SECONDS = 150  # two heartbeats of the operator, and the time in which a standby takes over
 _TROUBLE = {
     **dict.fromkeys(("DurableOutput", "StorageHealthy"), "False"),
     **dict.fromkeys(("ProgressLost", Reason.SCHEDULE_DRIFT, Reason.RESUME_DIFFERS, Reason.FAULTY_NODE), "True"),
@@ -40,7 +41,7 @@ def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iter
                 "-" if status.loss is None else f"{status.loss:.4g}",
                 _time_left(status) or "-",
                 duration(now - job.created),
-                problem.reason if problem else "",
+                Reason.OPERATOR_AWAY if is_stale(job, now) else problem.reason if problem else "",
             )
         )
     yield from columns(rows)
@@ -49,6 +50,9 @@ def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iter
 def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> Iterator[str]:
     spec, status = _spec(job), job.status
     yield from _field("Job", f"{job.ref.name} in {job.ref.namespace}, created {duration(now - job.created)} ago")
+    if is_stale(job, now):
+        age = duration(now - (unix_time(status.heartbeat_time) or now))
+        yield from _field("Stale", f"the operator is away, so the phase and the figures below are {age} old")
     yield from _field("Phase", (status.phase or "Pending") + _size(job))
     yield from _field("Progress", "not reported under Recreate" if _is_silent(job) else _progress(status))
     if status.non_finite_steps:
@@ -64,8 +68,11 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
         yield ""
         yield from _resizes(status, now)
 
+    yield from _pending(job)
+    if is_stale(job, now):
+        yield from _trouble("Problem", Problem(Reason.OPERATOR_AWAY), Reason.OPERATOR_AWAY, job)
     problem = problem_of(job, now)
-    if problem:
+    if problem and not job.to_reopen:
         yield from _trouble("Problem", problem, problem.reason, job)
     told = {status.reason}
     for condition in status.conditions:
@@ -79,6 +86,33 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
             age = duration(now - (unix_time(warning.time) or now))
             yield ""
             yield from _field("Warning", f"{warning.reason}, {age} ago: {warning.message}".rstrip())
+
+
+def is_stale(job: StoredJob, now: float) -> bool:
+    """The operator writes nothing about a job that is paused, finished or unreadable."""
+    written = unix_time(job.status.heartbeat_time)
+    return bool(job.active and job.status.phase != "Suspended" and written and now - written > _STALE_SECONDS)
+
+
+def _pending(job: StoredJob) -> Iterator[str]:
+    status, spec = job.status, _spec(job)
+    if job.to_reopen or status.observed_generation not in (None, job.generation):
+        yield ""
+        yield from _field("Pending", "the operator has not seen the last edit yet; if that lasts, it is away")
+    elif spec and status.pending_edits:
+        yield ""
+        yield from _field("Pending", _wrapped(", ".join(f"spec.{path}" for path in status.pending_edits)))
+        yield from _field("To apply", _advice(_how_to_apply(spec, status), job))
+
+
+def _how_to_apply(spec: TrainingJobSpec, status: JobStatus) -> str:
+    if status.phase == "Failed":
+        return "Run `steadystep retry JOB`."
+    if spec.checkpoint.claim_name is None and (status.phase == "Succeeded" or not spec.recreates):
+        return "Create another job: without a claim, this one can be neither paused nor extended."
+    if status.phase == "Succeeded":
+        return "Raise `duration`, which runs the job again."
+    return "Run `kubectl scale tj JOB --replicas 0`, wait for the phase Suspended, and scale the job back."
 
 
 def _is_trouble(condition: Condition) -> bool:
@@ -183,10 +217,17 @@ def _resizes(status: JobStatus, now: float) -> Iterator[str]:
 
 
 def _trouble(label: str, problem: Problem, topic: str, job: StoredJob) -> Iterator[str]:
-    advice = advice_for(topic).replace("JOB", f"{job.ref.name} -n {job.ref.namespace}")
     yield ""
     yield from _field(label, f"{problem.reason}: {problem.message}".rstrip(": \n"))
-    yield from _field("What to do", textwrap.fill(advice, _TEXT_WIDTH, break_on_hyphens=False, break_long_words=False))
+    yield from _field("What to do", _advice(advice_for(topic), job))
+
+
+def _advice(text: str, job: StoredJob) -> str:
+    return _wrapped(text.replace("JOB", f"{job.ref.name} -n {job.ref.namespace}"))
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _TEXT_WIDTH, break_on_hyphens=False, break_long_words=False)
 
 
 def _field(label: str, text: str) -> Iterator[str]:

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from threading import Thread
 
 from steadystep_operator.api.model import timestamp
+from steadystep_operator.api.status import JobPhase
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.cluster.log_lines import Line, Moment, read_lines
@@ -24,6 +25,7 @@ _BY_TIME = attrgetter("moment")
 class MergedLog:
     def __init__(self, cluster: Cluster, job: StoredJob, warn: Callable[[str], None]) -> None:
         self.unread: set[str] = set()  # pods whose log failed
+        self.outcome: JobPhase | None = None  # how the job ended, once it has been followed to there
         self._cluster = cluster
         self._job = job
         self._warn = warn
@@ -42,7 +44,8 @@ class MergedLog:
     def follow(self) -> Iterator[Line]:
         """Until the job has finished, or is deleted."""
         yield from self.so_far()
-        if self._job.finished:
+        if self._job.is_over:
+            self.outcome = self._job.status.phase
             return
         while (workers := self._workers_while_live()) is not None:
             # Before the last lines are given: a reader that has ended by now has none left for a new one to repeat.
@@ -60,7 +63,12 @@ class MergedLog:
     def _workers_while_live(self) -> list[WorkerPod] | None:
         try:
             job = self._cluster.job(self._job.ref.name)
-            return None if job.finished or job.ref != self._job.ref else self._cluster.workers(job)
+            if job.ref != self._job.ref:
+                return None
+            if job.is_over:
+                self.outcome = job.status.phase
+                return None
+            return self._cluster.workers(job)
         except ClusterError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None

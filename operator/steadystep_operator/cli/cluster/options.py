@@ -18,6 +18,7 @@ Namespace = Annotated[
 ]
 Kubeconfig = Annotated[Path | None, typer.Option(metavar="FILE", help="By default, KUBECONFIG or ~/.kube/config.")]
 Context = Annotated[str | None, typer.Option(metavar="NAME", help="By default, the kubeconfig's current one.")]
+ExitStatus = Annotated[bool, typer.Option("--exit-status", help="When the job ends, exit with 1 if it has failed.")]
 
 
 def job_name(text: str) -> str:

@@ -10,8 +10,9 @@ EXAMPLES = {
         "steadystep run job.yaml --output runs/lm",
         "steadystep run job.yaml --output runs/lm --resize 80:3,160:2",
     ),
-    "status": ("steadystep status", "steadystep status lm -n vision", "steadystep status lm --watch"),
+    "status": ("steadystep status", "steadystep status lm -n vision", "steadystep status lm --watch --exit-status"),
     "logs": ("steadystep logs lm", "steadystep logs lm -n vision --follow"),
+    "retry": ("steadystep retry lm", "steadystep retry lm -n vision"),
     "plot": (
         "steadystep plot runs/lm",
         "steadystep plot runs/resized runs/fixed -o both.svg",

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from steadystep_operator.api.status import JobPhase
+from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
-from steadystep_operator.cli.cluster.options import Context, Kubeconfig, Namespace, connect, job_name
+from steadystep_operator.cli.cluster.options import Context, ExitStatus, Kubeconfig, Namespace, connect, job_name
 
 if TYPE_CHECKING:
     from steadystep_operator.cli.cluster.client import Cluster
@@ -20,38 +22,43 @@ _WATCH_SECONDS = 2  # about as often as the operator writes progress
 class _View:
     text: str
     source: object  # what the text was made from, the clock aside
-    is_final: bool = False
+    outcome: JobPhase | None = None  # of a job that is over
 
 
 def status(
     job: Annotated[str | None, typer.Argument(metavar="JOB", help="By default, a table of all jobs.")] = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until the job ends.")] = False,
+    exit_status: ExitStatus = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
     """Show how jobs are doing, and how to help one that is stuck."""
+    if exit_status and not (watch and job):
+        raise UsageError("--exit-status: needs a JOB and --watch")
     name = None if job is None else job_name(job)
     cluster = connect(kubeconfig, context, namespace)
     view = _look(cluster, name)
-    if watch:
-        _watch(view, lambda: _look(cluster, name))
-    else:
+    if not watch:
         print(printable(view.text))
+    elif _watch(view, lambda: _look(cluster, name)) == "Failed" and exit_status:
+        raise typer.Exit(1)
 
 
 def _look(cluster: "Cluster", name: str | None) -> _View:
-    from steadystep_operator.cli.cluster.job_summary import describe_job, describe_jobs
+    from steadystep_operator.cli.cluster.job_summary import describe_job, describe_jobs, is_stale
 
     if name is None:
-        jobs = cluster.jobs()
-        return _View("\n".join(describe_jobs(jobs, cluster.namespace, time.time())), jobs)
+        jobs, now = cluster.jobs(), time.time()
+        source = [(job, is_stale(job, now)) for job in jobs]
+        return _View("\n".join(describe_jobs(jobs, cluster.namespace, now)), source)
     job = cluster.job(name)
-    workers = cluster.workers(job)
-    return _View("\n".join(describe_job(job, workers, time.time())), (job, workers), job.finished)
+    workers, now = cluster.workers(job), time.time()
+    outcome = job.status.phase if job.is_over else None
+    return _View("\n".join(describe_job(job, workers, now)), (job, workers, is_stale(job, now)), outcome)
 
 
-def _watch(view: _View, look: Callable[[], _View]) -> None:
+def _watch(view: _View, look: Callable[[], _View]) -> JobPhase:
     """A terminal is drawn over. Anything else gets the text again after each change."""
     from rich.console import Console
     from rich.live import Live
@@ -67,8 +74,8 @@ def _watch(view: _View, look: Callable[[], _View]) -> None:
                 live.update(Text(printable(view.text)), refresh=True)
             elif view.source != shown:
                 print(printable(view.text), end="\n\n", flush=True)
-            if view.is_final:
-                return
+            if view.outcome:
+                return view.outcome
             shown = view.source
             time.sleep(_WATCH_SECONDS)
             try:

@@ -1,6 +1,6 @@
 """Gathers what is known of one job: from the cache, from its agents, and from its last attempts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.snapshot import HOST, Forecast
@@ -18,8 +18,9 @@ from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass, priority_class
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.accounting import accounted
+from steadystep_operator.kube.policy.edits import Digests, digests_of, pending_edits, with_edits
 from steadystep_operator.kube.policy.failure_policy import is_misplaced
-from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_template
+from steadystep_operator.kube.policy.observation import Observation, PodGroup
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 _MAX_REFUSAL_SECONDS = 60
@@ -42,7 +43,7 @@ class Observer:
         self._cache, self._locks, self._options = cache, locks, options
         self._forecaster = Forecaster()
         self._refusal: _Refusal | None = None
-        self._resolved: tuple[int, ResolvedTemplate | Problem] | None = None
+        self._resolved: tuple[int, ResolvedTemplate | Problem, Digests] | None = None
 
     def claim_to_read(self, job: TrainingJob, now: float) -> str | None:
         known = self.claim and (self.claim.bound or now - self.claim.time < self._options.timeouts.recheck)
@@ -53,27 +54,31 @@ class Observer:
         self._refusal = _Refusal(refusal, job.metadata.generation, wait, now + wait) if refusal else None
 
     def observe(self, stored: StoredJob, job: TrainingJob, status: JobStatus, now: float) -> Observation:
-        pods = [self._with_claim_problem(pod) for pod in self._cache.workers(stored.ref.uid)]
-        present = self._template(job)
-        internal = with_template(stored.internal, present if isinstance(present, ResolvedTemplate) else None, pods)
+        workers = self._cache.workers(stored.ref.uid)
+        pods = [self._with_claim_problem(pod) for pod in workers if pod.serial >= stored.internal.first_serial]
+        present, digests = self._resolve(job)
+        template = present if isinstance(present, ResolvedTemplate) else None
+        internal = with_edits(stored.internal, job.spec, digests, template, pods)
         members = self._members(job, pods, internal, now)
         group = PodGroup(job.spec, internal.roster, {pod.name: pod for pod in pods}, members)
         priority, obstacle = self._priority(internal.template, pods)
         if isinstance(present, Problem) and internal.template is None:
             obstacle = present
         obstacle = obstacle or self._unknown_key(internal.template) or self._obstacle(job, group, now)
-        return accounted(Observation(job, stored.created, status, internal, group, priority, obstacle, now))
+        obstacle = obstacle or _earlier_pod(workers, internal, now)
+        pending = pending_edits(internal, digests)
+        return accounted(Observation(job, stored.created, status, internal, group, priority, obstacle, now, pending))
 
     def forecast(self, seen: Observation) -> Forecast | None:
         nodes = filter(None, (self._cache.node(pod.node) for pod in seen.group.pods.values()))
         gpus = max((node.empty.capacity.get(self._options.gpu_resource, 0) for node in nodes), default=0) // 1000
         return self._forecaster.forecast(seen, most_on_a_node=max(1, gpus // seen.job.spec.workers_per_replica))
 
-    def _template(self, job: TrainingJob) -> ResolvedTemplate | Problem:
+    def _resolve(self, job: TrainingJob) -> tuple[ResolvedTemplate | Problem, Digests]:
         if self._resolved is None or self._resolved[0] != job.metadata.generation:
             resolved = resolve_template(job, self._options, strategy_of(job.spec).prepare)
-            self._resolved = job.metadata.generation, resolved
-        return self._resolved[1]
+            self._resolved = job.metadata.generation, resolved, digests_of(job.spec)
+        return self._resolved[1:]
 
     def _members(self, job: TrainingJob, pods: list[WorkerPod], internal: InternalStatus, now: float) -> Members:
         node, setback = self._cache.node, internal.setbacks.get
@@ -133,3 +138,11 @@ class Observer:
             last_report=pod.termination.report if pod.termination else None,
             domain=node.domain(self._options.topology_keys) if node else (),
         )
+
+
+def _earlier_pod(workers: Iterable[WorkerPod], internal: InternalStatus, now: float) -> Problem | None:
+    """One that outlived the job's failure may still be saving the checkpoint that the retry should go on from."""
+    for pod in workers:
+        if pod.serial < internal.first_serial and not pod.termination and pod.will_free(now):
+            return Problem(Reason.AWAITING_ROOM, f"pod {pod.name}, from before the job finished, is still leaving")
+    return None

@@ -53,7 +53,7 @@ class OutputLocks:
         if place is None or uid in self._holders:
             return None
         users = (user for user, used in self._places_in_use(job, now) if user != uid and used and _overlap(place, used))
-        holder = None if self._cache.jobs[uid].internal.next_serial else next(users, None)
+        holder = None if self._cache.jobs[uid].internal.has_begun else next(users, None)
         if holder is None:
             self._holders[uid] = place
             return None
@@ -71,7 +71,7 @@ class OutputLocks:
         namespace = job.metadata.namespace
         yield from self._holders.items()
         for uid, stored in self._cache.jobs.items():
-            if stored.ref.namespace == namespace and stored.internal.next_serial and stored.active:
+            if stored.ref.namespace == namespace and stored.internal.has_begun and stored.active:
                 yield uid, _place(namespace, output_key(stored.active))
         for pod in self._cache.pods.values():
             # Past its deadline a pod has been killed, or its node is dead.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from steadystep_operator.allocation.snapshot import AllocatorConfig
+from steadystep_operator.api.model import timestamp, unix_time
 from steadystep_operator.api.names import PLURAL
 from steadystep_operator.api.reasons import Problem
 from steadystep_operator.api.status import JobStatus
@@ -27,6 +28,7 @@ from steadystep_operator.kube.objects.priorities import PriorityClass
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.decision import Decision, decide, leftovers
 from steadystep_operator.kube.policy.events import events_between
+from steadystep_operator.kube.policy.finished import reopened_status, resting_status
 from steadystep_operator.kube.policy.observation import Observation
 from steadystep_operator.kube.policy.progress import is_only_progress, with_figures
 from steadystep_operator.kube.policy.status import unreadable_status
@@ -76,6 +78,9 @@ class Reconciler:
         stored = self._cache.jobs.get(uid)
         if stored is None or stored.deleting:
             self._forget(uid)  # the garbage collector removes its pods
+        elif job := stored.to_reopen:
+            self._forget(uid)
+            await self._reopen(stored, job)
         elif stored.finished:
             self._forget(uid)
             await self._clear_away(stored)
@@ -87,13 +92,18 @@ class Reconciler:
         else:
             await self._advance(stored, stored.job)
 
+    async def _reopen(self, stored: StoredJob, job: TrainingJob) -> None:
+        pods = self._cache.workers(stored.ref.uid)
+        status = reopened_status(job, stored.status, stored.internal, pods, self._clock())
+        if await self._save(stored, self._with_heartbeat(status)):
+            await self._post(stored.ref, events_between(stored.status, status))
+
     async def _clear_away(self, stored: StoredJob) -> None:
         uid = stored.ref.uid
         await self._provisioner.remove(stored.ref, leftovers(self._cache.workers(uid), stored.internal))
         await self._provisioner.keep_placeholders(stored.ref, {}, self._clock())
-        if stored.status.observed_generation != stored.generation:
-            # `kubectl wait` does not believe the conditions of an earlier generation.
-            await self._save(stored, replace(stored.status, observed_generation=stored.generation))
+        if (status := resting_status(stored)) != stored.status:
+            await self._save(stored, status)
         elif stored.expiry is not None and stored.expiry > self._clock():
             self._queue.add_after(uid, stored.expiry - self._clock())
         elif stored.expiry is not None:
@@ -116,7 +126,7 @@ class Reconciler:
             if not tracked.writes.spend(seen.now):
                 self._queue.add_after(uid, tracked.writes.refill_seconds)
                 return
-            if not await self._save(stored, decision.status):
+            if not await self._save(stored, self._with_heartbeat(decision.status)):
                 return
             tracked.saved_at = seen.now
         poll = self._options.timeouts.recheck if seen.awaits_unwatched else None
@@ -125,6 +135,8 @@ class Reconciler:
         if decision.roster:
             tracked.observer.coordinator.announce(decision.roster)
         try:
+            earlier = [pod for pod in self._cache.workers(uid) if pod.serial < seen.internal.first_serial]
+            await self._provisioner.remove(stored.ref, [pod for pod in earlier if not pod.terminating])
             await self._provisioner.remove(stored.ref, decision.removals)
             await self._launch(seen, decision.launches)
             await self._call_for_nodes(stored.ref, seen, allocation.placeholders)
@@ -140,12 +152,19 @@ class Reconciler:
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
+        saved_at, interval = self._tracked[stored.ref.uid].saved_at, self._options.timeouts.progress
         if decision.status == stored.status:
-            return None
-        if not is_only_progress(stored.status, decision.status):
+            if stored.status.phase == "Suspended":
+                return None  # nothing of it can go out of date
+            saved_at = saved_at or unix_time(stored.status.heartbeat_time) or 0
+            interval = self._options.timeouts.status_heartbeat
+        elif not is_only_progress(stored.status, decision.status):
             return 0
-        interval = self._options.timeouts.progress
-        return min(interval, max(0, self._tracked[stored.ref.uid].saved_at + interval - now))
+        return min(interval, max(0, saved_at + interval - now))
+
+    def _with_heartbeat(self, status: JobStatus) -> JobStatus:
+        """Someone who may view only the job's namespace has no other sign of the operator."""
+        return replace(status, heartbeat_time=timestamp(self._clock()))
 
     async def _read_claim(self, uid: str) -> None:
         stored = self._cache.jobs.get(uid)

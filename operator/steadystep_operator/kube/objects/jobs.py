@@ -83,6 +83,10 @@ class InternalStatus(StatusRecord):
         default=None, validation_alias="blueprint", serialization_alias="blueprint"
     )
     revision: int = 0  # of the template
+    duration_revision: int = 0  # the first whose pods have the job's present duration
+    in_force: dict[str, str] = Field(default_factory=dict)  # by field, a digest of the value that has been taken up
+    attempt: int = 1
+    first_serial: int = 0  # pods below it are from before a retry or an extension of the finished job
     next_serial: int = 0
     ended: tuple[str, ...] = ()  # pods whose exit has been accounted for
     blamed: tuple[str, ...] = ()  # of those, the ones that had not been told to go, and were not known to lack memory
@@ -100,6 +104,11 @@ class InternalStatus(StatusRecord):
     turned_away: TurnedAway | None = None
     outvoted_nodes: dict[str, int] = Field(default_factory=dict)  # how often a state differed from the majority's there
     outvoted_pods: dict[str, int] = Field(default_factory=dict)  # how many of each pod's times are counted in that
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the job has made a pod since it was created, or opened again."""
+        return self.next_serial > self.first_serial
 
 
 @dataclass(frozen=True)
@@ -137,6 +146,20 @@ class StoredJob:
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def to_reopen(self) -> TrainingJob | None:
+        """The job, if it has finished, and has been retried or extended since."""
+        if not isinstance(self.job, TrainingJob):
+            return None
+        spec, status = self.job.spec, self.status
+        is_retried = status.phase == "Failed" and (spec.attempt or 1) > self.internal.attempt
+        is_extended = status.phase == "Succeeded" and status.accepted_duration not in (None, spec.duration)
+        return self.job if is_retried or is_extended else None
+
+    @property
+    def is_over(self) -> bool:
+        return self.finished and not self.to_reopen
 
     @property
     def active(self) -> TrainingJob | None:

@@ -4,12 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.manifests.pods import Launch
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus
 from steadystep_operator.kube.objects.pods import WorkerPod
+from steadystep_operator.kube.policy.edits import accepted_duration
 from steadystep_operator.kube.policy.failure_policy import UNSCHEDULABLE_SECONDS
+from steadystep_operator.kube.policy.finished import reopened_status
 from steadystep_operator.kube.policy.observation import STARVING_SECONDS, Observation
 from steadystep_operator.kube.policy.progress import (
     new_notices,
@@ -49,6 +52,8 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     else:
         change = strategy.regroup(seen, grant)
     roster, status = change.group.roster, with_resizes(status, [*resizes, *change.resizes])
+    succeeded = ending is not None and ending.reason == Reason.COMPLETED
+    status = replace(status, accepted_duration=accepted_duration(seen, succeeded=succeeded))
     internal = replace(
         change.internal,
         roster=roster,
@@ -61,6 +66,10 @@ def decide(seen: Observation, grant: Grant) -> Decision:
 
     after = replace(seen, status=status, internal=internal, group=change.group)
     events = (Event(loss.problem.reason, loss.problem.message, warning=True), *change.events) if loss else change.events
+    if succeeded and status.accepted_duration != seen.job.spec.duration:
+        # The shorter run ended before its workers could be stopped.
+        status = reopened_status(seen.job, status, internal, seen.group.pods.values(), seen.now)
+        return Decision(status, None, change.removals, (), notices, events, None)
     if ending:
         return Decision(final_status(after, ending), None, change.removals, (), notices, events, None)
     status = live_status(after, grant)

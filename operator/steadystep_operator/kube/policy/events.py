@@ -15,6 +15,10 @@ _TOLD_ELSEWHERE = (Reason.STEP_OVERDUE, Reason.CANNOT_CONNECT, Reason.JOINER_TUR
 def events_between(old: JobStatus, new: JobStatus) -> Iterator[Event]:
     if old.phase is None and any(one.reason == NO_CLAIM.reason for one in new.conditions):
         yield Event(NO_CLAIM.reason, NO_CLAIM.message, warning=True)
+    if old.phase == "Failed" and new.phase != old.phase:
+        yield Event("Retried", f"going on after the failure at step {old.step or 0}, with a fresh count of retries")
+    if old.step and old.accepted_duration not in (None, new.accepted_duration):
+        yield Event("Extended", f"from {old.accepted_duration} to {new.accepted_duration}")
     known = max((resize.generation for resize in old.resizes), default=0)
     for resize in new.resizes:
         if resize.generation > known:

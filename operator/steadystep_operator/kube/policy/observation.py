@@ -87,6 +87,7 @@ class Observation:
     priority: PriorityClass
     obstacle: Problem | None  # why no pod may be made
     now: float
+    pending_edits: Sequence[str] = ()
 
     @property
     def may_grow(self) -> bool:

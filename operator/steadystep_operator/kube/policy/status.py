@@ -57,6 +57,10 @@ def conclusion(seen: Observation, step: int) -> Problem | None:
         return None
     if failures.no_gpu:
         return Problem(Reason.NO_GPU, failures.message)
+    accepted = seen.status.accepted_duration
+    # The workers' refusal names the field, in every release.
+    if accepted not in (None, seen.job.spec.duration) and "spec.duration" in failures.message:
+        return Problem(Reason.EXTENSION_REFUSED, f"the run stays at a duration of {accepted}: {failures.message}")
     exhausted = Reason.OOM_KILLED if seen.internal.out_of_memory else Reason.BACKOFF_LIMIT_EXCEEDED
     return Problem(Reason.CANNOT_RUN if failures.permanent else exhausted, failures.message)
 
@@ -149,16 +153,20 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
 def _described(seen: Observation, phase: JobPhase, problem: Problem | None, findings: Findings) -> JobStatus:
     job, claim = seen.job, seen.job.spec.checkpoint.claim_name
     why = Problem(Reason.ON_CLAIM, f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM
+    status, planned = seen.status, known_total_steps(job.spec.experiment())
+    if status.accepted_duration != job.spec.duration:  # the workers' figures are still of the shorter run
+        status = replace(status, total_steps=planned or status.total_steps, work_left=None, seconds_left=None)
     return replace(
-        seen.status,
+        status,
         phase=phase,
         reason=problem.reason if problem else None,
         message=problem.message[:MAX_MESSAGE] if problem else None,
         conditions=updated_conditions(seen.status, {"DurableOutput": (claim is not None, why), **findings}, seen.now),
         observed_generation=job.metadata.generation,
+        pending_edits=list(seen.pending_edits),
         selector=f"{JOB_LABEL}={job.metadata.name}",
         step=seen.status.step or 0,
-        total_steps=seen.status.total_steps or known_total_steps(job.spec.experiment()),
+        total_steps=status.total_steps or planned,
         failures=seen.internal.failures.count,
         output_path=output_path(job),
         internal=seen.internal.saved(),

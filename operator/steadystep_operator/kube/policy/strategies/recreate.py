@@ -80,7 +80,7 @@ class Recreate(Strategy):
         internal = with_waiting(seen, seen.group, grant)
         if not seen.group.roster.members:
             return _start(seen, internal, grant)
-        cause = _cause_to_stop(seen.group, grant)
+        cause = _cause_to_stop(seen.group, grant, internal.duration_revision)
         return _stop(seen, internal, cause) if cause else _carry_on(seen, internal)
 
 
@@ -124,8 +124,10 @@ def _carry_on(seen: Observation, internal: InternalStatus) -> Regrouping:
     return Regrouping(group, replace(internal, recreation=None), _strays(group), resizes=(resize,))
 
 
-def _cause_to_stop(group: PodGroup, grant: Grant) -> Cause | None:
+def _cause_to_stop(group: PodGroup, grant: Grant, duration_revision: int) -> Cause | None:
     names, seated = group.roster.members, group.seated
+    if any(group.pods[member.name].revision < duration_revision for member in seated):
+        return "reconfigure"
     if len(seated) < len(names) or not all(member.wanted for member in seated):
         return "drain" if any(_was_taken_away(group.pods.get(name)) for name in names) else "failure"
     if group.wanted and any(_is_done(group.pods[name]) for name in names):
