@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 TOOL_PACKAGES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm \
-	etcd coredns cni-plugins runc prometheus
+	etcd coredns cni-plugins runc prometheus seaweedfs
 
 BIN := .venv/bin
 DEMO_VENV := .venv/installed-all

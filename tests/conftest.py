@@ -74,6 +74,24 @@ def short_timeouts(monkeypatch):
     return SHORT_TIMEOUTS
 
 
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from store.s3_server import started
+
+    with started(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A real S3 server on loopback. The environment has its address and keys, and no others."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.variables.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
+
+
 @pytest.fixture
 def new_lab(tmp_path, python):
     from support.training import Lab

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from steadystep.contract.messages import Exit, Report
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.fencing import FencedWriter
+from steadystep.training.storage.folder_writer import FolderWriter
 from steadystep_operator.coordination.membership import is_settled, next_roster, removable
 from steadystep_operator.coordination.roster import Member, Roster, Target
 
@@ -34,7 +34,7 @@ class Worker:
     stopping: bool = False
     dead: bool = False
     cut_off: bool = False  # from the coordinator, not from its peers or the storage
-    claim: FencedWriter | None = None
+    claim: FolderWriter | None = None
     seen: Report | None = None  # by the coordinator
 
     def report(self):
@@ -124,7 +124,7 @@ class Job(RuleBasedStateMachine):
 
     def form(self, seat, peers):
         try:
-            peers[0].claim = FencedWriter(Path(self.storage.name), "job", seat.number, 0, spare=[])
+            peers[0].claim = FolderWriter(Path(self.storage.name), "job", seat.number, 0, spare=[])
         except Fenced:
             peers[0].phase = "broken"
             return

@@ -165,14 +165,14 @@ def vote_that_may_not_arrive(*arguments, hold_vote=transaction.hold_vote):
     return tally
 
 
-def save_with_mishaps(value, path, save=checkpoints.save_tensors):
+def save_with_mishaps(value, file, save=checkpoints.save_tensors):
     plan, marker = script.get("saving", {}).get(str(value["step"])), notes / "died-saving"
     if plan == "wait for step 15":
         step_15_reached.wait()
     if plan == "take 1.5 s":
         note("saves")
         time.sleep(1.5)  # stands for a large model
-    save(value, Path("/dev/full") if plan == "disk full" else path)
+    save(value, Path("/dev/full") if plan == "disk full" else file)
     if plan == "die" and not marker.exists():
         marker.touch()
         os.kill(os.getpid(), signal.SIGKILL)

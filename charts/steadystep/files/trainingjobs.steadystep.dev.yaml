@@ -300,11 +300,16 @@ spec:
                 type: object
                 properties:
                   claimName:
-                    description: A PersistentVolumeClaim that all pods can mount. Without one, the output goes with the pods
-                      and a started job cannot be paused. Immutable.
+                    description: A PersistentVolumeClaim that all pods can mount. With neither this nor uri, the output goes
+                      with the pods and a started job cannot be paused. Immutable.
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*$
+                  uri:
+                    description: 'The output folder in an object store, in place of a claim: s3://BUCKET/FOLDER, gs://BUCKET/FOLDER
+                      or az://CONTAINER/FOLDER. One that holds a run resumes it. Immutable.'
+                    type: string
+                    maxLength: 768
                   path:
                     description: The output folder within the claim; by default <name>-<uid>. A path that holds a run resumes
                       it. Immutable.
@@ -336,7 +341,8 @@ spec:
                 type: object
                 properties:
                   path:
-                    description: The other run's output folder, within this job's claim. It is only read.
+                    description: 'The other run''s output folder: a URI, or a path within this job''s claim or beside its
+                      uri. It is only read.'
                     type: string
                     maxLength: 1024
                     minLength: 1
@@ -486,6 +492,19 @@ spec:
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(r''^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]'')'
               message: path must be relative to the claim, without '..' or control characters
               fieldPath: .checkpoint.path
+            - rule: '!has(self.checkpoint.uri) || self.checkpoint.uri.matches(r''^(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9._-]*(/([.]{0,2}[^./\x00-\x1f\x7f]|[.]{3})[^/\x00-\x1f\x7f]*)*/?$'')'
+              message: uri must be s3://BUCKET/FOLDER, gs://BUCKET/FOLDER or az://CONTAINER/FOLDER, without '..' or control
+                characters
+              fieldPath: .checkpoint.uri
+            - rule: '!has(self.checkpoint.uri) || !(has(self.checkpoint.claimName) || has(self.checkpoint.path))'
+              message: uri is the whole output folder, so it goes with neither claimName nor path
+              fieldPath: .checkpoint.uri
+            - rule: '!has(self.checkpoint.uri) || self.resizeStrategy != ''Recreate'''
+              message: uri does not go with Recreate, where the script saves its own checkpoints; use claimName
+              fieldPath: .checkpoint.uri
+            - rule: '!has(self.startFrom) || !self.startFrom.path.contains(''://'') || self.startFrom.path.matches(r''^(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9._-]*(/([.]{0,2}[^./\x00-\x1f\x7f]|[.]{3})[^/\x00-\x1f\x7f]*)*/?$'')'
+              message: a path that is a URI must be s3://BUCKET/FOLDER, gs://BUCKET/FOLDER or az://CONTAINER/FOLDER
+              fieldPath: .startFrom.path
             - rule: '!has(self.startFrom) || self.resizeStrategy != ''Recreate'''
               message: startFrom does not go with Recreate, where the script loads its own checkpoints
               fieldPath: .startFrom
@@ -554,6 +573,10 @@ spec:
                 || self.checkpoint.claimName == oldSelf.checkpoint.claimName)
               message: checkpoint.claimName is immutable; to change it, create another job
               fieldPath: .checkpoint.claimName
+            - rule: has(self.checkpoint.uri) == has(oldSelf.checkpoint.uri) && (!has(self.checkpoint.uri) || self.checkpoint.uri
+                == oldSelf.checkpoint.uri)
+              message: checkpoint.uri is immutable; to change it, create another job
+              fieldPath: .checkpoint.uri
             - rule: has(self.checkpoint.path) == has(oldSelf.checkpoint.path) && (!has(self.checkpoint.path) || self.checkpoint.path
                 == oldSelf.checkpoint.path)
               message: checkpoint.path is immutable; to change it, create another job
@@ -771,7 +794,7 @@ spec:
                 type: integer
                 format: int64
               outputPath:
-                description: The output folder, within the claim.
+                description: 'The output folder: within the claim, or a URI.'
                 type: string
               resizes:
                 description: The last 20 resizes.
@@ -875,11 +898,12 @@ spec:
         - rule: '!(has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) ==
             has(oldSelf.spec.duration.epochs)) || (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs)
             <= (has(oldSelf.spec.duration.steps) ? oldSelf.spec.duration.steps : oldSelf.spec.duration.epochs) || has(self.spec.checkpoint.claimName)
-            || !((has(oldSelf.status) && has(oldSelf.status.step) ? oldSelf.status.step : 0) > 0 || (has(oldSelf.status) &&
-            has(oldSelf.status.phase) ? oldSelf.status.phase : '''') in [''Running'', ''Resizing'', ''Succeeded''] || (self.spec.resizeStrategy
-            == ''Recreate'' && (has(oldSelf.status) && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') != ''''))'
-          message: 'duration cannot be raised once a job without checkpoint.claimName has started: new pods would lose the
-            run'
+            || has(self.spec.checkpoint.uri) || !((has(oldSelf.status) && has(oldSelf.status.step) ? oldSelf.status.step :
+            0) > 0 || (has(oldSelf.status) && has(oldSelf.status.phase) ? oldSelf.status.phase : '''') in [''Running'', ''Resizing'',
+            ''Succeeded''] || (self.spec.resizeStrategy == ''Recreate'' && (has(oldSelf.status) && has(oldSelf.status.phase)
+            ? oldSelf.status.phase : '''') != ''''))'
+          message: 'duration cannot be raised once a job with neither checkpoint.claimName nor uri has started: new pods would
+            lose the run'
           fieldPath: .spec.duration
         - rule: '!(has(self.spec.duration.steps) == has(oldSelf.spec.duration.steps) && has(self.spec.duration.epochs) ==
             has(oldSelf.spec.duration.epochs)) || (has(self.spec.duration.steps) ? self.spec.duration.steps : self.spec.duration.epochs)

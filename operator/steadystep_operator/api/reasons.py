@@ -193,7 +193,7 @@ class Reason(StrEnum):
         "pods there still, make room for it elsewhere.",
     )
     CANNOT_PAUSE = ("CannotPause", "Scale the job up again and let it finish, or delete it and lose the run.")
-    NO_CLAIM = ("NoClaim", "To keep the output, create the job with a `checkpoint.claimName`.")
+    NO_CLAIM = ("NoClaim", "To keep the output, create the job with a `checkpoint.claimName` or `checkpoint.uri`.")
     RESUMED_FROM_CHECKPOINT = ("ResumedFromCheckpoint", _LOSE_FEWER)
     RESTARTED_FROM_ZERO = ("RestartedFromZero", _LOSE_FEWER)
     SCHEDULE_DRIFT = (
@@ -211,6 +211,7 @@ class Reason(StrEnum):
     GRANTED = "Granted"
     NONE_WANTED = "NoneWanted"
     ON_CLAIM = "OnClaim"
+    IN_OBJECT_STORE = "InObjectStore"
     NONE_REPORTED = "NoneReported"
 
 

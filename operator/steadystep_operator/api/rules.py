@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from steadystep.contract.schedule import known_warmup_steps
 from steadystep.contract.settings import MAX_REPLICAS, SettingError
 from steadystep.contract.timeline import known_total_steps
+from steadystep.contract.uris import FOLDER_URI, FORM
 from steadystep_operator.api.names import LABEL_VALUE
 from steadystep_operator.api.spec import TrainingJobSpec
 
@@ -129,6 +130,31 @@ RULES = (
         lambda spec: not re.search(_ESCAPING_PATH, spec.checkpoint.path or ""),
     ),
     Rule(
+        "checkpoint.uri",
+        f"uri must be {FORM}, without '..' or control characters",
+        f"!has(self.checkpoint.uri) || self.checkpoint.uri.matches(r'^{FOLDER_URI}$')",
+        lambda spec: spec.checkpoint.uri is None or bool(re.fullmatch(FOLDER_URI, spec.checkpoint.uri)),
+    ),
+    Rule(
+        "checkpoint.uri",
+        "uri is the whole output folder, so it goes with neither claimName nor path",
+        "!has(self.checkpoint.uri) || !(has(self.checkpoint.claimName) || has(self.checkpoint.path))",
+        lambda spec: not (spec.checkpoint.uri and (spec.checkpoint.claim_name or spec.checkpoint.path)),
+    ),
+    Rule(
+        "checkpoint.uri",
+        "uri does not go with Recreate, where the script saves its own checkpoints; use claimName",
+        "!has(self.checkpoint.uri) || self.resizeStrategy != 'Recreate'",
+        lambda spec: not (spec.checkpoint.uri and spec.recreates),
+    ),
+    Rule(
+        "startFrom.path",
+        f"a path that is a URI must be {FORM}",
+        "!has(self.startFrom) || !self.startFrom.path.contains('://') || "
+        f"self.startFrom.path.matches(r'^{FOLDER_URI}$')",
+        lambda spec: not (own := spec.start_from) or "://" not in own.path or bool(re.fullmatch(FOLDER_URI, own.path)),
+    ),
+    Rule(
         "startFrom",
         "startFrom does not go with Recreate, where the script loads its own checkpoints",
         "!has(self.startFrom) || self.resizeStrategy != 'Recreate'",
@@ -179,7 +205,7 @@ IMMUTABLE = (
         "batch.maxMicroSize", "oldSelf.reproducibility == 'Bitwise'", " under Bitwise, where it fixes how a step is cut"
     ),
     *map(_immutable, ("data", "learningRate", "reproducibility", "resizeStrategy", "verification")),
-    *map(_immutable, ("checkpoint.claimName", "checkpoint.path", "startFrom")),
+    *map(_immutable, ("checkpoint.claimName", "checkpoint.uri", "checkpoint.path", "startFrom")),
 )
 
 

@@ -1,12 +1,11 @@
 """A TrainingJob's spec. The descriptions are what `kubectl explain` shows."""
 
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import Annotated
 
 from pydantic import Field
 
-from steadystep.contract import env, settings
+from steadystep.contract import env, settings, uris
 from steadystep.contract.batch import BatchPlan, full_step_plan
 from steadystep.contract.goodput.batch_size import BatchLimits, batch_limits
 from steadystep.contract.settings import BatchSize, CheckpointPolicy, Experiment, Reproducibility, ScheduleName
@@ -15,6 +14,7 @@ from steadystep_operator.api.names import DNS_SUBDOMAIN, LABEL_KEY, PRODUCT_LABE
 from steadystep_operator.api.template import Container, PodTemplate, command_problem
 
 _MAX_PRODUCTS = 32
+_MAX_URI = 768  # a store takes keys of 1,024 bytes, and the run has names of its own
 _MAX_SKIPPED_STEPS = 1000
 
 _Steps = Annotated[int, Field(ge=1, le=settings.MAX_STEPS)]
@@ -96,8 +96,14 @@ class CheckpointSpec(ClosedModel):
         default=None,
         max_length=253,
         pattern=f"^{DNS_SUBDOMAIN}$",
-        description="A PersistentVolumeClaim that all pods can mount. Without one, the output goes with the pods "
-        "and a started job cannot be paused. Immutable.",
+        description="A PersistentVolumeClaim that all pods can mount. With neither this nor uri, the output goes with "
+        "the pods and a started job cannot be paused. Immutable.",
+    )
+    uri: str | None = Field(
+        default=None,
+        max_length=_MAX_URI,
+        description=f"The output folder in an object store, in place of a claim: {uris.FORM}. "
+        "One that holds a run resumes it. Immutable.",
     )
     path: str | None = Field(
         default=None,
@@ -115,13 +121,18 @@ class CheckpointSpec(ClosedModel):
     )
     keep: int = Field(default=CheckpointPolicy().keep, ge=1, le=10**6, description="How many checkpoints to keep.")
 
+    @property
+    def outlives_pods(self) -> bool:
+        return bool(self.claim_name or self.uri)
+
 
 class StartFromSpec(ClosedModel):
     path: str = Field(
         min_length=1,
         max_length=1024,
         pattern=r"^[^\x00-\x1f\x7f]+$",
-        description="The other run's output folder, within this job's claim. It is only read.",
+        description="The other run's output folder: a URI, or a path within this job's claim or beside its uri. "
+        "It is only read.",
     )
     step: _Steps | None = Field(default=None, description="The step of one of its checkpoints; by default the newest.")
     skip_steps: list[_Steps] | None = Field(
@@ -276,16 +287,19 @@ class TrainingJobSpec(ClosedModel):
         own = (one for one in variables if not one.name.startswith(env.PREFIX))
         return tuple((one.name, one.value) for one in own if one.value and "$(" in one.value)
 
-    def source(self, folder_of: Callable[[str], PurePath]) -> settings.StartFrom | None:
+    def source(self, folder_of: Callable[[str], object]) -> settings.StartFrom | None:
         """`folder_of` says where the workers find a path."""
         if (own := self.start_from) is None:
             return None
         return settings.StartFrom(path=str(folder_of(own.path)), step=own.step, skip_steps=tuple(own.skip_steps or ()))
 
-    def job_settings(self, job_id: str, source: settings.StartFrom | None = None) -> settings.JobSettings:
+    def job_settings(
+        self, job_id: str, source: settings.StartFrom | None = None, output_uri: str | None = None
+    ) -> settings.JobSettings:
         return settings.JobSettings(
-            version=2 if source else 1,
+            version=2 if source or output_uri else 1,
             start_from=source,
+            output_uri=output_uri,
             job_id=job_id,
             experiment=self.experiment(),
             checkpoint=self.checkpoint_policy(),

@@ -90,7 +90,7 @@ class JobStatus(StatusRecord):
     seconds_left: int | None = Field(default=None, description="The time that the rest will take at the present size.")
     step_time: StepTimeModel | None = Field(default=None, description="The model of a step's time at any size.")
     last_checkpoint: int | None = Field(default=None, description="The step of the newest whole checkpoint.")
-    output_path: str | None = Field(default=None, description="The output folder, within the claim.")
+    output_path: str | None = Field(default=None, description="The output folder: within the claim, or a URI.")
     resizes: list[ResizeRecord] = Field(default_factory=list, description=f"The last {MAX_RESIZES} resizes.")
     resize_counts: dict[str, int] = Field(default_factory=dict, description="All resizes so far, by cause.")
     warnings: list[WarningRecord] = Field(

@@ -79,8 +79,9 @@ TRANSITIONS = (
     ),
     Transition(
         "duration",
-        "duration cannot be raised once a job without checkpoint.claimName has started: new pods would lose the run",
-        f"{_NOT_RAISED} || has(self.spec.checkpoint.claimName) || !{_HAS_STARTED}",
+        "duration cannot be raised once a job with neither checkpoint.claimName nor uri has started: new pods would "
+        "lose the run",
+        f"{_NOT_RAISED} || has(self.spec.checkpoint.claimName) || has(self.spec.checkpoint.uri) || !{_HAS_STARTED}",
     ),
     Transition(
         "duration",

@@ -7,16 +7,38 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import RUN, RunInfo, check_resumable, list_checkpoints
+from steadystep.contract.output import RUN, RunInfo, check_resumable
 from steadystep.contract.settings import Experiment, SettingError
-from steadystep.contract.steplog import STEP_LOG
+from steadystep.store import Location, ObjectPath, list_checkpoints, open_step_log
+from steadystep.store.index import check_conditional_writes
 
 _FLAG = "--output"
 
 
 @contextlib.contextmanager
-def reserved(folder: Path, experiment: Experiment) -> Iterator[None]:
+def reserved(folder: Location, experiment: Experiment) -> Iterator[None]:
     """Hold the folder for one run. Refuses one that is in use, or holds another experiment."""
+    with _usable(folder) if isinstance(folder, ObjectPath) else _locked(folder):
+        # The workers check this too, but only after their imports.
+        with contextlib.suppress(OSError, ValidationError), open_step_log(folder) as log:
+            if log.read(1):
+                stored = RunInfo.model_validate_json((folder / RUN).read_bytes()).experiment
+                check_resumable(stored, experiment, max(list_checkpoints(folder), default=0))
+        yield
+
+
+@contextlib.contextmanager
+def _usable(folder: ObjectPath) -> Iterator[None]:
+    """The main worker's lease keeps other runs out."""
+    try:
+        check_conditional_writes(folder, _FLAG)
+    except OSError as error:
+        raise SettingError(_FLAG, f"{folder} cannot be written: {error.strerror}") from None
+    yield
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -27,9 +49,4 @@ def reserved(folder: Path, experiment: Experiment) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SettingError(_FLAG, f"another run is using {folder}") from None
-        # The workers check this too, but only after their imports.
-        with contextlib.suppress(OSError, ValidationError):
-            if (folder / STEP_LOG).stat().st_size:
-                stored = RunInfo.model_validate_json((folder / RUN).read_bytes()).experiment
-                check_resumable(stored, experiment, max(list_checkpoints(folder), default=0))
         yield

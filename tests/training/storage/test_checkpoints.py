@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.fencing import FencedWriter
+from steadystep.training.storage.folder_writer import FolderWriter
 from steadystep.training.storage.step_log import StepLog
 from support.jobs import read_log
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
@@ -111,14 +111,14 @@ def test_a_writer_that_was_replaced_can_publish_nothing(tmp_path):
     def lines(writer, *steps):
         return [(step, json.dumps({"step": step, "by": writer}) + "\n") for step in steps]
 
-    old = FencedWriter(tmp_path, "job", 1, 0, spare=[])
+    old = FolderWriter(tmp_path, "job", 1, 0, spare=[])
     old_log = StepLog(old, 0)
     old_log.catch_up(lines("old", 1, 2, 3))
 
     def publish_across_a_takeover():
-        with old.publishing(tmp_path / "model.pt") as draft:
-            draft.write_text("stale")
-            with contextlib.closing(StepLog(FencedWriter(tmp_path, "job", 2, 0, spare=[]), 2)) as new_log:
+        with old.creating("model.pt") as file:
+            file.write(b"stale")
+            with contextlib.closing(StepLog(FolderWriter(tmp_path, "job", 2, 0, spare=[]), 2)) as new_log:
                 new_log.catch_up(lines("new", 2, 3))
 
     with pytest.raises(Fenced):
@@ -128,7 +128,7 @@ def test_a_writer_that_was_replaced_can_publish_nothing(tmp_path):
     for stale_act in (
         lambda: old.remove(tmp_path / "steps.jsonl"),
         lambda: StepLog(old, 4),
-        lambda: FencedWriter(tmp_path, "job", 1, 1, spare=[]),
+        lambda: FolderWriter(tmp_path, "job", 1, 1, spare=[]),
     ):
         with pytest.raises(Fenced):
             stale_act()

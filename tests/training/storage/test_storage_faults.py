@@ -18,7 +18,7 @@ from steadystep.contract import env
 from steadystep.contract.timeouts import Timeouts
 from steadystep.training.state.snapshot import plain
 from steadystep.training.storage import step_log
-from steadystep.training.storage.fencing import FencedWriter
+from steadystep.training.storage.folder_writer import FolderWriter
 from support.jobs import finish, read_log, start, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
@@ -49,7 +49,7 @@ def test_on_a_full_disk_the_state_is_held_and_the_write_tried_again(lab, resize,
 def test_taking_a_long_log_over_reads_and_writes_only_its_end(tmp_path):
     (tmp_path / "steps.jsonl").write_text("".join(map(line, range(1, 100_001))))
     before = psutil.Process().io_counters()
-    with contextlib.closing(step_log.StepLog(FencedWriter(tmp_path, "job", 1, 0, spare=[]), 99_990)) as log:
+    with contextlib.closing(step_log.StepLog(FolderWriter(tmp_path, "job", 1, 0, spare=[]), 99_990)) as log:
         log.catch_up([(99_991, line(99_991))])
     last, after = step_log.last_logged_step(tmp_path), psutil.Process().io_counters()
 
@@ -81,7 +81,7 @@ def test_lines_beyond_a_gap_are_cut_back_too(before, after):
 
 @pytest.mark.unit
 def test_a_line_from_a_writer_that_was_frozen_past_its_fence_is_removed(tmp_path):
-    with contextlib.closing(step_log.StepLog(FencedWriter(tmp_path, "job", 2, 0, spare=[]), 0)) as log:
+    with contextlib.closing(step_log.StepLog(FolderWriter(tmp_path, "job", 2, 0, spare=[]), 0)) as log:
         log.catch_up([(1, line(1))])
         with (tmp_path / "steps.jsonl").open("a") as stale:
             stale.write(line(1))

@@ -10,11 +10,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from steadystep.agent.listening import serve
+from steadystep.agent.own_files import upload_folder
 from steadystep.agent.summary import as_termination_message, summarize
 from steadystep.agent.worker_process import WorkerProcess, worker_env
 from steadystep.contract import env
 from steadystep.contract.messages import (
     MAX_MESSAGE_BYTES,
+    MAX_TEXT,
     Exit,
     Generation,
     Hello,
@@ -25,6 +27,7 @@ from steadystep.contract.messages import (
     encode,
     with_notice,
 )
+from steadystep.contract.settings import SettingError
 
 _FAREWELL_SECONDS = 2.0
 
@@ -53,7 +56,7 @@ class Agent:
             await serve(self._outer_socket(), self._env[env.TOKEN], self._serve_coordinator, self._timeouts.silence),
         ]
         heartbeat = asyncio.create_task(self._beat())
-        self._exit = await self._run_workers(f"{inner.getsockname()[1]}:{secret}")
+        self._exit = await self._with_own_files(await self._run_workers(f"{inner.getsockname()[1]}:{secret}"))
         self._publish()
         if path := self._env.get(env.REPORT_FILE):
             with contextlib.suppress(OSError):
@@ -78,6 +81,23 @@ class Agent:
                 for worker in self._workers:
                     worker.signal(signal.SIGKILL)
         return outcome
+
+    async def _with_own_files(self, ending: Exit) -> Exit:
+        """With object storage, what the script has saved by itself would go with the pod."""
+        if not (uri := env.job_settings(self._env).output_uri):
+            return ending
+        has_finished = not ending.code and self._report().phase == "finished"
+        while True:
+            try:
+                await asyncio.to_thread(upload_folder, Path(self._env[env.OUTPUT_DIR]), uri)
+            except (OSError, SettingError) as error:
+                message = f"The script's own files cannot be uploaded: {error}"[:MAX_TEXT]
+                self._notices = with_notice(self._notices, "UploadFailed", message)
+                if has_finished and isinstance(error, ConnectionError) and not self._stopping:
+                    await asyncio.sleep(self._timeouts.heartbeat)
+                    continue
+                return Exit(code=1, message=message) if has_finished else ending
+            return ending
 
     def _outer_socket(self) -> socket.socket:
         if env.LISTEN_FD in self._env:

@@ -8,13 +8,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from steadystep.agent.hang_detection import HangDetector
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep.contract.timeouts import Timeouts
+from steadystep.store import rename
 
 _TRACEBACK = "Traceback (most recent call last):"
 _DRAIN_SECONDS = 1.0
@@ -67,6 +67,8 @@ class WorkerProcess:
                 await asyncio.wait_for(self.hung_up.wait(), _DRAIN_SECONDS)
         if code > 0:
             await asyncio.to_thread(relay.join, _DRAIN_SECONDS)
+        if code == 0 and self.report.phase == "finished" and self.report.renames_on_success:
+            return await asyncio.to_thread(self._complete)  # a store may be slow to answer
         return self._ending(code)
 
     def signal(self, number: signal.Signals) -> None:
@@ -91,7 +93,7 @@ class WorkerProcess:
             tail = tail[max(0, tail.find(_TRACEBACK)) :]
             return Exit(code=code, message=f"The script exited with code {code}.\n{tail[-(MAX_TEXT - 100) :]}".strip())
         if self.report.phase == "finished":
-            return self._complete()
+            return Exit(code=0)
         if self.report.phase == "starting":
             return Exit(code=1, message="The script ended without iterating over steadystep.Run.train.", permanent=True)
         return Exit(code=1, message="The script exited with code 0 in the middle of training.")
@@ -100,7 +102,7 @@ class WorkerProcess:
         """A script that left its loop early has prepared this, but only its parent can be sure of its exit code."""
         try:
             for source, destination in self.report.renames_on_success:
-                Path(source).replace(destination)
+                rename(source, destination)
         except OSError as error:
             return Exit(code=1, message=f"The run could not be marked as complete: {error}"[:MAX_TEXT])
         return Exit(code=0)

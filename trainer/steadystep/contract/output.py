@@ -1,7 +1,5 @@
 """The names and formats in a job's output folder, other than the step log."""
 
-import re
-from pathlib import Path
 from typing import Literal
 
 from steadystep.contract.model import JsonModel
@@ -15,8 +13,7 @@ MANIFEST = "manifest.json"
 RUN = "run.json"
 COMPLETED = "completed.json"
 UNFINISHED = "unfinished"  # marks a checkpoint from a loop's body that was left, until the script has ended cleanly
-
-_CHECKPOINT_NAME = re.compile(r"step-(\d+)")
+WRITERS = ".writers"
 
 _DEFINING = {
     "samples": "spec.data.samples",
@@ -51,13 +48,6 @@ class Completion(JsonModel):
     version: Literal[1] = 1
     step: int
     weights_sha256: str  # of model.pt's tensor bytes, in key order
-
-
-def list_checkpoints(folder: Path, *, unfinished: bool = False) -> dict[int, Path]:
-    """By step, newest first: those that a run can go on from, or else the others."""
-    paths = [path for path in (folder / CHECKPOINTS).glob("step-*") if (path / UNFINISHED).exists() == unfinished]
-    named = [(_CHECKPOINT_NAME.fullmatch(path.name), path) for path in paths]
-    return dict(sorted(((int(name[1]), path) for name, path in named if name), reverse=True))
 
 
 def check_resumable(stored: Experiment, wanted: Experiment, steps_made: int) -> None:

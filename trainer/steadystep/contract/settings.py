@@ -100,7 +100,7 @@ class StartFrom(JsonModel):
 class JobSettings(JsonModel):
     """What a job tells its workers when they start."""
 
-    version: Literal[1, 2] = 1  # 2 with `start_from`, so that an older library fails, and does not start from nothing
+    version: Literal[1, 2] = 1  # 2 with `start_from` or `output_uri`, so that a library which knows neither fails
     job_id: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")  # differs between two jobs that use one output folder
     experiment: Experiment
     checkpoint: CheckpointPolicy = CheckpointPolicy()
@@ -112,6 +112,7 @@ class JobSettings(JsonModel):
     verification: Verification | None = None  # None: as the script says, or else Enforce
     step_timeout_seconds: float | None = Field(default=None, gt=0)  # None: the limit follows the times of the steps
     start_from: StartFrom | None = None
+    output_uri: str | None = None  # the output folder, if it is in an object store
 
     def with_experiment(self, experiment: Experiment) -> Self:
         return self.model_validate(dict(self) | {"experiment": experiment})

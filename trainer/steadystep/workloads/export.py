@@ -7,11 +7,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from steadystep.store import Location, locate
+from steadystep.store.client import Conflict
 from steadystep.training.base.errors import Refusal
 from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
 
 
-def export(checkpoint: Path, file: Path) -> None:
+def export(checkpoint: Location, file: Path) -> None:
     manifest, snapshot = read_checkpoint(checkpoint)
     tensors, stored = {}, set()
     for name, value in snapshot["parts"]["model"].items():
@@ -31,10 +33,12 @@ def export(checkpoint: Path, file: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        export(*map(Path, sys.argv[1:]))
+        export(locate(sys.argv[1]), Path(sys.argv[2]))
     except DamagedCheckpoint as damage:
         sys.exit(f"{sys.argv[1]} is damaged: {damage}")
     except Refusal as refusal:
         sys.exit(str(refusal))
+    except (ConnectionError, Conflict) as error:
+        sys.exit(f"{sys.argv[1]} cannot be read: {error.strerror}")
     except (OSError, SafetensorError) as error:
         sys.exit(f"{sys.argv[2]} cannot be written: {error}")

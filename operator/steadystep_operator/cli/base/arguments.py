@@ -34,6 +34,14 @@ def writing(option: str, path: Path) -> Iterator[None]:
         raise UsageError(f"{option}: {path}: {error.strerror or error}") from None
 
 
+@contextlib.contextmanager
+def reading(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{place}: cannot be read: {error.strerror or error}") from None
+
+
 def check_namespace(name: str, hint: str = "") -> None:
     if not re.fullmatch(DNS_LABEL, name):
         raise UsageError(f"--namespace: {name!r} is not the name of a namespace{hint}")

@@ -108,8 +108,8 @@ def _pending(job: StoredJob) -> Iterator[str]:
 def _how_to_apply(spec: TrainingJobSpec, status: JobStatus) -> str:
     if status.phase == "Failed":
         return "Run `steadystep retry JOB`."
-    if spec.checkpoint.claim_name is None and (status.phase == "Succeeded" or not spec.recreates):
-        return "Create another job: without a claim, this one can be neither paused nor extended."
+    if not spec.checkpoint.outlives_pods and (status.phase == "Succeeded" or not spec.recreates):
+        return "Create another job: without storage, this one can be neither paused nor extended."
     if status.phase == "Succeeded":
         return "Raise `duration`, which runs the job again."
     return "Run `kubectl scale tj JOB --replicas 0`, wait for the phase Suspended, and scale the job back."
@@ -180,6 +180,8 @@ def _checkpoint(job: StoredJob, spec: TrainingJobSpec) -> str:
     text = "left to the script" if _is_silent(job) else "none yet"
     if status.last_checkpoint is not None:
         text = f"step {status.last_checkpoint}"
+    if spec.checkpoint.uri:
+        return f"{text}; output in {spec.checkpoint.uri}"
     return f"{text}; output in {status.output_path} on the claim {claim}" if claim and status.output_path else text
 
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo
 from steadystep.contract.steplog import StepRecord
+from steadystep.store import locate
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.step_log import read_steps
@@ -30,8 +30,8 @@ class Verdict:
 
 
 def compare(
-    first: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output folder.")],
-    second: Annotated[Path, typer.Argument(metavar="DIR", help="Another run's.")],
+    one: Annotated[str, typer.Argument(metavar="DIR", help="A run's output folder.")],
+    other: Annotated[str, typer.Argument(metavar="DIR", help="Another run's.")],
     tolerance: Annotated[
         float | None,
         typer.Option(help="How far apart the losses of a step may be. By default 1e-4, or 0 for two Bitwise runs."),
@@ -40,6 +40,7 @@ def compare(
     """Find the first step at which two runs differ. Exits 1 if they do."""
     if tolerance is not None and not tolerance >= 0:
         raise UsageError(f"--tolerance: should be 0 or more, not {tolerance}")
+    first, second = locate(one), locate(other)
     runs = [read_stored(folder / RUN, RunInfo) for folder in (first, second)]
     bitwise = all(run is not None and run.experiment.bitwise for run in runs)
     if tolerance is None:

@@ -7,18 +7,21 @@ from typing import Annotated
 
 import typer
 
-from steadystep.contract.output import list_checkpoints
+from steadystep.store import list_checkpoints, locate
+from steadystep_operator.cli.base.arguments import reading
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 
 
 def export(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output folder.")],
+    place: Annotated[str, typer.Argument(metavar="DIR", help="A run's output folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Such as model.safetensors.")],
     step: Annotated[int | None, typer.Option(metavar="K", help="That of a checkpoint. By default the newest.")] = None,
 ) -> None:
     """Write a checkpoint's weights as safetensors."""
-    if not (checkpoints := list_checkpoints(folder)):
+    with reading(folder := locate(place)):
+        checkpoints = list_checkpoints(folder)
+    if not checkpoints:
         raise UsageError(f"{folder}: holds no checkpoint")
     step = max(checkpoints) if step is None else step
     if step not in checkpoints:

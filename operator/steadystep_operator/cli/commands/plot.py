@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from steadystep.store import Location, locate
 from steadystep_operator.cli.base.arguments import check_picture, writing
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
@@ -14,7 +15,7 @@ _DEFAULT_PICTURE = Path("plot.png")
 
 
 def plot(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' output folders.")],
+    folders: Annotated[list[str], typer.Argument(metavar="DIR", help="The runs' output folders.")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help=f"A PNG, SVG or PDF. By default, {_DEFAULT_PICTURE}."),
@@ -33,7 +34,7 @@ def plot(
     if picture:
         check_picture("--output", picture)
         require_extra("plot")
-    runs = _named(folders)
+    runs = _named([locate(folder) for folder in folders])
     if tensorboard:
         require_extra("tensorboard")
         from steadystep_operator.cli.runs.tensorboard_export import export
@@ -51,8 +52,8 @@ def plot(
         print(printable(f"Drew {picture}"))
 
 
-def _named(folders: list[Path]) -> dict[str, Path]:
+def _named(folders: list[Location]) -> dict[str, Location]:
     """Each by as much of its path as tells it from the others."""
-    paths = {Path(os.path.normpath(folder.absolute())): folder for folder in folders}
+    paths = {Path("/", os.path.normpath(str(folder.absolute()).replace("://", "/"))): folder for folder in folders}
     root = os.path.commonpath([path.parent for path in paths])
     return {str(path.relative_to(root)): folder for path, folder in paths.items()}

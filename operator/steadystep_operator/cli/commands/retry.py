@@ -38,7 +38,7 @@ def retry(
 
 def _starting_point(spec: TrainingJobSpec, status: JobStatus) -> str:
     beginning = "spec.startFrom" if spec.start_from else "step 1"
-    if spec.checkpoint.claim_name is None:
+    if not spec.checkpoint.outlives_pods:
         return f"It has no claim, so its checkpoints went with its pods: it starts from {beginning}."
     if spec.recreates:
         return "Under Recreate, its script finds its own checkpoint on the claim."

@@ -10,9 +10,10 @@ import typer
 
 from steadystep.contract import env
 from steadystep.contract.timeouts import Timeouts
+from steadystep.store import Location, locate
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.api.spec import TrainingJobSpec
-from steadystep_operator.cli.base.arguments import read_timeouts
+from steadystep_operator.cli.base.arguments import read_timeouts, reading
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.display import drop_unwritable_output, open_display
@@ -29,14 +30,19 @@ _MAX_WORKERS = 64
 
 def run(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")],
-    output: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is written. The same folder resumes.")],
+    folder: Annotated[
+        str,
+        typer.Option("--output", metavar="DIR", help="A folder, or a URI such as s3://runs/a. The same one resumes."),
+    ],
     resize: Annotated[
         list[str] | None,
         typer.Option(metavar="STEP:REPLICAS,...", help="Change size right after these steps. 0 replicas pauses."),
     ] = None,
 ) -> None:
     """Run a job's command here, in the current folder, with no cluster."""
-    spec = load_job(file).spec
+    spec, output = load_job(file).spec, locate(folder, "--output")
+    if spec.recreates and not isinstance(output, Path):
+        raise UsageError("--output: under Recreate the script saves its own checkpoints, so it needs a local folder")
     if problem := spec.command_problem():
         raise UsageError(problem)
     if not spec.trainer_container().command:
@@ -54,7 +60,8 @@ def run(
         require_extra("trainer")
 
     timeouts = read_timeouts(Timeouts)  # the agents inherit the variable
-    variables = ReplicaEnv(spec, output, most_replicas)
+    with reading(output):
+        variables = ReplicaEnv(spec, output, most_replicas)
     drop_unwritable_output()
     with reserved(output, spec.experiment()), open_display(live=not spec.recreates) as display:
         where = "GPUs" if gpus else "CPU processes" + (", as no GPU was found" if spec.gpus_per_replica else "")
@@ -81,7 +88,7 @@ def _choose_gpus(spec: TrainingJobSpec, replicas: int) -> list[str]:
     return gpus
 
 
-def _conclude(result: RunResult, output: Path) -> None:
+def _conclude(result: RunResult, output: Location) -> None:
     if result.phase == "Succeeded":
         skipped = f", {result.non_finite_steps} of them skipped as not finite" if result.non_finite_steps else ""
         print(printable(f"Succeeded after {result.step} steps{skipped}. The model is {output / 'model.pt'}"))

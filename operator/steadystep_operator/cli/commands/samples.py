@@ -1,7 +1,6 @@
 """`steadystep samples`: which samples a step trained on."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,17 +8,18 @@ import typer
 from steadystep.contract.order import EpochOrder, data_digest
 from steadystep.contract.output import RUN, RunInfo
 from steadystep.contract.timeline import Timeline
+from steadystep.store import locate
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.runs.step_log import read_steps
 from steadystep_operator.cli.runs.stored import read_stored
 
 
 def samples(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output folder.")],
+    place: Annotated[str, typer.Argument(metavar="DIR", help="A run's output folder.")],
     step: Annotated[int, typer.Option(metavar="K", min=1, help="A step in its log.")],
 ) -> None:
     """Print a step's dataset indexes, one a line. Exits 1 if they are not those of the log."""
-    epoch, start, last = 0, 0, 0
+    folder, epoch, start, last = locate(place), 0, 0, 0
     for record in read_steps(folder, may_be_torn=True):
         epoch, start = record.epoch, start if record.epoch == epoch else 0
         if record.step == step:

@@ -3,11 +3,11 @@
 import math
 from array import array
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steadystep.store import Location
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.runs.step_log import Quantities, quantities, read_steps
 
@@ -37,7 +37,7 @@ class Thinned:
     high: Values
 
 
-def read_curves(folder: Path) -> Curves:
+def read_curves(folder: Location) -> Curves:
     numbers, before = array("d"), None
     for step in read_steps(folder, may_be_torn=True):
         try:

@@ -3,12 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pydantic import ValidationError
 
 from steadystep.contract.steplog import STEP_LOG, StepRecord
+from steadystep.store import Location, open_step_log
 from steadystep_operator.cli.base.errors import UsageError, first_problem
 
 _MAX_LINE_BYTES = 64 * 1024
@@ -33,21 +33,23 @@ def quantities(step: StepRecord, before: StepRecord | None) -> Quantities:
 
 
 class StepReader:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / STEP_LOG
-        self._lines = 0
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._path = folder, folder / STEP_LOG
+        self._lines, self._last_line = 0, b""
         with self._explained():
-            self._file: BinaryIO = self._path.open("rb")
+            self._file: BinaryIO = open_step_log(folder)
 
     def close(self) -> None:
         self._file.close()
 
-    def is_replaced(self) -> bool:
-        """A new main worker puts a copy in the log's place, and a resume cuts that copy back."""
-        try:
-            return not os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
-        except OSError:
-            return True  # NFS drops a file that has lost its name
+    def reopen(self) -> bool:
+        """To see what has been added. False if the log has been cut back or replaced, so that it must be read anew."""
+        with self._explained():
+            position = self._file.tell()
+            self._file.close()
+            self._file = open_step_log(self._folder)
+            self._file.seek(position - len(self._last_line))
+            return self._file.read(len(self._last_line)) == self._last_line
 
     def more(self, *, may_be_torn: bool) -> Iterator[StepRecord]:
         """The steps since the last call. A last line that may be torn is left for the next."""
@@ -63,7 +65,7 @@ class StepReader:
                         raise UsageError(f"{self._path}, line {self._lines + 1}: {first_problem(error)}") from None
                 else:
                     yield record
-                self._lines += line.endswith(b"\n")
+                self._lines, self._last_line = self._lines + line.endswith(b"\n"), line
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -75,6 +77,6 @@ class StepReader:
             raise UsageError(f"{self._path}: cannot be read: {error.strerror}") from None
 
 
-def read_steps(folder: Path, *, may_be_torn: bool = False) -> Iterator[StepRecord]:
+def read_steps(folder: Location, *, may_be_torn: bool = False) -> Iterator[StepRecord]:
     with contextlib.closing(StepReader(folder)) as reader:
         yield from reader.more(may_be_torn=may_be_torn)

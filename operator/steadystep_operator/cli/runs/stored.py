@@ -1,14 +1,13 @@
 """Reads the JSON files in an output folder."""
 
-from pathlib import Path
-
 from pydantic import ValidationError
 
+from steadystep.store import Location
 from steadystep_operator.cli.base.arguments import Model
 from steadystep_operator.cli.base.errors import UsageError, first_problem
 
 
-def read_stored(path: Path, model: type[Model]) -> Model | None:
+def read_stored(path: Location, model: type[Model]) -> Model | None:
     try:
         return model.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

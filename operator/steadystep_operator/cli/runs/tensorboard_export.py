@@ -12,6 +12,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from steadystep.contract.output import COMPLETED
 from steadystep.contract.steplog import StepRecord
+from steadystep.store import Location
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.runs.step_log import StepReader, quantities
 
@@ -19,7 +20,7 @@ _SUFFIX = ".steadystep"
 _FOLLOW_SECONDS = 1
 
 
-def export(runs: Mapping[str, Path], logdir: Path, *, follow: bool) -> None:
+def export(runs: Mapping[str, Location], logdir: Path, *, follow: bool) -> None:
     with contextlib.ExitStack() as stack:
         copies = [_Copy(path, logdir / name, stack) for name, path in runs.items()]
         while (copies := [copy for copy in copies if not copy.catch_up()]) and follow:
@@ -27,7 +28,7 @@ def export(runs: Mapping[str, Path], logdir: Path, *, follow: bool) -> None:
 
 
 class _Copy:
-    def __init__(self, folder: Path, target: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Location, target: Path, stack: contextlib.ExitStack) -> None:
         self._folder = folder
         self._reader = StepReader(folder)
         stack.callback(lambda: self._reader.close())  # whichever it is by then
@@ -43,7 +44,7 @@ class _Copy:
     def catch_up(self) -> bool:
         """Returns whether the run has finished."""
         finished = (self._folder / COMPLETED).exists()  # asked first, or its last lines could be missed
-        if self._reader.is_replaced():
+        if not self._reader.reopen():
             self._reader.close()
             self._reader, self._position, self._before = StepReader(self._folder), 0, None
         for step in self._reader.more(may_be_torn=True):

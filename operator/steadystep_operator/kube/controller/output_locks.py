@@ -7,7 +7,7 @@ from steadystep_operator.api.model import Json
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
-from steadystep_operator.kube.manifests.pod_template import output_key, output_path
+from steadystep_operator.kube.manifests.pod_template import output_key, output_place
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,8 @@ class OutputLocks:
             return None
         other = self._cache.jobs.get(holder)
         user = f"the job {other.ref.name}" if other else "the pods of a deleted job"
-        claim = job.spec.checkpoint.claim_name
-        return Problem(
-            Reason.OUTPUT_IN_USE, f"spec.checkpoint.path: {output_path(job)} on the claim {claim} is in use by {user}"
-        )
+        field = "uri" if job.spec.checkpoint.uri else "path"
+        return Problem(Reason.OUTPUT_IN_USE, f"spec.checkpoint.{field}: {output_place(job)} is in use by {user}")
 
     def release(self, uid: str) -> None:
         self._holders.pop(uid, None)

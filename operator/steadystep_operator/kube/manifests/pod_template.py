@@ -20,13 +20,22 @@ _IMAGE_USER = 65532
 
 
 def output_path(job: TrainingJob) -> str:
+    """Within the claim, or else a URI."""
+    if uri := job.spec.checkpoint.uri:
+        return uri.rstrip("/")
     return str(PurePosixPath(job.spec.checkpoint.path or f"{job.metadata.name}-{job.metadata.uid}"))
+
+
+def output_place(job: TrainingJob) -> str:
+    """For a message."""
+    claim = job.spec.checkpoint.claim_name
+    return f"{output_path(job)} on the claim {claim}" if claim else output_path(job)
 
 
 def output_key(job: TrainingJob) -> str | None:
     """The same for two jobs of a namespace that write to the same folder."""
     claim = job.spec.checkpoint.claim_name
-    return f"{claim}/{output_path(job)}" if claim else None
+    return f"{claim}/{output_path(job)}" if claim else job.spec.checkpoint.uri
 
 
 def resolve_template(

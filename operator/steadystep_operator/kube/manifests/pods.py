@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from steadystep.contract import env
 from steadystep.contract.expansion import escape
 from steadystep.contract.settings import Experiment, JobSettings
+from steadystep.contract.uris import beside, is_uri
 from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from steadystep_operator.api.trainingjob import TrainingJob
@@ -70,13 +71,15 @@ def pod_settings(
     job: TrainingJob, template: ResolvedTemplate, experiment: Experiment, limit: int | None
 ) -> JobSettings:
     """`limit` is the largest micro-batch of the pod's device, if it has one of its own."""
+    uri = job.spec.checkpoint.uri
     return JobSettings(
-        version=2 if job.spec.start_from else 1,
-        start_from=job.spec.source(PurePosixPath(OUTPUT_MOUNT).joinpath),
+        version=2 if job.spec.start_from or uri else 1,
+        start_from=job.spec.source(lambda path: _source_folder(path, uri)),
+        output_uri=uri,
         job_id=job.metadata.uid,
         experiment=experiment,
         checkpoint=template.checkpoint,
-        shared_output=job.spec.checkpoint.claim_name is not None,
+        shared_output=job.spec.checkpoint.outlives_pods,
         balance=template.balance,
         device_micro_batch_size=limit,
         resize_strategy=job.spec.resize_strategy,
@@ -86,10 +89,16 @@ def pod_settings(
     )
 
 
+def _source_folder(path: str, output_uri: str | None) -> str:
+    if is_uri(path) or path.startswith("/"):
+        return path
+    return beside(output_uri, path) if output_uri else str(PurePosixPath(OUTPUT_MOUNT, path))
+
+
 def pod_env(job: TrainingJob, launch: Launch, settings: JobSettings, plumbing: Mapping[str, str]) -> list[Json]:
     values = {
         **job.spec.plan_env(launch.replicas, launch.node_rank, settings.device_micro_batch_size),
-        env.OUTPUT_DIR: str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
+        env.OUTPUT_DIR: OUTPUT_MOUNT if settings.output_uri else str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
         env.SETTINGS: settings.model_dump_json(),
         **plumbing,
     }

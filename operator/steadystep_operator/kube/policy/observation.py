@@ -60,7 +60,7 @@ class PodGroup:
     @property
     def pausable(self) -> bool:
         has_started = not all(member.in_phase("starting") for member in self.seated)
-        return self.spec.checkpoint.claim_name is not None or not has_started
+        return self.spec.checkpoint.outlives_pods or not has_started
 
     @property
     def wanted(self) -> int:

@@ -31,7 +31,7 @@ def progress_loss(seen: Observation) -> ProgressLoss | None:
     if resumed:
         message = f"{lost}: resuming from the checkpoint of step {resumed}"
         return ProgressLoss(resumed, Problem(Reason.RESUMED_FROM_CHECKPOINT, message))
-    lacking = "whole checkpoint" if seen.job.spec.checkpoint.claim_name else "claim"
+    lacking = "whole checkpoint" if seen.job.spec.checkpoint.outlives_pods else "claim"
     message = f"{lost} and there is no {lacking}: starting from step 1"
     return ProgressLoss(0, Problem(Reason.RESTARTED_FROM_ZERO, message))
 
@@ -44,6 +44,6 @@ def _resumed_from(seen: Observation) -> int | None:
         return min(told)
     # The worker that resumed was lost before it was heard, and its successor does not know.
     if progress := next((report.progress for report in reports if report.is_main), None):
-        saved = seen.status.last_checkpoint if seen.job.spec.checkpoint.claim_name else None
+        saved = seen.status.last_checkpoint if seen.job.spec.checkpoint.outlives_pods else None
         return min(progress.step, saved or 0)
     return None

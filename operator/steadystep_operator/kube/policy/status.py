@@ -8,7 +8,7 @@ from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.names import JOB_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobPhase, JobStatus
-from steadystep_operator.kube.manifests.pod_template import output_path
+from steadystep_operator.kube.manifests.pod_template import output_path, output_place
 from steadystep_operator.kube.objects.jobs import StoredJob
 from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, updated_conditions
 from steadystep_operator.kube.policy.joiners import turned_away_problem
@@ -18,10 +18,11 @@ from steadystep_operator.kube.policy.stall import overdue, stall, unconnected
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 NO_CLAIM = Problem(
-    Reason.NO_CLAIM, "without spec.checkpoint.claimName the output goes with the pods, and the job cannot be paused"
+    Reason.NO_CLAIM,
+    "without spec.checkpoint.claimName or uri the output goes with the pods, and the job cannot be paused",
 )
 _CANNOT_PAUSE = Problem(
-    Reason.CANNOT_PAUSE, "without spec.checkpoint.claimName a pause would lose the run, so it trains on"
+    Reason.CANNOT_PAUSE, "without spec.checkpoint.claimName or uri a pause would lose the run, so it trains on"
 )
 
 
@@ -151,8 +152,9 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
 
 
 def _described(seen: Observation, phase: JobPhase, problem: Problem | None, findings: Findings) -> JobStatus:
-    job, claim = seen.job, seen.job.spec.checkpoint.claim_name
-    why = Problem(Reason.ON_CLAIM, f"the output is in {output_path(job)} on the claim {claim}") if claim else NO_CLAIM
+    job, storage = seen.job, seen.job.spec.checkpoint
+    kept = Problem(Reason.IN_OBJECT_STORE if storage.uri else Reason.ON_CLAIM, f"the output is in {output_place(job)}")
+    durable = (True, kept) if storage.outlives_pods else (False, NO_CLAIM)
     status, planned = seen.status, known_total_steps(job.spec.experiment())
     if status.accepted_duration != job.spec.duration:  # the workers' figures are still of the shorter run
         status = replace(status, total_steps=planned or status.total_steps, work_left=None, seconds_left=None)
@@ -161,7 +163,7 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None, find
         phase=phase,
         reason=problem.reason if problem else None,
         message=problem.message[:MAX_MESSAGE] if problem else None,
-        conditions=updated_conditions(seen.status, {"DurableOutput": (claim is not None, why), **findings}, seen.now),
+        conditions=updated_conditions(seen.status, {"DurableOutput": durable, **findings}, seen.now),
         observed_generation=job.metadata.generation,
         pending_edits=list(seen.pending_edits),
         selector=f"{JOB_LABEL}={job.metadata.name}",

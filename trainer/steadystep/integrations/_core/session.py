@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from steadystep.integrations._core.drift import StepFacts, drift
 from steadystep.integrations._core.feed import FedMicroBatch, MicroBatchFeed, ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.watchdog import Watchdog
+from steadystep.store import Location
 from steadystep.training.base.cuda import require_gpu
 from steadystep.training.base.device import Stopwatch
 from steadystep.training.base.errors import Refusal
@@ -42,7 +42,7 @@ from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import learning_rate
 from steadystep.training.state.training_state import TrainingState
 
-_COMPLETED: dict[Path, Link] = {}  # by this process
+_COMPLETED: dict[Location, Link] = {}  # by this process
 
 
 class Session:

@@ -4,7 +4,6 @@ import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -12,13 +11,14 @@ from pydantic.alias_generators import to_snake
 
 from steadystep.contract import env
 from steadystep.contract.settings import Experiment, JobSettings, Verification
+from steadystep.store import Location, job_output, locate
 from steadystep.training.base.errors import Refusal
 
 
 @dataclass(frozen=True)
 class RunOptions:
     job: JobSettings  # its experiment has `samples` filled in
-    output_dir: Path | None
+    output_dir: Location | None
     overridden: tuple[str, ...]  # the script's arguments that lost to the job's
 
     @property
@@ -45,7 +45,7 @@ def resolve_options(
     if env.SETTINGS not in os.environ:
         folder = output_dir or os.environ.get(env.OUTPUT_DIR)
         experiment = _validated({**given, "samples": samples})
-        path = Path(folder).absolute() if folder else None
+        path = locate(folder, "output_dir").absolute() if folder else None
         alone = JobSettings(
             job_id=uuid.uuid4().hex,
             experiment=experiment,
@@ -68,8 +68,11 @@ def resolve_options(
         job = JobSettings.model_validate(dict(job) | {"verification": verification})
     elif verification not in (None, job.verification):
         overridden.append(f"verification={verification!r} (the job has {job.verification!r})")
-    job_folder = Path(os.environ[env.OUTPUT_DIR])
-    if output_dir and Path(output_dir).absolute() != job_folder:
+    job_folder = job_output(os.environ)
+    if output_dir and locate(output_dir, "output_dir").absolute() not in (
+        job_folder,
+        locate(os.environ[env.OUTPUT_DIR]),
+    ):
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
     return RunOptions(job.with_experiment(_validated(settings)), job_folder, tuple(overridden))
 

@@ -3,6 +3,7 @@
 Large tensors go straight from one worker's memory into another's, and a receiver draws them from several peers at once.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from steadystep.training.base.errors import GroupBroken
 from steadystep.training.base.memory_layout import dense_strides, memory_of
 from steadystep.training.comm.group import Group, P2POp
 from steadystep.training.state.serialization import dtype_named, flatten_state, identity, unflatten_state
-from steadystep.training.state.training_state import TrainingState
+from steadystep.training.state.training_state import RECENT_LINES, TrainingState
 
 _SMALL_BYTES = 2**16  # smaller tensors travel together, since each message has its cost
 _BYTES_AT_ONCE = 2**28  # bounds what a GPU worker holds on the host
@@ -70,7 +71,8 @@ def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
     text = None
     if group.rank == roles.source:
         layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
-        header = [outline, layouts, list(state.recent_lines), state.concluding, state.left_loop]
+        lines = list(itertools.islice(reversed(state.recent_lines), RECENT_LINES))[::-1]
+        header = [outline, layouts, lines, state.concluding, state.left_loop]
         text = memoryview(bytearray(json.dumps(header).encode()))
     outline, layouts, lines, concluding, left_loop = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
     specs = [_TensorSpec(*layout) for layout in layouts]

@@ -13,13 +13,13 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from steadystep.contract.messages import Report
+from steadystep.store import rename
 from steadystep.training.base.errors import LeftAlone, Refusal
 from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
@@ -200,7 +200,7 @@ def _note_exit_calls() -> None:
 
 def _rename(renames: tuple[tuple[str, str], ...]) -> None:
     for source, destination in renames:
-        Path(source).replace(destination)
+        rename(source, destination)
 
 
 def _exit_now(code: object) -> NoReturn:

@@ -21,7 +21,8 @@ from steadystep.training.state.structure import Structure
 
 Snapshot = dict[str, Any]
 
-_RECENT_LINES = 512
+RECENT_LINES = 512
+MOST_LINES_HELD = 100_000  # about 35 MB
 
 
 class TrainingState:
@@ -63,9 +64,13 @@ class TrainingState:
         self.left_loop = False  # in the body of its step, which an exception may have cut short
         self.body_has_ended = False  # that one after all: a framework's loop was left within the step after
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
-        self.recent_lines: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
+        self.recent_lines: deque[tuple[int, str]] = deque(maxlen=RECENT_LINES)
         self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint
         self.rescheduler = Rescheduler(optimizer, parts, off_step)
+
+    def hold_more_lines(self) -> None:
+        """For a log that is written in the background, which may be far behind when its writer is lost."""
+        self.recent_lines = deque(self.recent_lines, maxlen=MOST_LINES_HELD)
 
     def set_memory_aside(self) -> None:
         """For the moments that a peer will send: a transfer into untouched memory takes three times as long."""

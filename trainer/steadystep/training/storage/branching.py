@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import Manifest, check_branch, list_checkpoints
+from steadystep.contract.output import Manifest, check_branch
 from steadystep.contract.settings import Experiment, SettingError, StartFrom
-from steadystep.contract.steplog import STEP_LOG, StepRecord
+from steadystep.contract.steplog import StepRecord
 from steadystep.contract.timeline import known_total_steps
+from steadystep.store import Location, list_checkpoints, locate, open_step_log
 from steadystep.training.state.rescheduling import Rescheduler
 from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
@@ -17,7 +17,7 @@ from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_chec
 _BRANCH_INSTEAD = "To go on under another schedule, start a new job with spec.startFrom"
 
 
-def extend(snapshot: Snapshot, folder: Path, rescheduler: Rescheduler) -> None:
+def extend(snapshot: Snapshot, folder: Location, rescheduler: Rescheduler) -> None:
     """For a longer run. The job's own schedule has been checked already, but not the script's."""
     if rescheduler.off_step:
         problem = "the script has a scheduler that does not move with each step, and may depend on the run's length"
@@ -32,7 +32,7 @@ def extend(snapshot: Snapshot, folder: Path, rescheduler: Rescheduler) -> None:
 
 def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler) -> Snapshot:
     """Only reads the source."""
-    folder = Path(source.path)
+    folder = source_folder(source)
     manifest, snapshot = _read_source(source)
     check_branch(manifest.experiment, experiment, manifest.step)
     is_alike = known_total_steps(manifest.experiment) == known_total_steps(experiment)
@@ -49,6 +49,10 @@ def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler) 
     return snapshot
 
 
+def source_folder(source: StartFrom) -> Location:
+    return locate(source.path, "spec.startFrom.path")
+
+
 def progress_of(snapshot: Snapshot) -> float:
     """Where the schedule stood."""
     progress: float = snapshot["parts"].get("adaptive batch", {"progress": snapshot["step"]})["progress"]
@@ -56,7 +60,10 @@ def progress_of(snapshot: Snapshot) -> float:
 
 
 def _read_source(source: StartFrom) -> tuple[Manifest, Snapshot]:
-    checkpoints = list_checkpoints(Path(source.path))
+    try:
+        checkpoints = list_checkpoints(source_folder(source))
+    except (FileNotFoundError, PermissionError) as error:
+        raise SettingError("spec.startFrom.path", f"{source.path} cannot be read: {error.strerror}") from None
     if not checkpoints:
         raise SettingError("spec.startFrom.path", f"{source.path} holds no checkpoint")
     step = max(checkpoints) if source.step is None else source.step
@@ -75,10 +82,10 @@ def _reschedule(snapshot: Snapshot, rescheduler: Rescheduler) -> None:
     rescheduler.reschedule(snapshot["parts"], progress_of(snapshot))
 
 
-def _first_other_rate(folder: Path, through: int, rescheduler: Rescheduler) -> int | None:
+def _first_other_rate(folder: Location, through: int, rescheduler: Rescheduler) -> int | None:
     """The first step whose logged rate is not the one that this script gives it."""
     rates, step, rate = rescheduler.rates(), 0, math.nan
-    with contextlib.suppress(FileNotFoundError), (folder / STEP_LOG).open("rb") as log:
+    with contextlib.suppress(FileNotFoundError), open_step_log(folder) as log:
         for line in log:
             with contextlib.suppress(ValidationError):  # a damaged line says nothing
                 record = StepRecord.model_validate_json(line)

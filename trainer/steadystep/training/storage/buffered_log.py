@@ -1,18 +1,18 @@
 """Keeps the step log level with training, through times when storage takes nothing."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from steadystep.contract.steplog import STEP_LOG
-from steadystep.training.state.training_state import TrainingState
-from steadystep.training.storage.fencing import FencedWriter
+from steadystep.store import Location
+from steadystep.training.state.training_state import MOST_LINES_HELD, TrainingState
+from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.step_log import StepLog, first_damage
 
-_HELD_LINES = 100_000  # about 35 MB
 _WAIT_FACTOR = 10  # times as long as a failed attempt took
 _READ_AT_ONCE_BYTES = 2**20  # a longer log is looked over in the background
 
@@ -21,15 +21,15 @@ class BufferedStepLog:
     def __init__(
         self,
         state: TrainingState,
-        writer: Callable[[], FencedWriter],
-        prepare: Callable[[FencedWriter], None],
+        writer: Callable[[], Writer],
+        prepare: Callable[[Writer], None],
         warn: Callable[[str, str], None],
     ) -> None:
         """`prepare` is called each time before the log is opened."""
         self._state, self._writer, self._prepare, self._warn = state, writer, prepare, warn
         self._log: StepLog | None = None
         self._cut_back_to: int | None = None  # until the log has been taken over
-        self._held: deque[tuple[int, str]] = deque(maxlen=_HELD_LINES)  # since a write failed, by step
+        self._held: deque[tuple[int, str]] = deque(maxlen=MOST_LINES_HELD)  # since a write failed, by step
         self._retry_at = 0.0
 
     @property
@@ -60,7 +60,7 @@ class BufferedStepLog:
             self._write()
 
     def look_for_damage(self) -> None:
-        def look(folder: Path, size: int) -> None:
+        def look(folder: Location, size: int) -> None:
             with contextlib.suppress(OSError):
                 if damage := first_damage(folder, size):
                     self._warn("StepLogDamaged", f"In {STEP_LOG}, {damage}. Every line is kept as it is.")
@@ -103,4 +103,5 @@ class BufferedStepLog:
 
     def _hold_lines(self) -> None:
         newest = self._held[-1][0] if self._held else 0
-        self._held.extend(line for line in self._state.recent_lines if line[0] > newest)
+        newer = itertools.takewhile(lambda line: line[0] > newest, reversed(self._state.recent_lines))
+        self._held.extend(reversed(list(newer)))

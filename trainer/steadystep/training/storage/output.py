@@ -20,24 +20,22 @@ from steadystep.contract.output import (
     Completion,
     Manifest,
     RunInfo,
-    list_checkpoints,
 )
 from steadystep.contract.settings import SettingError, StartFrom
 from steadystep.contract.timeline import known_total_steps
+from steadystep.store import Location, ObjectPath, create_file, list_checkpoints
 from steadystep.training.base.errors import Fenced, Refusal
 from steadystep.training.base.options import RunOptions
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.snapshot import weights_sha256
 from steadystep.training.state.training_state import Snapshot, TrainingState
-from steadystep.training.storage.branching import branch, extend, progress_of
+from steadystep.training.storage.branching import branch, extend, progress_of, source_folder
 from steadystep.training.storage.buffered_log import BufferedStepLog
-from steadystep.training.storage.checkpoints import (
-    save_tensors,
-    set_aside,
-    write_checkpoint,
-)
-from steadystep.training.storage.fencing import FencedWriter, durable_file, lock_folder, staging_folders
-from steadystep.training.storage.rescuers import announced, await_rescuer
+from steadystep.training.storage.checkpoints import save_tensors, write_checkpoint
+from steadystep.training.storage.fencing import Writer
+from steadystep.training.storage.folder_writer import FolderWriter, lock_folder
+from steadystep.training.storage.object_writer import ObjectWriter
+from steadystep.training.storage.rescuers import announced, await_rescuer, staging_folders
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_checkpoint
 from steadystep.training.storage.step_log import copy_log
 
@@ -47,9 +45,9 @@ T = TypeVar("T")
 
 
 class OutputFolder:
-    def __init__(self, folder: Path, options: RunOptions, state: TrainingState, reporter: Reporter) -> None:
+    def __init__(self, folder: Location, options: RunOptions, state: TrainingState, reporter: Reporter) -> None:
         self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
-        self._writers: list[FencedWriter] = []  # the last is current; a checkpoint may still be using an earlier one
+        self._writers: list[Writer] = []  # the last is current; a checkpoint may still be using an earlier one
         self._pending_fence: tuple[int, int] | None = None  # the generation and rank of the next writer
         self._log = BufferedStepLog(state, self._current_writer, self._prepare_takeover, reporter.warn)
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
@@ -57,35 +55,45 @@ class OutputFolder:
         self._lock: BinaryIO | None = None
         self._saved_step: int | None = None
         self._saved_at, self._is_overdue = time.monotonic(), False
+        if isinstance(folder, ObjectPath):
+            state.hold_more_lines()
 
     def is_complete(self) -> bool:
-        return completed_step(self._folder) == self._state.step
+        return self._until_reached(lambda: completed_step(self._folder)) == self._state.step
 
     def seems_unshared(self) -> bool:
         """Ask once the main worker has fenced the folder."""
-        return self._options.job.shared_output and not staging_folders(self._folder, self._options.job.job_id)
+        job = self._options.job
+        return job.shared_output and isinstance(self._folder, Path) and not staging_folders(self._folder, job.job_id)
 
     def fence(self, generation: int, rank: int) -> None:
         """A worker that holds the job's state outlives a full disk, and tries again with each line of the log."""
         self._pending_fence = generation, rank
         try:
-            if env.SETTINGS not in os.environ and rank == 0 and self._lock is None:
+            if env.SETTINGS not in os.environ and rank == 0 and self._lock is None and isinstance(self._folder, Path):
                 self._lock = lock_folder(self._folder)
-            self._current_writer()
+            self._current_writer() if self._state.is_current else self._until_reached(self._current_writer)
         except OSError as error:
             if self._state.is_current:
                 return
-            if isinstance(error, PermissionError):
+            if isinstance(
+                error, PermissionError if isinstance(self._folder, Path) else PermissionError | FileNotFoundError
+            ):
                 raise Refusal(f"The output folder {self._folder} cannot be written: {error.strerror}.") from None
             raise
 
     def resume(self, *, goes_back: bool) -> bool:
         """Load the newest whole checkpoint, or else the one that the job starts from. False if there is none."""
+        return self._until_reached(lambda: self._resume(goes_back=goes_back))
+
+    def _resume(self, *, goes_back: bool) -> bool:
         experiment, source = self._options.experiment, self._options.job.start_from
-        if source and Path(source.path).resolve() == self._folder.resolve():
+        if source and source_folder(source).resolve() == self._folder.resolve():
             raise SettingError("spec.startFrom.path", "is this job's own output folder; a branch needs a new one")
         origin = check_folder(self._folder, experiment, source)
-        found = newest_checkpoint(self._folder, experiment, self._reporter, expects_one=not (source or goes_back))
+        found = newest_checkpoint(
+            self._current_writer(), experiment, self._reporter, expects_one=not (source or goes_back)
+        )
         if found:
             self._go_on_from(*found)
         elif source:
@@ -113,17 +121,21 @@ class OutputFolder:
         writer = self._writers[-1]
         self._state.load(branch(source, self._options.experiment, self._state.rescheduler))
         self._write_run_info(writer, StartFrom.model_validate(dict(source) | {"step": self._state.step}))
-        copy_log(Path(source.path), self._state.step, writer)
+        copy_log(source_folder(source), self._state.step, writer)
         self._is_overdue = True  # the source may not keep its checkpoint for long
 
     def distrust_after(self, step: int) -> None:
         """Take the checkpoints after this step out of use."""
         self._wait()
-        self._current_writer().check()
         self._saved_step = None
+        self._until_reached(lambda: self._set_aside_after(step))
+
+    def _set_aside_after(self, step: int) -> None:
+        writer = self._current_writer()
+        writer.check()
         for later, path in list_checkpoints(self._folder).items():
             if later > step:
-                set_aside(path)
+                writer.set_aside(path)
 
     def open_log(self, *, resumed: bool = False) -> None:
         """Take the log over, cut back to this worker's step."""
@@ -143,12 +155,20 @@ class OutputFolder:
 
     def checkpoint_is_due(self, step: int) -> bool:
         policy = self._options.job.checkpoint
+        if self._writers and self._writers[-1].is_cut_off:
+            self._is_overdue = True  # as soon as the store is back
+            return False
         if self._is_overdue or (policy.every_steps and step % policy.every_steps == 0):
             return True
         return policy.every_seconds is not None and time.monotonic() - self._saved_at >= policy.every_seconds
 
     def save_in_background(self) -> None:
         """Blocks only to copy the state, and while the checkpoint before is still being written."""
+        while self._writing and not self._writing.done() and not self._writers[-1].is_cut_off:
+            wait([self._writing], self._reporter.link.timeouts.heartbeat)
+        if self._writers and self._writers[-1].is_cut_off:
+            self._is_overdue = True
+            return
         self._wait()
         if self._saved_step != self._state.step and not self._log.awaits_takeover:
             self._saved_at, self._is_overdue = time.monotonic(), False
@@ -186,10 +206,11 @@ class OutputFolder:
 
     def _write_model(self) -> tuple[tuple[str, str], ...]:
         writer, weights = self._writers[-1], self._state.weights()
-        with writer.publishing(self._folder / MODEL) as draft:
-            save_tensors(weights, draft)
+        writer.publish_log()
+        with writer.creating(MODEL) as file:
+            save_tensors(weights, file)
         completion = Completion(step=self._state.step, weights_sha256=weights_sha256(weights))
-        with durable_file(writer.staging / COMPLETED) as file:
+        with create_file(writer.staging / COMPLETED) as file:
             file.write(completion.model_dump_json(indent=2).encode())
         marks = [path / UNFINISHED for path in list_checkpoints(self._folder, unfinished=True).values()]
         renames = [
@@ -201,7 +222,9 @@ class OutputFolder:
     def complete(self) -> None:
         self.prepare_completion()
         writer = self._writers[-1]
-        self._until_written(COMPLETED, lambda: writer.write_text(COMPLETED, (writer.staging / COMPLETED).read_text()))
+        self._until_written(
+            COMPLETED, lambda: writer.write_text(COMPLETED, (writer.staging / COMPLETED).read_bytes().decode())
+        )
 
     def withdraw_model(self) -> None:
         """The one of `prepare_completion`, when the run turns out not to be complete."""
@@ -209,38 +232,54 @@ class OutputFolder:
             self._writers[-1].remove(self._folder / MODEL)
 
     def close(self) -> None:
-        """The staging folder stays on storage: it is what fences earlier generations."""
         self._background.shutdown()
         self._log.close()
+        for writer in self._writers:
+            writer.close()
         if self._lock:
             self._lock.close()
 
     def _until_written(self, what: str, write: Callable[[], T]) -> T:
+        problem = f"{what} of step {self._state.step} cannot be written"
+        return self._retried(write, OSError, problem, "The job holds its state, and retries.")
+
+    def _until_reached(self, attempt: Callable[[], T]) -> T:
+        """A store that is away costs time, and none of the job's retries."""
+        if env.SETTINGS not in os.environ and not self._state.is_current:
+            return attempt()  # nothing would be lost, and no status would say why it waits
+        return self._retried(attempt, ConnectionError, "The store cannot be reached", "The job waits for it.")
+
+    def _retried(self, attempt: Callable[[], T], passing: type[OSError], problem: str, meanwhile: str) -> T:
         link, rest, stop_seen = self._reporter.link, self._reporter.link.timeouts.heartbeat, None
+        has_failed = passing is OSError  # a write that works also ends an earlier one's problem
         while True:
             try:
-                result = write()
-            except OSError as error:
+                result = attempt()
+            except passing as error:
                 stop_seen = (stop_seen or time.monotonic()) if link.stopping else None
                 if stop_seen and time.monotonic() - stop_seen > link.timeouts.silence:
                     raise
-                problem = f"{what} of step {self._state.step} cannot be written: {error}"
-                self._reporter.storage_failed("CheckpointFailed", f"{problem}. The job holds its state, and retries.")
+                self._reporter.storage_failed("CheckpointFailed", f"{problem}: {error}. {meanwhile}")
                 time.sleep(link.timeouts.heartbeat if link.stopping else rest)
-                rest = min(2 * rest, _LONGEST_REST_SECONDS)
+                rest, has_failed = min(2 * rest, _LONGEST_REST_SECONDS), True
             else:
-                self._reporter.storage_works("CheckpointFailed")
+                if has_failed:
+                    self._reporter.storage_works("CheckpointFailed")
                 return result
 
-    def _current_writer(self) -> FencedWriter:
+    def _current_writer(self) -> Writer:
         if self._pending_fence:
-            busy = self._writing is not None and not self._writing.done()
-            spare = self._writers if busy else []
-            writer = FencedWriter(self._folder, self._options.job.job_id, *self._pending_fence, spare=spare)
-            self._writers, self._pending_fence = [*spare, writer], None
+            job, timeouts = self._options.job.job_id, self._reporter.link.timeouts
+            if isinstance(self._folder, ObjectPath):
+                before = self._writers[-1] if self._writers else None
+                self._writers = [ObjectWriter(self._folder, job, self._pending_fence, timeouts, before)]
+            else:
+                spare = self._writers if self._writing is not None and not self._writing.done() else []
+                self._writers = [*spare, FolderWriter(self._folder, job, *self._pending_fence, spare=spare)]
+            self._pending_fence = None
         return self._writers[-1]
 
-    def _prepare_takeover(self, writer: FencedWriter) -> None:
+    def _prepare_takeover(self, writer: Writer) -> None:
         self._wait()  # a checkpoint may still be syncing the log that is about to be closed
         if self._saved_step is not None and not list_checkpoints(self._folder):
             gone = f"The checkpoints in {self._folder} are gone, the one of step {self._saved_step} too."
@@ -252,7 +291,7 @@ class OutputFolder:
             origin = stored.origin if self._state.step else origin
         self._write_run_info(writer, origin)
 
-    def _write_run_info(self, writer: FencedWriter, origin: StartFrom | None) -> None:
+    def _write_run_info(self, writer: Writer, origin: StartFrom | None) -> None:
         info = RunInfo(experiment=self._options.experiment, origin=origin)
         writer.write_text(RUN, info.model_dump_json(indent=2, exclude=None if origin else {"origin"}))
 
@@ -270,7 +309,7 @@ class OutputFolder:
             wait([self._writing])
             self._writing.result()
 
-    def _save(self, writer: FencedWriter, snapshot: Snapshot) -> None:
+    def _save(self, writer: Writer, snapshot: Snapshot) -> None:
         self._log.sync_through(snapshot["step"])
         write_checkpoint(
             writer,
@@ -285,7 +324,7 @@ class OutputFolder:
         self._reporter.storage_works("CheckpointFailed")
         self._reporter.link.update(Report(last_checkpoint=self._saved_step))
 
-    def _save_or_warn(self, writer: FencedWriter, snapshot: Snapshot) -> None:
+    def _save_or_warn(self, writer: Writer, snapshot: Snapshot) -> None:
         try:
             self._save(writer, snapshot)
         except Fenced:

@@ -7,21 +7,24 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from steadystep.contract.output import WRITERS
 from steadystep.contract.timeouts import Timeouts
-from steadystep.training.storage.fencing import FencedWriter, staging_folders
+from steadystep.store import Location
+from steadystep.store.index import read_index
+from steadystep.training.storage.fencing import Writer
 
 _HEARTBEAT = "rescuing"
 
 
 @contextlib.contextmanager
-def announced(writer: FencedWriter, timeouts: Timeouts) -> Iterator[None]:
+def announced(writer: Writer, timeouts: Timeouts) -> Iterator[None]:
     """Peers can see meanwhile that this worker is saving, and is alive."""
     path, done = writer.staging / _HEARTBEAT, threading.Event()
 
     def beat() -> None:
         with contextlib.suppress(OSError):
             for number in itertools.count():
-                path.write_text(str(number))
+                path.write_bytes(b"%d" % number)
                 if done.wait(timeouts.heartbeat):
                     break
             path.unlink()
@@ -35,9 +38,9 @@ def announced(writer: FencedWriter, timeouts: Timeouts) -> Iterator[None]:
         thread.join(timeouts.heartbeat)
 
 
-def await_rescuer(folder: Path, job_id: str, timeouts: Timeouts, is_wanted: Callable[[], bool]) -> bool:
+def await_rescuer(folder: Location, job_id: str, timeouts: Timeouts, is_wanted: Callable[[], bool]) -> bool:
     """Until no peer is saving, or it has fallen silent. False if this worker's save is no longer wanted."""
-    last: dict[Path, str] = {}
+    last: dict[Location, bytes] = {}
     since = time.monotonic()
     while beats := _heartbeats(folder, job_id):
         if beats != last:
@@ -50,10 +53,18 @@ def await_rescuer(folder: Path, job_id: str, timeouts: Timeouts, is_wanted: Call
     return True
 
 
-def _heartbeats(folder: Path, job_id: str) -> dict[Path, str]:
+def staging_folders(folder: Location, job_id: str) -> list[Location]:
+    """Lists, and does not look a name up: a network file system may remember that a name was missing."""
+    if isinstance(folder, Path):
+        return list((folder / WRITERS).glob(f"{job_id}.*"))
+    index, _ = read_index(folder)
+    return [folder / WRITERS / index.writer] if index and index.job == job_id else []
+
+
+def _heartbeats(folder: Location, job_id: str) -> dict[Location, bytes]:
     """Their contents, since a network file system may serve old times."""
     beats = {}
     for staging in staging_folders(folder, job_id):
         with contextlib.suppress(OSError):
-            beats[staging] = (staging / _HEARTBEAT).read_text()
+            beats[staging] = (staging / _HEARTBEAT).read_bytes()
     return beats

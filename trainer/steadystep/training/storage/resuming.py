@@ -1,7 +1,5 @@
 """Picks up the run that an output folder holds."""
 
-from pathlib import Path
-
 from pydantic import ValidationError
 
 from steadystep.contract.output import (
@@ -12,22 +10,25 @@ from steadystep.contract.output import (
     RunInfo,
     check_origin,
     check_resumable,
-    list_checkpoints,
 )
 from steadystep.contract.settings import Experiment, StartFrom
+from steadystep.store import Location, list_checkpoints
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint, set_aside
+from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
+from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.step_log import last_logged_step
 
 
-def check_folder(folder: Path, experiment: Experiment, source: StartFrom | None = None) -> StartFrom | None:
+def check_folder(folder: Location, experiment: Experiment, source: StartFrom | None = None) -> StartFrom | None:
     """Refuse a folder that holds another experiment. Changes nothing. Returns the origin of the run in it."""
     try:
         stored = RunInfo.model_validate_json((folder / RUN).read_bytes())
     except (FileNotFoundError, ValidationError):
         return None  # the checkpoint's manifest is checked too
+    except ConnectionError:
+        raise
     except OSError as error:
         raise Refusal(f"The output folder {folder} cannot be used: {error.strerror}.") from None
     if not (steps := [*list_checkpoints(folder), *filter(None, [last_logged_step(folder)])]):
@@ -37,7 +38,7 @@ def check_folder(folder: Path, experiment: Experiment, source: StartFrom | None 
     return stored.origin
 
 
-def completed_step(folder: Path) -> int | None:
+def completed_step(folder: Location) -> int | None:
     try:
         return Completion.model_validate_json((folder / COMPLETED).read_bytes()).step
     except (FileNotFoundError, ValidationError):
@@ -45,8 +46,9 @@ def completed_step(folder: Path) -> int | None:
 
 
 def newest_checkpoint(
-    folder: Path, experiment: Experiment, reporter: Reporter, *, expects_one: bool
+    writer: Writer, experiment: Experiment, reporter: Reporter, *, expects_one: bool
 ) -> tuple[Manifest, Snapshot] | None:
+    folder = writer.folder
     logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
     for step in list_checkpoints(folder, unfinished=True):
         reporter.warn(
@@ -59,7 +61,7 @@ def newest_checkpoint(
         try:
             manifest, snapshot = read_checkpoint(checkpoints[step])
         except DamagedCheckpoint as damage:
-            kept = set_aside(checkpoints[step])
+            kept = writer.set_aside(checkpoints[step])
             reporter.warn(
                 "CheckpointDamaged", f"Passing over the checkpoint of step {step}: {damage}. It is in {kept}."
             )

@@ -1,41 +1,48 @@
 """Writes steps.jsonl. Nothing here that training waits for takes longer as the log grows."""
 
+import contextlib
 import io
 import math
 import os
 import re
-import shutil
 from collections.abc import Iterator, Reversible
-from pathlib import Path
 from typing import BinaryIO
 
-from steadystep.contract.steplog import STEP_LOG
-from steadystep.training.storage.fencing import FencedWriter
+from steadystep.store import Location, open_step_log
+from steadystep.training.storage.fencing import Writer
 
 _WHOLE_LINE = re.compile(rb'\{[^\n\0]*"step": ?(\d{1,15})[^\n\0]*\}\r?\n')
 _BLOCK_BYTES = 2**16
+_COPY_BYTES = 2**23
 
 
-def last_logged_step(folder: Path) -> int:
+def last_logged_step(folder: Location) -> int:
     try:
-        with (folder / STEP_LOG).open("rb") as file:
+        with open_step_log(folder) as file:
             return _end_through(file, math.inf)[0]
     except FileNotFoundError:
         return 0
 
 
-def copy_log(source: Path, through_step: int, writer: FencedWriter) -> None:
+def copy_log(source: Location, through_step: int, writer: Writer) -> None:
     """Another folder's lines up to this step become the log."""
-    with writer.publishing(writer.folder / STEP_LOG) as draft:
-        shutil.copyfile(source / STEP_LOG, draft) if (source / STEP_LOG).exists() else draft.touch()
-        with draft.open("r+b") as file:
-            file.truncate(_end_through(file, through_step)[1])
+    writer.check()
+    copy = writer.open_log()
+    with copy.reader:
+        copy.truncate(0)
+        with contextlib.suppress(FileNotFoundError), open_step_log(source) as file:
+            end = _end_through(file, through_step)[1]
+            for start in range(file.seek(0), end, _COPY_BYTES):
+                data = file.read(min(_COPY_BYTES, end - start))
+                writer.check()
+                copy.append(data)
+                copy.sync()
 
 
-def first_damage(folder: Path, length: int) -> str | None:
+def first_damage(folder: Location, length: int) -> str | None:
     """Reads the first `length` bytes, and says where their steps first fail to count up."""
     before = None
-    with (folder / STEP_LOG).open("rb") as file:
+    with open_step_log(folder) as file:
         for number, line in enumerate(file, start=1):
             if (length := length - len(line)) < 0:
                 break
@@ -50,12 +57,12 @@ def first_damage(folder: Path, length: int) -> str | None:
 class StepLog:
     """The log as one writer holds it. That writer looks at its fence before every change."""
 
-    def __init__(self, writer: FencedWriter, through_step: int) -> None:
-        self._writer, self._path = writer, writer.folder / STEP_LOG
+    def __init__(self, writer: Writer, through_step: int) -> None:
+        self._writer = writer
         writer.check()
-        self._file = self._path.open("a+b", buffering=0)
+        self._file = writer.open_log()
         try:
-            self.last_step, self.size = _end_through(self._file, through_step)
+            self.last_step, self.size = _end_through(self._file.reader, through_step)
             writer.check()
             self._file.truncate(self.size)
         except BaseException:
@@ -64,11 +71,7 @@ class StepLog:
 
     def is_whole(self) -> bool:
         """False once it has been removed, replaced or cut short."""
-        try:
-            named = self._path.stat()
-        except FileNotFoundError:
-            return False
-        return os.path.samestat(named, os.fstat(self._file.fileno())) and named.st_size >= self.size
+        return self._file.is_in_place() and self._file.size() >= self.size
 
     def catch_up(self, recent_lines: Reversible[tuple[int, str]]) -> range:
         """Append the lines that the log does not have yet: all of them or, on an error, none.
@@ -80,15 +83,14 @@ class StepLog:
             if step <= self.last_step:
                 break
             missing.append((step, line))
-        data = rest = "".join(line for _, line in reversed(missing)).encode()
+        data = "".join(line for _, line in reversed(missing)).encode()
         # A former writer that was frozen just after looking at its fence has added a line since.
-        has_strays = os.fstat(self._file.fileno()).st_size > self.size
+        has_strays = self._file.size() > self.size
         self._writer.check()
         if has_strays:
             self._file.truncate(self.size)
         try:
-            while rest:
-                rest = rest[self._file.write(rest) :]
+            self._file.append(data)
         except OSError:
             self._file.truncate(self.size)
             raise
@@ -99,10 +101,10 @@ class StepLog:
         return gap
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        self._file.sync()
 
     def close(self) -> None:
-        self._file.close()
+        self._file.reader.close()
 
 
 def _end_through(file: BinaryIO, through_step: float) -> tuple[int, int]:

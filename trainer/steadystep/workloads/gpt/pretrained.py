@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from steadystep.store import ObjectPath, locate
 from steadystep.workloads.gpt.corpus import split_corpus
 from steadystep.workloads.gpt.options import InputError, Options
 from steadystep.workloads.gpt.training import train
@@ -35,6 +36,8 @@ def fine_tune(options: Options, documents: list[bytes]) -> None:
         layer.p = options.dropout
 
     output = os.environ.get("STEADYSTEP_OUTPUT_DIR") or options.output
+    if output and isinstance(locate(output, "--output"), ObjectPath):
+        raise InputError("--output: with --model, give a local folder, or run it as a job with object storage")
     if train(model, _logits, options, split) and output:
         _save(model, tokenizer, Path(output, "pretrained"))
 
