@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import random
 import signal
 
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from steadystep.contract.timeouts import Timeouts
+from steadystep.store import locate
 from steadystep_operator.api.jobfile import load_job
 from steadystep_operator.cli.runs.display import PlainDisplay
 from steadystep_operator.local.job import LocalJob
@@ -25,8 +27,9 @@ SCRIPT = script("Noisy", 100, scheduler="one_cycle", evaluate_at=list(range(0, S
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        option = metafunc.config.option
-        metafunc.parametrize("seed", [f"{option.chaos_seed}.{job}" for job in range(option.chaos_jobs)])
+        option, storages = metafunc.config.option, itertools.cycle(["folder", "s3"])
+        jobs = [(f"{option.chaos_seed}.{job}", next(storages)) for job in range(option.chaos_jobs)]
+        metafunc.parametrize(("seed", "storage"), jobs)
 
 
 @pytest.fixture(scope="module")
@@ -35,17 +38,18 @@ def undisturbed(tmp_path_factory, python):
 
 
 class Mischief:
-    def __init__(self, lab, job, draw):
-        self.lab, self.job, self.draw, self.done, self.seen = lab, job, draw, [], set()
+    def __init__(self, lab, job, draw, s3):
+        self.lab, self.job, self.draw, self.s3, self.done, self.seen = lab, job, draw, s3, [], set()
 
     async def play(self):
         kinds = [self.kill, self.freeze, self.terminate, self.kill_all, self.scale, self.two_at_once]
-        kinds += [self.fill_the_disk, self.flip_a_weight, self.flip_a_moment, self.pass_a_nan, self.hang]
+        kinds += [self.flip_a_weight, self.flip_a_moment, self.pass_a_nan, self.hang]
+        kinds += [self.stop_the_store, self.cut_the_writer_off] * 2 if self.s3 else [self.fill_the_disk]
         for step in sorted(self.draw.sample(range(1, STEPS - 10), FAULTS)):
             if self.draw.random() < 0.4:
                 await asyncio.sleep(self.draw.uniform(0, 1.5))  # in the wake of the last fault
             else:
-                while len(read_log(self.lab.output)) < step:
+                while self.steps_made() < step:
                     await asyncio.sleep(0.02)
                 await asyncio.sleep(self.draw.uniform(0, 0.05))
             while not self.workers():
@@ -99,6 +103,27 @@ class Mischief:
         (marker := self.lab.folder / "notes/disk full").touch()
         await asyncio.sleep(self.draw.uniform(0.1, 1.5))
         marker.unlink()
+        return True
+
+    async def stop_the_store(self):
+        """For less than a request's timeout or for more, and perhaps with another fault meanwhile."""
+        with self.s3.stopped():
+            await asyncio.sleep(self.draw.choice([0.5, 2, 13]))
+            self.draw.choice([self.kill, self.scale, lambda: None])()
+            await asyncio.sleep(self.draw.uniform(0, 2))
+        return True
+
+    async def cut_the_writer_off(self):
+        """It wakes up in the middle of whatever it was writing, once a successor has made steps."""
+        if not await self.trains_undisturbed():
+            return False
+        main = next(note["pid"] for note in reversed(self.lab.notes("steps")) if note["is_main"])
+        frozen = [process for pair in self.workers() if pair[0].pid == main for process in pair]
+        for process in frozen:
+            process.suspend()
+        await self.makes_steps()
+        for process in frozen:
+            self.thaw(process)
         return True
 
     async def flip_a_weight(self):
@@ -157,7 +182,12 @@ class Mischief:
         return True
 
     def is_at_the_gate(self):
-        return len(read_log(self.lab.output)) >= STEPS - 1
+        return self.steps_made() >= STEPS - 1
+
+    def steps_made(self):
+        if self.s3:  # which may not answer
+            return next((note["step"] for note in reversed(self.lab.notes("steps"))), 0)
+        return len(read_log(self.lab.output))
 
     def divergences(self):
         reports = [connection.report for connection in self.job._coordinator._connections.values()]
@@ -170,8 +200,9 @@ class Mischief:
 
 
 @pytest.mark.usefixtures("short_timeouts")
-def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, capfd):
-    draw = random.Random(seed)
+def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, storage, undisturbed, capfd, request):
+    draw, folder, s3 = random.Random(seed), lab.output, request.getfixturevalue("s3") if storage == "s3" else None
+    lab.output = locate(s3.new_uri()) if s3 else folder
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
     paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate], "takes_orders": True, "no_space": {"in": "fsync"}}
     spec = load_job(
@@ -180,14 +211,14 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, undisturbed, 
 
     async def play():
         job = LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, lab.output, 4), [], None), PlainDisplay(), Timeouts())
-        mischief = Mischief(lab, job, draw)
+        mischief = Mischief(lab, job, draw, s3)
         async with asyncio.timeout(500), asyncio.TaskGroup() as tasks:
             tasks.create_task(mischief.play())
             return await job.run(), mischief.done
 
     result, faults = asyncio.run(play())
 
-    run = Finished(lab.output, 0, "".join(capfd.readouterr()))
+    run = Finished(s3.download(str(lab.output), folder) if s3 else folder, 0, "".join(capfd.readouterr()))
     print("Faults:", *faults)
     assert (result.phase, len(faults)) == ("Succeeded", FAULTS), run.text
     assert "Traceback" not in run.text, run.text
