@@ -20,12 +20,13 @@ KEY, SECRET = "test-key", "test-secret"
 
 @dataclass(frozen=True)
 class S3Server:
+    address: str
     port: int
     process: subprocess.Popen
 
     @property
     def variables(self):
-        endpoint = f"http://127.0.0.1:{self.port}"
+        endpoint = f"http://{self.address}:{self.port}"
         return {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 
     @property
@@ -99,7 +100,7 @@ def started(folder, address="127.0.0.1"):
         for bucket in (BUCKET, OPEN_BUCKET):  # to the filer, a bucket is a folder
             eventually(lambda name=bucket: _status(ports[2], "PUT", f"/buckets/{name}/ready") == 201, log)
         eventually(lambda: _status(ports[0], "PUT", f"/{OPEN_BUCKET}/ready", address) == 200, log)
-        yield S3Server(ports[0], process)
+        yield S3Server(address, ports[0], process)
 
 
 def _status(port, method, path, address="127.0.0.1"):

@@ -13,8 +13,8 @@ _MEND_AND_RESUME = (
     "checkpoint, with any edits of the template."
 )
 _FREE_SPACE = (
-    "Free space on the claim, enlarge it, or let the pods' user write to it. Until then, losing every worker loses all "
-    "steps since the last checkpoint."
+    "Free space on the claim, enlarge it, or let the pods' user write to it; for a bucket, check the endpoint and the "
+    "keys. Until then, losing every worker loses all steps since the last checkpoint."
 )
 _LOSE_FEWER = (
     "Nothing: the lost steps are done again. To lose fewer next time, use a claim, and lower `checkpoint.everySteps` "

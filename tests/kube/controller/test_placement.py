@@ -161,6 +161,16 @@ def test_a_paused_job_keeps_its_folder_and_what_is_above_and_below_it(scene):
     scene.train(1, "beside")
 
 
+def test_a_job_in_a_bucket_can_be_paused_and_keeps_its_folder(scene):
+    scene.add_node("a", gpus=8)
+    scene.apply(checkpoint={"uri": "s3://runs/lm/"})
+    scene.train(1)
+    scene.edit(suspend=True)
+    assert scene.status(phase="Suspended")["outputPath"] == "s3://runs/lm"
+    scene.apply("same", checkpoint={"uri": "s3://runs/lm"})
+    assert "uri: s3://runs/lm is in use by the job lm" in scene.status("same", reason="OutputInUse")["message"]
+
+
 def test_one_job_at_a_time_writes_to_a_path(scene):
     scene.add_node("a", gpus=8)
     scene.add_claim()

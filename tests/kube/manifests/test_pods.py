@@ -41,6 +41,16 @@ def test_the_agent_gets_the_command_and_the_path_unexpanded():
     assert expand(variables[env.OUTPUT_DIR], variables) == "/steadystep/output/$(STEADYSTEP_SEED)"
 
 
+@pytest.mark.parametrize(
+    ("path", "source"), [("a", "s3://runs/team/a"), ("gs://other/a", "gs://other/a"), ("/data/a", "/data/a")]
+)
+def test_a_job_in_a_bucket_has_a_local_folder_for_the_script_and_settings_that_an_old_library_refuses(path, source):
+    variables = variables_of(pod_of(checkpoint={"uri": "s3://runs/team/b"}, startFrom={"path": path}))
+    settings = JobSettings.model_validate_json(variables[env.SETTINGS])
+    assert (settings.version, settings.output_uri, settings.start_from.path) == (2, "s3://runs/team/b", source)
+    assert (variables[env.OUTPUT_DIR], settings.shared_output) == ("/steadystep/output", True)
+
+
 def test_a_relaunch_does_not_bring_back_a_variable_that_was_dropped():
     own = [{"name": name, "value": "$(STEADYSTEP_NUM_NODES)0"} for name in ("MINE", env.WORLD_SIZE)]
     variables = variables_of(pod_of(template=template(env=own), resizeStrategy="Relaunch"))

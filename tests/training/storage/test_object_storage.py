@@ -67,7 +67,9 @@ def test_a_run_is_copied_there_extended_branched_and_read_by_every_command(lab, 
     assert steadystep("samples", lab.output, "--step=5").out == steadystep("samples", long.output, "--step=5").out != ""
     assert steadystep("export", lab.output, "-o", tmp_path / "model.safetensors").code == 0
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), long.weights, rtol=0, atol=0)
-    drawn = steadystep("plot", lab.output, long.output, "-o", tmp_path / "a.png", "--tensorboard", tmp_path / "tb", "-f")
+    drawn = steadystep(
+        "plot", lab.output, long.output, "-o", tmp_path / "a.png", "--tensorboard", tmp_path / "tb", "-f"
+    )
     assert (drawn.code, len(list(tmp_path.glob("tb/**/events.*")))) == (0, 2)
 
 
