@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import sys
 import tempfile
 
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory()
         os.environ["WARM_PYTHON_FOLDER"] = folder.name
