@@ -9,7 +9,7 @@ from support.tables import first_column, rows
 
 pytestmark = pytest.mark.unit
 
-ALL_IS_WELL = {"Completed", "Granted", "NoneWanted", "OnClaim", "NoneReported"}
+ALL_IS_WELL = {"Completed", "Granted", "NoneWanted", "OnClaim", "InObjectStore", "NoneReported"}
 ADVISED_BY_CONDITION = {"OffPlan"}
 
 
