@@ -26,17 +26,23 @@ class JobFileError(Exception):
 
 def load_job(path: Path) -> TrainingJob:
     """`-` is standard input. Objects of other kinds are skipped."""
+    return load_objects(path)[0]
+
+
+def load_objects(path: Path) -> tuple[TrainingJob, list[Json]]:
+    """The job, and the file's other objects."""
     try:
         objects = list(_objects(parse_manifests(_read(path))))
     except ManifestError as error:
         raise JobFileError(path, str(error)) from None
+    document = _only_job(path, objects)
     try:
-        job = TrainingJob.model_validate(_only_job(path, objects))
+        job = TrainingJob.model_validate(document)
     except ValidationError as error:
         raise JobFileError(path, *describe(error)) from None
     if slips := list(_template_slips(job)):
         raise JobFileError(path, *slips)
-    return job
+    return job, [other for other in objects if other is not document]
 
 
 def _read(path: Path) -> bytes:

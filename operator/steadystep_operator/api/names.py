@@ -6,6 +6,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "TrainingJob"
 PLURAL = "trainingjobs"
 JOB_LABEL = f"{GROUP}/job"
+CODE_CONTAINER = "steadystep-code"  # the init container that `steadystep submit` adds
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 MAX_NAME_LENGTH = 63  # a job's name is the value of a label
 

@@ -21,7 +21,7 @@ def parse_manifests(data: bytes) -> list[Any]:
     """Every document, without its null fields, which the API server drops too."""
     text = _decode(data)
     try:
-        documents = _json_documents(text) or list(yaml.load_all(text, _Loader))
+        documents = _json_documents(text) or list(yaml.load_all(text, Loader))
         budget = iter(range(_MAX_VALUES))
         return [_as_sent(document, budget, depth=0) for document in documents if document is not None]
     except yaml.MarkedYAMLError as error:
@@ -93,7 +93,7 @@ def _as_sent(value: Any, budget: Iterator[int], depth: int) -> Any:
     return value
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     """Resolves plain scalars as Go's YAML does: 3e-4 is a number, while 1:30 and dates are strings."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -125,6 +125,6 @@ for _kind, _pattern, _first in (
     ("float", r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?", "-+.0123456789"),
     ("float", r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", "-+."),
 ):
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), list(_first))
-_Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
-_Loader.add_constructor(_TAG + "bool", _Loader.construct_boolean)
+    Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), list(_first))
+Loader.add_constructor(_TAG + "int", Loader.construct_integer)
+Loader.add_constructor(_TAG + "bool", Loader.construct_boolean)

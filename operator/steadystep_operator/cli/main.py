@@ -23,6 +23,7 @@ from steadystep_operator.cli.commands.run import run
 from steadystep_operator.cli.commands.samples import samples
 from steadystep_operator.cli.commands.simulate import simulate
 from steadystep_operator.cli.commands.status import status
+from steadystep_operator.cli.commands.submit import submit
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, status, logs, retry, plot, compare, samples, export, doctor, simulate, operator):
+for command in (plan, run, submit, status, logs, retry, plot, compare, samples, export, doctor, simulate, operator):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 

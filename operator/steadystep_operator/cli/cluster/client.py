@@ -96,9 +96,12 @@ class Cluster:
                 raise
             return False
 
-    def write(self, method: Literal["POST", "PATCH", "DELETE"], resource: str, body: Json) -> None:
+    def write(
+        self, method: Literal["POST", "PATCH", "DELETE"], resource: str, body: Json, *, dry: bool = False
+    ) -> None:
         # Or the CRD of an earlier release would drop a field that it does not know, and report success.
-        query = {"fieldValidation": "Strict"} if method == "PATCH" else {}
+        query = {"fieldValidation": "Strict"} if method == "PATCH" or dry else {}
+        query |= {"dryRun": "All"} if dry else {}
         with self._answer(resource, query, _ANSWER_SECONDS, method=method, body=body) as response:
             response.read()
 

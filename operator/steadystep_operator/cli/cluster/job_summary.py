@@ -68,7 +68,7 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
         yield ""
         yield from _resizes(status, now)
 
-    yield from _pending(job)
+    yield from pending_edits(job)
     if is_stale(job, now):
         yield from _trouble("Problem", Problem(Reason.OPERATOR_AWAY), Reason.OPERATOR_AWAY, job)
     problem = problem_of(job, now)
@@ -94,7 +94,7 @@ def is_stale(job: StoredJob, now: float) -> bool:
     return bool(job.active and job.status.phase != "Suspended" and written and now - written > _STALE_SECONDS)
 
 
-def _pending(job: StoredJob) -> Iterator[str]:
+def pending_edits(job: StoredJob) -> Iterator[str]:
     status, spec = job.status, _spec(job)
     if job.to_reopen or status.observed_generation not in (None, job.generation):
         yield ""

@@ -10,6 +10,11 @@ EXAMPLES = {
         "steadystep run job.yaml --output runs/lm",
         "steadystep run job.yaml --output runs/lm --resize 80:3,160:2",
     ),
+    "submit": (
+        "steadystep submit job.yaml --workdir . --follow",
+        "steadystep submit job.yaml --workdir . --restart",
+        "steadystep submit job.yaml --workdir . --dry-run",
+    ),
     "status": ("steadystep status", "steadystep status lm -n vision", "steadystep status lm --watch --exit-status"),
     "logs": ("steadystep logs lm", "steadystep logs lm -n vision --follow"),
     "retry": ("steadystep retry lm", "steadystep retry lm -n vision"),

@@ -6,8 +6,6 @@ import typer
 
 from steadystep_operator.api.names import PLURAL
 from steadystep_operator.api.reasons import Problem
-from steadystep_operator.api.spec import TrainingJobSpec
-from steadystep_operator.api.status import JobStatus
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.cluster.options import Context, Kubeconfig, Namespace, connect, job_name
 
@@ -21,6 +19,8 @@ def retry(
     """Take a failed job on from its checkpoint, with its present template."""
     name = job_name(job)
     cluster = connect(kubeconfig, context, namespace)
+    from steadystep_operator.cli.cluster.retrying import next_attempt, starting_point
+
     stored = cluster.job(name)
     if (phase := stored.status.phase or "Pending") != "Failed":
         hint = "; to train on, raise its spec.duration" if phase == "Succeeded" else ""
@@ -28,20 +28,9 @@ def retry(
     if isinstance(stored.job, Problem):
         raise UsageError(f"{name} cannot be retried, only created again: {stored.job.message}")
     spec = stored.job.spec
-    # From the attempt that failed, so that asking twice is one retry. The uid keeps it off a namesake.
-    attempt = max(spec.attempt or 1, stored.internal.attempt + 1)
+    attempt = next_attempt(stored, spec)
+    # The uid keeps it off a namesake.
     cluster.write("PATCH", f"{PLURAL}/{name}", {"metadata": {"uid": stored.ref.uid}, "spec": {"attempt": attempt}})
-    print(f"Retrying {name}, as attempt {attempt}. {_starting_point(spec, stored.status)}")
+    print(f"Retrying {name}, as attempt {attempt}. {starting_point(spec, stored.status)}")
     if not spec.wanted_replicas:
         print("It is paused, and starts once spec.replicas is above 0 and spec.suspend is not set.")
-
-
-def _starting_point(spec: TrainingJobSpec, status: JobStatus) -> str:
-    beginning = "spec.startFrom" if spec.start_from else "step 1"
-    if spec.checkpoint.claim_name is None:
-        return f"It has no claim, so its checkpoints went with its pods: it starts from {beginning}."
-    if spec.recreates:
-        return "Under Recreate, its script finds its own checkpoint on the claim."
-    if status.last_checkpoint is None:
-        return f"It has reported no checkpoint: unless its output folder holds one, it starts from {beginning}."
-    return f"It goes on from its newest checkpoint; the last one reported is of step {status.last_checkpoint}."

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from steadystep_operator.api.model import Json
-from steadystep_operator.api.names import PRODUCT_LABEL
+from steadystep_operator.api.names import CODE_CONTAINER, PRODUCT_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.template import PodTemplate
 from steadystep_operator.api.trainingjob import TrainingJob
@@ -58,12 +58,15 @@ def _resolve(job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json
 
     if not container.image:
         _use_bundled_image(spec, trainer, options)
+    elif container.image == options.trainer_image and not _asks_for_root(spec):
+        _restrict(spec, trainer)
     prepare(trainer)
     trainer.setdefault("terminationMessagePath", "/dev/termination-log")
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     spec["restartPolicy"] = "Never"
     spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
     _ask_for_gpus(spec, trainer, job.spec.gpus_per_replica, options.gpu_resource)
+    _complete_init_containers(spec, trainer)
     _mount_shared_memory(spec, trainer)
     _mount_output(spec, trainer, job.spec.checkpoint.claim_name)
     batch = job.spec.batch
@@ -94,19 +97,42 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _use_bundled_image(spec: Json, trainer: Json, options: OperatorOptions) -> None:
-    """With the settings that the `restricted` Pod Security level asks for, wherever the template has none."""
     trainer["image"] = options.trainer_image
     if options.trainer_image_pull_policy:
         trainer.setdefault("imagePullPolicy", str(options.trainer_image_pull_policy))
+    _restrict(spec, trainer)
+    others = [one for one in spec.get("initContainers", ()) if one["name"] != CODE_CONTAINER]
+    if len(spec["containers"]) == 1 and not others and "serviceAccountName" not in spec:
+        spec.setdefault("automountServiceAccountToken", False)
+
+
+def _asks_for_root(spec: Json) -> bool:
+    return bool(spec.get("securityContext", {}).get("runAsUser") == 0)
+
+
+def _restrict(spec: Json, trainer: Json) -> None:
+    """The settings that the `restricted` Pod Security level asks for, wherever the template has none."""
     pod_context = spec.setdefault("securityContext", {"fsGroup": _IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"})
     restricted: Json = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     if "seccompProfile" not in pod_context:
         restricted["seccompProfile"] = {"type": "RuntimeDefault"}
-    if "runAsNonRoot" not in pod_context and pod_context.get("runAsUser") != 0:
+    if "runAsNonRoot" not in pod_context and not _asks_for_root(spec):
         restricted["runAsNonRoot"] = True
     trainer.setdefault("securityContext", restricted)
-    if len(spec["containers"]) == 1 and not spec.keys() & {"serviceAccountName", "initContainers"}:
-        spec.setdefault("automountServiceAccountToken", False)
+
+
+def _complete_init_containers(spec: Json, trainer: Json) -> None:
+    """One with no image runs as the trainer does, whose image only the operator may know."""
+    # A quota may demand these of every container. They add nothing, since the two never run at once.
+    size = {
+        kind: {name: amounts[name] for name in ("cpu", "memory", "ephemeral-storage") if name in amounts}
+        for kind in ("requests", "limits")
+        if (amounts := trainer["resources"].get(kind))
+    }
+    inherited = {key: trainer[key] for key in ("image", "imagePullPolicy", "securityContext") if key in trainer}
+    for container in spec.get("initContainers", ()):
+        if "image" not in container:
+            container.update({"resources": size} | inherited | container)
 
 
 def _ask_for_gpus(spec: Json, trainer: Json, gpus: int, resource: str) -> None:

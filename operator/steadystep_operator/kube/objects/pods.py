@@ -7,7 +7,7 @@ from steadystep.contract import env
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep_operator.allocation.snapshot import Resources
 from steadystep_operator.api.model import Json, unix_time
-from steadystep_operator.api.names import GROUP, JOB_LABEL, KIND
+from steadystep_operator.api.names import CODE_CONTAINER, GROUP, JOB_LABEL, KIND
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.coordination.agent_connection import Endpoint
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
@@ -40,6 +40,7 @@ class Termination:
     started: float | None = None
     time: float | None = None
     out_of_memory: bool = False
+    unprepared: bool = False  # its submitted code could not be unpacked, or its requirements installed
 
 
 @dataclass(frozen=True)
@@ -235,7 +236,8 @@ def _termination(status: Json, trainer_state: Json) -> Termination | None:
         terminated = container.get("state", {}).get("terminated", {})
         if terminated.get("exitCode"):
             outcome = _exit(f"init container {container['name']}", terminated)
-            return Termination(outcome, time=unix_time(terminated.get("finishedAt")))
+            unprepared = container["name"] == CODE_CONTAINER and terminated["exitCode"] == 1
+            return Termination(outcome, time=unix_time(terminated.get("finishedAt")), unprepared=unprepared)
     return Termination(None)
 
 

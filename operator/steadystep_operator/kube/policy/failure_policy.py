@@ -26,7 +26,7 @@ def with_failures(internal: InternalStatus, group: PodGroup, step: int, now: flo
         member, fault = group.members[pod.name], None
         if pod.name not in ended and (pod.termination or member.exit):
             ended.append(pod.name)
-            if fault := _fault(group, pod):
+            if fault := _fault(group, pod, step):
                 blamed.append(pod.name)
         # An agent can report a kill, and its pod be removed, before the kubelet says that memory was the cause.
         if lacked_memory := bool(pod.name in blamed and pod.termination and pod.termination.out_of_memory):
@@ -56,7 +56,7 @@ def is_misplaced(pod: WorkerPod, node: StoredNode | None, setback: Setback | Non
     return is_down or (pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS)
 
 
-def _fault(group: PodGroup, pod: WorkerPod) -> Exit | None:
+def _fault(group: PodGroup, pod: WorkerPod, step: int) -> Exit | None:
     """The exit, if it is to be held against the job."""
     member = group.members[pod.name]
     if pod.disrupted or member.stopping or not member.wanted or pod.name in group.roster.leavers:
@@ -66,9 +66,16 @@ def _fault(group: PodGroup, pod: WorkerPod) -> Exit | None:
     ending = pod.exit or member.exit
     if ending and ending.no_gpu and len(group.seated) >= group.spec.min_replicas:
         return None  # one bad node must not end a job that trains without it
+    if ending and pod.termination and pod.termination.unprepared and not step and not _has_run(group):
+        return ending.model_copy(update={"permanent": True})  # requirements that were never met: someone is waiting
     if ending and ending.code == 0 and strategy_of(group.spec).left_early(member):
         return Exit(code=1, message="the command ended before training had finished; does it call Run.train?")
     return ending
+
+
+def _has_run(group: PodGroup) -> bool:
+    """Under Recreate, which reports no step, each set of pods is a generation."""
+    return group.spec.recreates and group.roster.number > 1
 
 
 def _end_time(pod: WorkerPod, now: float) -> float:

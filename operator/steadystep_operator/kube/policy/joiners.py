@@ -47,7 +47,9 @@ def turned_away_problem(seen: Observation) -> Problem | None:
 
 def _refusal(group: PodGroup, pod: WorkerPod) -> Exit | None:
     ending = pod.exit or group.members[pod.name].exit
-    return ending if ending and ending.turned_away and strategy_of(group.spec).reports_progress else None
+    # A package index that is down must not fail a job that trains.
+    is_refused = ending and (ending.turned_away or (group.seated and pod.termination and pod.termination.unprepared))
+    return ending if is_refused and strategy_of(group.spec).reports_progress else None
 
 
 def _after(before: TurnedAway | None, seen: Observation, pod: WorkerPod, refusal: Exit) -> TurnedAway:
