@@ -1,12 +1,14 @@
 import io
 import json
 import random
+import textwrap
 from pathlib import Path
 
 import pytest
 
-from steadystep_operator.api.jobfile import MAX_FILE_BYTES, JobFileError, load_job
-from support.documents import job_document
+from steadystep_operator.api.jobfile import JobFileError, load_job
+from steadystep_operator.api.parsing import MAX_FILE_BYTES
+from support.documents import NESTED_VARIABLES, job_document, template
 
 pytestmark = pytest.mark.unit
 
@@ -22,6 +24,15 @@ spec:
 DOCUMENT = job_document(batch={"globalSize": 256}, learningRate={"schedule": "Cosine", "peak": 3e-4})
 CLAIM = "apiVersion: v1\nkind: PersistentVolumeClaim\nmetadata: {name: runs}\n"
 BOMB = "a: &a0 [x, x]\n" + "".join(f"k{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+MERGES = "a: &a0 {x: 1}\n" + "".join(f"k{n}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
+
+
+def with_command(*words):
+    return JOB + f"  template: {{spec: {{containers: [{{command: [python, {', '.join(words)}]}}]}}}}\n"
+
+
+def with_template(*pod, **trainer):
+    return json.dumps(job_document(template=template(*pod, **trainer)))
 
 
 @pytest.fixture
@@ -84,6 +95,20 @@ MISTAKES = [
     ("a: &a [*a]", "nested too deeply"),
     ("[\n" * 5000, "nested too deeply"),
     (BOMB, "too many"),
+    (MERGES, "too many: over 100,000"),
+    (JOB + "".join(f"k{n}: {n}\n" for n in range(200_000)), "keys and values are too many"),
+    ("{}" * 2**20, "values are too many"),
+    (with_template(env=NESTED_VARIABLES), "containers[trainer]: the variable V5 would be longer than 128 KiB"),
+    (with_template({"initContainers": [{"name": "a", "env": NESTED_VARIABLES}]}), "initContainers[a]: the variable V5"),
+    (with_template(env=NESTED_VARIABLES[:5], args=["$(V4)"] * 30), "the command would be longer than 2048 KiB"),
+    (with_command("&a " + "x" * 100_000, *["*a"] * 20_000), "command[32]: with each alias written out"),
+    (with_command('"a\\0"'), "containers[trainer].command: holds a NUL"),
+    (with_template(env=[{"name": "A", "value": "\0"}]), "containers[trainer].env: holds a NUL"),
+    (with_command('"\\ud800"'), "a lone surrogate in command"),
+    (with_template(command=["python", "\ud800"]), "containers[0].command[1]: holds a lone surrogate"),
+    (JOB.replace("256", "0x" + "f" * 500_000), "spec.batch.globalSize: the number is too large"),
+    (with_command("9" * 500_000), "command[1]: the number is too large"),
+    (json.dumps(DOCUMENT).replace("256", "9" * 500_000), "globalSize: the number is too large"),
     ("#" * (MAX_FILE_BYTES + 1), "larger than 3 MiB"),
 ]
 
@@ -94,6 +119,18 @@ def test_a_mistake_is_named_once(load, content, words):
         load(content)
     assert words in str(refusal.value)
     assert len(str(refusal.value).splitlines()) == 1
+
+
+def test_of_very_many_mistakes_only_the_first_are_explained(load):
+    with pytest.raises(JobFileError) as refusal:
+        load(JOB + "".join(f"  k{n}: {n}\n" for n in range(40_000)))
+    *explained, rest = str(refusal.value).splitlines()
+    assert (len(explained), rest.endswith(": and 39980 more")) == (20, True)
+
+
+def test_a_key_may_take_the_place_of_one_that_is_merged_in(load):
+    merges = "a: &a {steps: 1}\nb: {c: &b {<<: *a, steps: 2}}\nd: {<<: *b}\n"
+    assert load(f"{JOB}status:\n{textwrap.indent(merges, '  ')}").status["d"] == {"steps": 2}
 
 
 def test_what_is_no_file_is_refused(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from steadystep.contract.steplog import STEP_LOG, StepRecord
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.main import app
 from support.apiserver import ROOT, ApiServer, free_port
@@ -75,6 +76,25 @@ def test_an_operator_that_cannot_start_says_why(tmp_path, fault):
         assert ForkedCommand(["operator", f"--metrics-port={port}"], tmp_path / "log", variables).wait() == 2
     assert fault in (tmp_path / "log").read_text()
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("buffered", [True, False])
+@pytest.mark.parametrize(("command", "words"), [("plan", "No space left on device"), ("compare", "Broken pipe")])
+def test_output_that_cannot_be_written_is_no_verdict(tmp_path, command, words, buffered):
+    step = StepRecord(step=1, epoch=1, lr=0.1, loss=2.0, samples=8, data_digest="aa", world_size=1, time=0)
+    (tmp_path / STEP_LOG).write_text(step.to_line())
+    reader, pipe = os.pipe()
+    os.close(reader)
+    arguments = [ROOT / "examples/demo.yaml"] if command == "plan" else [tmp_path, tmp_path]
+    with Path("/dev/full").open("wb") as full, os.fdopen(pipe, "wb") as closed:
+        done = subprocess.run(
+            [Path(sys.executable).with_name("steadystep"), command, *arguments],
+            stdout=full if command == "plan" else closed,
+            stderr=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "PYTHONUNBUFFERED": "" if buffered else "1"},
+        )
+    assert (done.returncode, done.stderr) == (2, f"error: standard output cannot be written: {words}\n")
 
 
 @pytest.mark.unit

@@ -67,3 +67,8 @@ def test_references_expand_as_in_a_pod():
 @given(st.text("$()A "))
 def test_escaped_text_comes_back_unchanged(text):
     assert expand(escape(text), {"A": "x"}) == text
+
+
+@pytest.mark.timeout(10)
+def test_references_that_are_never_closed_take_no_time():
+    assert expand("$(" * 60_000 + "$$", {}) == "$(" * 60_000 + "$"

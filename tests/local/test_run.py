@@ -65,6 +65,17 @@ def test_a_command_that_cannot_train_fails_at_once(tmp_path, command, words):
     assert "retry" not in text
 
 
+def test_the_agent_refuses_a_command_that_only_the_machines_variables_make_too_long(tmp_path, monkeypatch):
+    monkeypatch.setenv("LONG", "x" * 100_000)
+    assert "an argument would be longer than 128 KiB" in run(tmp_path, ["echo", "$(LONG)" * 10_000])
+
+
+def test_a_resize_beyond_a_run_of_epochs_gets_a_warning(tmp_path, python):
+    command = [*python, "-m", "steadystep.workloads.gpt", "--width=8", "--layers=1"]
+    text = run(tmp_path, command, "900:2", expect=0, batch={"globalSize": 4096}, duration={"epochs": 1})
+    assert re.search(r"warning: --resize: the run ended at step \d, so none was made after 900\n", text)
+
+
 def test_an_output_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "output").write_text("mine")
 

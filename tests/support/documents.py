@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# Under 1 kB, of which the last would be 10 GB.
+NESTED_VARIABLES = [{"name": f"V{n}", "value": f"$(V{n - 1})" * 10 if n else "0123456789"} for n in range(10)]
+
 
 def job_document(name: str = "lm", **spec: Any) -> dict[str, Any]:
     return {

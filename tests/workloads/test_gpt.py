@@ -27,6 +27,7 @@ def held_out_losses(output):
     ("flags", "message"),
     [
         (["--width", "30"], "--width 30 must be a multiple of --heads 4"),
+        (["--width", "4" + "0" * 30], "--layers 2 and --context 64 make a model that does not fit in this machine"),
         (["--layers", "0"], "--layers: '0' is not a whole number of at least 1"),
         (["--dropout", "1"], "--dropout: '1' is not a number of at least 0 and below 1"),
         (["--learning-rate", "nan"], "--learning-rate: 'nan' is not a number above 0"),

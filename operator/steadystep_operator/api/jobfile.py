@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ from pydantic import ValidationError
 
 from steadystep_operator.api.model import Json, OpenModel
 from steadystep_operator.api.names import GROUP, KIND
-from steadystep_operator.api.parsing import ManifestError, parse_manifests
+from steadystep_operator.api.parsing import MAX_FILE_BYTES, ManifestError, parse_manifests
+from steadystep_operator.api.template import text_problem
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.api.validation_errors import closest, describe
+from steadystep_operator.api.validation_errors import MAX_PROBLEMS, closest, describe
 
-MAX_FILE_BYTES = 3 * 2**20  # the most that the API server takes in one request
+_MAX_COMPARED = 1000  # far more fields than a real template has
 
 
 class JobFileError(Exception):
@@ -40,8 +42,10 @@ def load_objects(path: Path) -> tuple[TrainingJob, list[Json]]:
         job = TrainingJob.model_validate(document)
     except ValidationError as error:
         raise JobFileError(path, *describe(error)) from None
-    if slips := list(_template_slips(job)):
+    if slips := list(islice(_template_slips(job), MAX_PROBLEMS)):
         raise JobFileError(path, *slips)
+    if problem := text_problem(job.spec.template):
+        raise JobFileError(path, problem)
     return job, [other for other in objects if other is not document]
 
 
@@ -96,8 +100,8 @@ def _template_slips(job: TrainingJob) -> Iterator[str]:
         place = f"spec.template.spec.containers[{index}]"
         parts[place] = container
         parts |= {f"{place}.env[{number}]": variable for number, variable in enumerate(container.env)}
-    for place, part in parts.items():
-        known = [field.alias or name for name, field in type(part).model_fields.items()]
-        for name in part.model_extra or {}:
-            if meant := closest(name, known, cutoff=0.85):
-                yield f"{place}.{name}: unknown field; did you mean {place}.{meant}?"
+    unknown = ((place, part, name) for place, part in parts.items() for name in part.model_extra or {})
+    for place, part, name in islice(unknown, _MAX_COMPARED):
+        known = [field.alias or own for own, field in type(part).model_fields.items()]
+        if meant := closest(name, known, cutoff=0.85):
+            yield f"{place}.{name}: unknown field; did you mean {place}.{meant}?"

@@ -1,11 +1,14 @@
 """A job's pod template, and the command that its trainer container runs."""
 
+import contextlib
 import re
+from itertools import dropwhile
 from pathlib import PurePosixPath
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from steadystep.contract.expansion import MAX_TOTAL, TooLong, expand_command, with_expanded
 from steadystep_operator.api.model import ClosedModel, OpenModel
 
 TRAINER = "trainer"
@@ -86,9 +89,33 @@ def command_problem(container: Container) -> str | None:
     return None
 
 
+def text_problem(template: PodTemplate | None) -> str | None:
+    """Text that no process can be given. The kubelet fills in $(VAR) with no limit, so no pod may be made with it."""
+    pod = (template or PodTemplate()).spec
+    containers = [("containers", one) for one in pod.containers]
+    given = (pod.model_extra or {}).get("initContainers")
+    for one in given if isinstance(given, list) else ():
+        with contextlib.suppress(ValidationError):  # the API server refuses the pod
+            containers.append(("initContainers", Container.model_validate(one)))
+    total = 0
+    for kind, container in containers:
+        place = f"spec.template.spec.{kind}[{container.name[:100]}]"
+        pairs = [(one.name, one.value or "") for one in container.env]
+        for field, texts in (("command", container.command), ("args", container.args), ("env", map("".join, pairs))):
+            if any("\0" in text for text in texts):
+                return f"{place}.{field}: holds a NUL character"
+        try:
+            variables = with_expanded({}, pairs)
+            total += sum(map(len, (*variables.values(), *expand_command(container.argv, variables))))
+            if total > MAX_TOTAL:
+                raise TooLong("the pod's commands and variables together", MAX_TOTAL)
+        except TooLong as error:
+            return f"{place}: {error}"
+    return None
+
+
 def _launcher_in(words: list[str]) -> str | None:
-    while words and (PurePosixPath(words[0]).name in _WRAPPERS or re.match(r"-|\w+=", words[0])):
-        words = words[1:]
+    words = list(dropwhile(lambda word: PurePosixPath(word).name in _WRAPPERS or re.match(r"-|\w+=", word), words))
     if not words:
         return None
     program, arguments = PurePosixPath(words[0]).name, words[1:]

@@ -8,9 +8,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from steadystep.contract.settings import SettingError
+from steadystep_operator.api.parsing import path_of
 from steadystep_operator.api.schema import field_paths, structural_schema
 from steadystep_operator.api.spec import TrainingJobSpec
 
+MAX_PROBLEMS = 20
 _MAX_VALUE_LENGTH = 60
 _EXPECTED = {
     "int_type": "an integer",
@@ -25,7 +27,7 @@ _EXPECTED = {
 
 def describe(error: ValidationError) -> list[str]:
     """One line for each mistake, starting with the field's path."""
-    details = [(_path(detail["loc"]), detail) for detail in error.errors()]
+    details = [(path_of(detail["loc"]), detail) for detail in error.errors(include_url=False)[:MAX_PROBLEMS]]
     meant = {path: _meant_field(path) for path, detail in details if detail["type"] == "extra_forbidden"}
     lines = []
     for path, detail in details:
@@ -38,6 +40,8 @@ def describe(error: ValidationError) -> list[str]:
             lines.append(f"{path}: {_complaint(detail)}")
         elif path not in meant.values():
             lines.append(f"{path}: required")
+    if error.error_count() > MAX_PROBLEMS:
+        lines.append(f"and {error.error_count() - MAX_PROBLEMS} more")
     return lines
 
 
@@ -60,10 +64,6 @@ def _meant_field(path: str) -> str | None:
         if match := closest(name, fields, cutoff):
             return fields[match]
     return None
-
-
-def _path(location: tuple[int | str, ...]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
 
 
 def _complaint(detail: ErrorDetails) -> str:

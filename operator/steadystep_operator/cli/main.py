@@ -9,6 +9,7 @@ import typer
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.jobfile import JobFileError
 from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.base.output import checked_output
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.compare import compare
 from steadystep_operator.cli.commands.doctor import doctor
@@ -53,7 +54,8 @@ def _options(
 
 def main() -> None:
     try:
-        app()
+        with checked_output():
+            app()
     except (UsageError, JobFileError, SettingError) as mistake:
         print(f"error: {printable(str(mistake))}", file=sys.stderr)
         sys.exit(2)

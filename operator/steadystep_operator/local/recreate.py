@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from steadystep.contract import env
-from steadystep.contract.expansion import expand
+from steadystep.contract.expansion import expand_command
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.coordination.failures import backoff_seconds
@@ -76,8 +76,8 @@ async def _start(replicas: Processes, spec: TrainingJobSpec, variables: ReplicaE
             **env.gpu_sharing_env(os.environ),
         }
         own = variables.of(spec.replicas, rank, plumbing)
-        command = [expand(word, own) for word in spec.trainer_container().argv]
         try:
+            command = expand_command(spec.trainer_container().argv, own)
             replicas.append(
                 await asyncio.create_subprocess_exec(
                     *command, env=own, stdin=subprocess.DEVNULL, start_new_session=True

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from steadystep.contract import env
-from steadystep.contract.expansion import with_expanded
+from steadystep.contract.expansion import TooLong, with_expanded
+from steadystep.contract.settings import SettingError
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.local.source import source_folder
 
@@ -37,4 +38,7 @@ class ReplicaEnv:
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         }
         own = [(one.name, one.value or "") for one in spec.trainer_container().env if one.value_from is None]
-        return with_expanded(inherited | ours, [(name, value) for name, value in own if name not in ours])
+        try:
+            return with_expanded(inherited | ours, [(name, value) for name, value in own if name not in ours])
+        except TooLong as error:
+            raise SettingError("spec.template.spec.containers", str(error)) from None

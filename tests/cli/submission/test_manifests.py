@@ -10,17 +10,18 @@ from support.apiserver import ROOT
 from support.command_line import steadystep
 from support.documents import job_document, template
 from support.folders import manifests, submit, volume_of, write
+from support.operator_rig import TRAINER_IMAGE
 
 RESTRICTED = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
 
 
-@pytest.mark.parametrize("strategy", ["InPlace", "Relaunch", "Recreate"])
-def test_kubectl_applies_them_and_the_pod_meets_restricted(scene, folder, strategy):
+@pytest.mark.parametrize(("strategy", "image"), [("InPlace", None), ("Relaunch", TRAINER_IMAGE), ("Recreate", None)])
+def test_kubectl_applies_them_and_the_pod_meets_restricted(scene, folder, strategy, image):
     scene.server.request("PATCH", scene.core, RESTRICTED)
     scene.add_node("a", gpus=1)
     write(folder, {"noise": random.Random(0).randbytes(500_000), "requirements.txt": "tqdm==4.66.0"})
     words, index = ["3e-4", "y", "0o7", "1:30", "null", "a\n b "], {"name": "PIP_INDEX_URL", "value": "mirror"}
-    own = template(image=None, args=words, env=[index], resources={"limits": {"memory": "1Gi"}})
+    own = template(image=image, args=words, env=[index], resources={"limits": {"memory": "1Gi"}})
     outcome = submit(folder, "--dry-run", f"--namespace={scene.namespace}", template=own, resizeStrategy=strategy)
     scene.server.kubectl("apply", "-f-", stdin=outcome.out)
 
@@ -32,7 +33,7 @@ def test_kubectl_applies_them_and_the_pod_meets_restricted(scene, folder, strate
     assert [*trainer["command"], *trainer.get("args", ())][-len(words) :] == words
     assert (unpacker["image"], unpacker["env"]) == (trainer["image"], [index])
     assert unpacker["resources"]["limits"] == {"memory": "1Gi"}
-    assert pod["automountServiceAccountToken"] is False
+    assert pod.get("automountServiceAccountToken") is (None if image else False)
 
 
 @pytest.mark.unit

@@ -12,7 +12,7 @@ from steadystep_operator.kube.objects.resources import pod_needs
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.strategies import strategy_of
 from steadystep_operator.kube.policy.strategies.elastic import Elastic
-from support.documents import job_document, template
+from support.documents import NESTED_VARIABLES, job_document, template
 from support.operator_rig import name_of, variables_of
 
 pytestmark = pytest.mark.unit
@@ -95,6 +95,21 @@ def test_a_job_without_a_template_gets_the_bundled_trainer_and_shared_memory():
     assert trainer["command"][2:] == ["python", "-m", "steadystep.workloads.gpt"]
     assert [volume["emptyDir"] for volume in spec["volumes"]] == [{"medium": "Memory"}, {}]
     assert resolve_template(read(), OperatorOptions(), Elastic().prepare).reason == "NoImage"
+
+
+@pytest.mark.parametrize("strategy", ["InPlace", "Recreate"])
+def test_no_kubelet_is_given_variables_that_grow_without_bound(strategy):
+    job = read(resizeStrategy=strategy, template=template(env=NESTED_VARIABLES))
+    problem = resolve_template(job, OPTIONS, strategy_of(job.spec).prepare)
+    assert (problem.reason, "the variable V5 would be longer" in problem.message) == ("InvalidTemplate", True)
+
+
+def test_naming_the_bundled_image_gives_its_security_context_unless_the_pod_is_to_run_as_root():
+    named, unnamed = (pod_of(template=template(image=image))["spec"] for image in ("bundled:1", None))
+    assert named["containers"][0]["securityContext"] == unnamed["containers"][0]["securityContext"]
+    assert "automountServiceAccountToken" not in named
+    root = pod_of(template=template({"securityContext": {"runAsUser": 0}}, image="bundled:1"))
+    assert "securityContext" not in root["spec"]["containers"][0]
 
 
 def test_a_cpu_job_neither_asks_for_gpus_nor_sees_them():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from steadystep.agent.hang_detection import HangDetector
 from steadystep.contract import env
-from steadystep.contract.expansion import expand
+from steadystep.contract.expansion import expand_command
 from steadystep.contract.messages import MAX_TEXT, Exit, Report
 from steadystep.contract.timeouts import Timeouts
 
@@ -45,16 +45,16 @@ class WorkerProcess:
         self._stderr_tail = b""
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Exit:
-        arguments = [expand(word, variables) for word in command]
         read_end, write_end = os.pipe()
         relay = threading.Thread(target=self._relay_stderr, args=(read_end,), daemon=True)
         relay.start()
         try:
+            arguments = expand_command(command, variables)
             self._process = await asyncio.create_subprocess_exec(
                 *arguments, env=variables, stdin=subprocess.DEVNULL, stderr=write_end, process_group=0
             )
         except (OSError, ValueError) as error:
-            message = f"The command {arguments[0][:200]!r} cannot be started: {error}"
+            message = f"The command {command[0][:200]!r} cannot be started: {error}"
             return Exit(code=127, message=message[:MAX_TEXT], permanent=True)
         finally:
             os.close(write_end)

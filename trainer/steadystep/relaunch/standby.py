@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from steadystep.contract import env
-from steadystep.contract.expansion import expand
+from steadystep.contract.expansion import TooLong, expand_command
 from steadystep.contract.messages import MAX_TEXT, Exit, Generation, Handover, Report, Stop
 from steadystep.relaunch.agent_proxy import AgentProxy
 from steadystep.relaunch.fork_server import ForkServer
@@ -55,6 +55,8 @@ class Standby:
             try:
                 if (code := self._launch(generation, rank)) is not None:
                     return code
+            except TooLong as error:
+                return self._fail(Exit(code=127, message=f"The command cannot be started: {error}", permanent=True))
             except GroupBroken as fault:
                 self._futile_launches += not link.is_revoked(generation)
                 if self._futile_launches >= _MOST_FUTILE_LAUNCHES:
@@ -73,7 +75,7 @@ class Standby:
             env.AGENT: proxy.address,
             env.LAUNCH: self._link.report.updated(Report(handover=self._handover)).model_dump_json(),
         }
-        self._fork_server.start([expand(word, variables) for word in self._command], variables)
+        self._fork_server.start(expand_command(self._command, variables), variables)
         called_off = self._follow(generation, proxy)
         code = self._fork_server.wait()
         proxy.close()

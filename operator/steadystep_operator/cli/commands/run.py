@@ -65,6 +65,11 @@ def run(
             raise typer.Exit(asyncio.run(run_together(spec, variables, gpus, display.say)))
         launcher = Launcher(spec, variables, gpus, display.show_worker_line)
         result = asyncio.run(LocalJob(spec, resizes, launcher, display, timeouts).run())
+    if result.phase == "Succeeded" and (late := [one.after_step for one in resizes if one.after_step > result.step]):
+        steps = ", ".join(map(str, late))
+        print(
+            f"warning: --resize: the run ended at step {result.step}, so none was made after {steps}", file=sys.stderr
+        )
     _conclude(result, output)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import CODE_CONTAINER, PRODUCT_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
-from steadystep_operator.api.template import PodTemplate
+from steadystep_operator.api.template import PodTemplate, text_problem
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.quotas import pod_footprint
@@ -34,6 +34,8 @@ def resolve_template(
 ) -> ResolvedTemplate | Problem:
     """`prepare` makes the strategy's changes to the trainer container."""
     container = job.spec.trainer_container()
+    if problem := text_problem(job.spec.template):
+        return Problem(Reason.INVALID_TEMPLATE, problem)
     if problem := job.spec.command_problem():
         return Problem(Reason.INVALID_COMMAND, problem)
     if not container.image and not options.trainer_image:

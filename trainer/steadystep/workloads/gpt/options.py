@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,9 +92,22 @@ def parse_options(arguments: Sequence[str]) -> Options:
         raise InputError("--layers, --width and --heads do not go with --model, which has a shape of its own")
     if options.width % options.heads:
         raise InputError(f"--width {options.width} must be a multiple of --heads {options.heads}")
+    if not options.model:
+        _check_fits(options)
     if options.steps and options.epochs:
         raise InputError("give --steps or --epochs, not both")
     return options
+
+
+def _check_fits(options: Options) -> None:
+    """Linux may promise the memory, and then kill the process for using it."""
+    weights = options.width * (12 * options.layers * options.width + options.context)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 4 * weights > memory:
+        raise InputError(
+            f"--width {options.width}, --layers {options.layers} and --context {options.context} make a model "
+            f"that does not fit in this machine's {memory / 2**30:.0f} GiB of memory"
+        )
 
 
 def _number(kind: Callable[[str], float], least: float, below: float, wanted: str) -> Callable[[str], float]:
