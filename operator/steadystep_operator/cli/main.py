@@ -14,6 +14,7 @@ from steadystep_operator.cli.commands.compare import compare
 from steadystep_operator.cli.commands.doctor import doctor
 from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
 from steadystep_operator.cli.commands.export import export
+from steadystep_operator.cli.commands.fetch import fetch
 from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.commands.operator import operator
 from steadystep_operator.cli.commands.plan import plan
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, status, logs, retry, plot, compare, samples, export, doctor, simulate, operator):
+for command in (plan, run, status, logs, fetch, retry, plot, compare, samples, export, doctor, simulate, operator):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 

@@ -4,14 +4,26 @@ import contextlib
 import fcntl
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from pydantic import ValidationError
 
+from steadystep.contract.model import JsonModel
 from steadystep.contract.output import RUN, RunInfo, check_resumable, list_checkpoints
 from steadystep.contract.settings import Experiment, SettingError
 from steadystep.contract.steplog import STEP_LOG
 
+FETCHED = ".fetched.json"
+
 _FLAG = "--output"
+
+
+class Fetched(JsonModel):
+    """.fetched.json: what `steadystep fetch` has put into a folder, and so may replace."""
+
+    version: Literal[1] = 1
+    source: str
+    sha256: dict[str, str]  # by the file's name
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
-"""One namespace's jobs, pods and logs. Only `write` needs more rights than the built-in view role gives."""
+"""One namespace's jobs, pods and logs. Only `write` and `execute` need more than the built-in view role."""
 
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -17,6 +17,8 @@ from kubernetes.client.api_client import ApiClient
 from kubernetes.client.configuration import Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.config.config_exception import ConfigException
+from kubernetes.stream import ws_client
+from websocket import WebSocket, WebSocketBadStatusException, WebSocketException
 
 from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import JOB_LABEL, KIND, PLURAL
@@ -60,18 +62,18 @@ class Cluster:
         self._client = ApiClient(configuration)
 
     def jobs(self) -> list[StoredJob]:
-        return [self._job(body) for body in self._read(PLURAL, missing=_NOT_INSTALLED)["items"]]
+        return [self._job(body) for body in self.read(PLURAL, missing=_NOT_INSTALLED)["items"]]
 
     def check_installed(self) -> None:
-        self._read(PLURAL, {"limit": "1"}, _NOT_INSTALLED)
+        self.read(PLURAL, {"limit": "1"}, _NOT_INSTALLED)
 
     def job(self, name: str) -> StoredJob:
         missing = f"there is no TrainingJob {name} in the namespace {self.namespace}"
-        return self._job(self._read(f"{PLURAL}/{name}", missing=missing))
+        return self._job(self.read(f"{PLURAL}/{name}", missing=missing))
 
     def workers(self, job: StoredJob) -> list[WorkerPod]:
         """Oldest first. Those of an earlier job of the same name are left out."""
-        pods = self._read("pods", {"labelSelector": f"{JOB_LABEL}={job.ref.name}"})["items"]
+        pods = self.read("pods", {"labelSelector": f"{JOB_LABEL}={job.ref.name}"})["items"]
         workers = [pod.worker for pod in map(read_pod, pods) if pod.worker and pod.job_uid == job.ref.uid]
         return sorted(workers, key=lambda worker: worker.serial)
 
@@ -84,21 +86,42 @@ class Cluster:
 
     def warnings_about(self, prefix: str) -> list[str]:
         """The events of the objects whose names begin so, but for jobs, whose status says the same."""
-        events = self._read("events", {"fieldSelector": f"type=Warning,involvedObject.kind!={KIND}"})["items"]
+        events = self.read("events", {"fieldSelector": f"type=Warning,involvedObject.kind!={KIND}"})["items"]
         named = ((event["involvedObject"].get("name", ""), event) for event in events)
         return [f"{name}: {one.get('reason')}: {one.get('message')}" for name, one in named if name.startswith(prefix)]
 
     def has(self, resource: str) -> bool:
         try:
-            return bool(self._read(resource))
+            return bool(self.read(resource))
         except ClusterError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return False
 
-    def write(self, method: Literal["POST", "PATCH", "DELETE"], resource: str, body: Json) -> None:
+    def execute(self, pod: str, container: str, command: Sequence[str]) -> WebSocket:
+        """Raises ConnectionError if that container cannot be reached."""
+        query = [("container", container), *(("command", word) for word in command)]
+        query += [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
+        path, configuration = f"{collection_path('pods', self.namespace)}/{pod}/exec", self._client.configuration
+        _, url, headers, *_ = self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
+        url = ws_client.get_websocket_url(url, query)  # type: ignore[no-untyped-call]
+        try:
+            socket: WebSocket = ws_client.create_websocket(configuration, url, headers)  # type: ignore[no-untyped-call]
+        except WebSocketBadStatusException as error:
+            complaint = refusal(error.resp_body or b"")
+            if error.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise ClusterError(complaint, error.status_code) from None
+            raise ConnectionError(f"pod {pod}: {complaint}") from None
+        except (WebSocketException, OSError) as error:
+            raise ConnectionError(f"no answer from the API server at {configuration.host}: {error}") from None
+        return socket
+
+    def write(
+        self, method: Literal["POST", "PATCH", "DELETE"], resource: str, body: Json, *, dry: bool = False
+    ) -> None:
         # Or the CRD of an earlier release would drop a field that it does not know, and report success.
-        query = {"fieldValidation": "Strict"} if method == "PATCH" else {}
+        query = {"fieldValidation": "Strict"} if method == "PATCH" or dry else {}
+        query |= {"dryRun": "All"} if dry else {}
         with self._answer(resource, query, _ANSWER_SECONDS, method=method, body=body) as response:
             response.read()
 
@@ -108,7 +131,7 @@ class Cluster:
             raise UsageError(f"cannot read the status of {job.ref.name}; is the operator of a newer release?")
         return job
 
-    def _read(self, resource: str, query: Mapping[str, str] | None = None, missing: str = "") -> Json:
+    def read(self, resource: str, query: Mapping[str, str] | None = None, missing: str = "") -> Json:
         with self._answer(resource, query or {}, _ANSWER_SECONDS, missing) as response, contextlib.suppress(ValueError):
             if isinstance(body := json.loads(response.data), dict) and "metadata" in body:
                 return body

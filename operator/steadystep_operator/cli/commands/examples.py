@@ -12,6 +12,7 @@ EXAMPLES = {
     ),
     "status": ("steadystep status", "steadystep status lm -n vision", "steadystep status lm --watch --exit-status"),
     "logs": ("steadystep logs lm", "steadystep logs lm -n vision --follow"),
+    "fetch": ("steadystep fetch lm ./lm", "steadystep fetch lm ./lm -n vision --checkpoints"),
     "retry": ("steadystep retry lm", "steadystep retry lm -n vision"),
     "plot": (
         "steadystep plot runs/lm",

@@ -28,6 +28,7 @@ PAGE_SIZE = 250
 _MAX_EVENT_TEXT = 1000
 _ROOTS = {
     PLURAL: f"/apis/{API_VERSION}",
+    "jobs": "/apis/batch/v1",
     "leases": "/apis/coordination.k8s.io/v1",
     "networkpolicies": "/apis/networking.k8s.io/v1",
     "priorityclasses": "/apis/scheduling.k8s.io/v1",
