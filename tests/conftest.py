@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import sys
 import tempfile
 
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory()
         os.environ["WARM_PYTHON_FOLDER"] = folder.name
@@ -72,6 +75,24 @@ def short_timeouts(monkeypatch):
 
     monkeypatch.setenv(env.TIMEOUTS, SHORT_TIMEOUTS.model_dump_json())
     return SHORT_TIMEOUTS
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from store.s3_server import started
+
+    with started(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A real S3 server on loopback. The environment has its address and keys, and no others."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.variables.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ _MEND_AND_RESUME = (
     "checkpoint, with any edits of the template."
 )
 _FREE_SPACE = (
-    "Free space on the claim, enlarge it, or let the pods' user write to it. Until then, losing every worker loses all "
-    "steps since the last checkpoint."
+    "Free space on the claim, enlarge it, or let the pods' user write to it; for a bucket, check the endpoint and the "
+    "keys. Until then, losing every worker loses all steps since the last checkpoint."
 )
 _LOSE_FEWER = (
     "Nothing: the lost steps are done again. To lose fewer next time, use a claim, and lower `checkpoint.everySteps` "
@@ -193,7 +193,7 @@ class Reason(StrEnum):
         "pods there still, make room for it elsewhere.",
     )
     CANNOT_PAUSE = ("CannotPause", "Scale the job up again and let it finish, or delete it and lose the run.")
-    NO_CLAIM = ("NoClaim", "To keep the output, create the job with a `checkpoint.claimName`.")
+    NO_CLAIM = ("NoClaim", "To keep the output, create the job with a `checkpoint.claimName` or `checkpoint.uri`.")
     RESUMED_FROM_CHECKPOINT = ("ResumedFromCheckpoint", _LOSE_FEWER)
     RESTARTED_FROM_ZERO = ("RestartedFromZero", _LOSE_FEWER)
     SCHEDULE_DRIFT = (
@@ -211,6 +211,7 @@ class Reason(StrEnum):
     GRANTED = "Granted"
     NONE_WANTED = "NoneWanted"
     ON_CLAIM = "OnClaim"
+    IN_OBJECT_STORE = "InObjectStore"
     NONE_REPORTED = "NoneReported"
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from steadystep.contract.output import CHECKPOINTS, COMPLETED, MODEL, RUN, list_checkpoints
+from steadystep.contract.output import CHECKPOINTS, COMPLETED, MODEL, RUN
 from steadystep.contract.steplog import STEP_LOG
+from steadystep.store import list_checkpoints
 from steadystep_operator.cli.base.arguments import writing
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.runs.stored import read_stored
