@@ -88,7 +88,7 @@ def _json_documents(text: str) -> list[Any] | None:
 
 
 def _yaml_documents(text: str) -> list[Any]:
-    """Measured before it is built: libyaml recurses with no limit, and aliases let a small file stand for a huge one."""
+    """Measured first: libyaml recurses with no limit, and aliases let a small file stand for a huge one."""
     total, sizes, unclosed = 0, dict[str | None, int](), list[tuple[str | None, int]]()
     for event in yaml.parse(text, Loader):
         if isinstance(event, yaml.CollectionStartEvent):

@@ -15,6 +15,7 @@ from steadystep_operator.cli.commands.compare import compare
 from steadystep_operator.cli.commands.doctor import doctor
 from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
 from steadystep_operator.cli.commands.export import export
+from steadystep_operator.cli.commands.fetch import fetch
 from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.commands.operator import operator
 from steadystep_operator.cli.commands.plan import plan
@@ -33,7 +34,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, submit, status, logs, retry, plot, compare, samples, export, doctor, simulate, operator):
+for command in (
+    plan,
+    run,
+    submit,
+    status,
+    logs,
+    fetch,
+    retry,
+    plot,
+    compare,
+    samples,
+    export,
+    doctor,
+    simulate,
+    operator,
+):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 

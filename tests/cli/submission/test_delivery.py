@@ -159,7 +159,7 @@ def test_a_job_with_no_step_to_lose_is_replaced(scene, again, folder):
 
 
 def test_a_restart_neither_resumes_the_old_run_nor_deletes_it_for_a_job_that_is_refused(scene, again, folder):
-    assert "If one on its claim holds a run" in again(checkpoint=ON_CLAIM | {"path": "one"})
+    assert "If its output folder one holds a run" in again(checkpoint=ON_CLAIM | {"path": "one"})
     scene.train(1)[0].say(progress=progress(40), last_checkpoint=30)
     scene.status(lastCheckpoint=30)
     first = uid(scene)
@@ -173,6 +173,14 @@ def test_a_restart_neither_resumes_the_old_run_nor_deletes_it_for_a_job_that_is_
     assert uid(scene) == first
     assert "output stays in one on the claim runs" in again("--restart")
     assert uid(scene) != first
+
+
+def test_a_new_run_is_kept_out_of_the_old_ones_bucket_folder(scene, again, folder):
+    again(checkpoint={"uri": "s3://runs/a"})
+    scene.succeed(*scene.train(1))
+    write(folder, MENDED)
+    assert "checkpoint.uri: s3://runs/a holds the earlier run" in again(code=2, checkpoint={"uri": "s3://runs/a"})
+    assert "output stays in s3://runs/a." in again(checkpoint={"uri": "s3://runs/b"})
 
 
 def test_a_job_whose_code_is_refused_is_not_left_behind(scene, again):

@@ -15,6 +15,7 @@ from steadystep_operator.cli.cluster.job_summary import pending_edits
 from steadystep_operator.cli.cluster.retrying import next_attempt, starting_point
 from steadystep_operator.cli.submission import resubmission
 from steadystep_operator.cli.submission.manifests import Manifests, code_of
+from steadystep_operator.kube.manifests.pod_template import output_place
 from steadystep_operator.kube.objects.jobs import StoredJob
 
 EARLIER_CODE = f"{GROUP}/earlier-code"  # annotation of a job: what made its steps before the present code
@@ -68,17 +69,21 @@ class Delivery:
                 self._delete(uid)
             raise
         self._say(f"Submitted {self._name} in the namespace {self._cluster.namespace}.")
-        if path := self._spec.checkpoint.path:
-            self._say(f"If {path} on its claim holds a run, it goes on with that, whichever code began it.")
+        if folder := self._spec.checkpoint.path or self._spec.checkpoint.uri:
+            self._say(f"If its output folder {folder} holds a run, it goes on with that, whichever code began it.")
 
     def _replace(self, stored: StoredJob, cause: str) -> None:
         resubmission.check_output_is_free(stored, self._spec)
         self._check_acceptable()
         self._delete(stored.ref.uid)
         self._say(f"A new run takes the place of {self._name}, which was {stored.status.phase or 'Pending'}: {cause}.")
-        claim = stored.job.spec.checkpoint.claim_name if isinstance(stored.job, TrainingJob) else None
-        if claim and resubmission.has_steps(stored):
-            self._say(f"The earlier run's output stays in {stored.status.output_path} on the claim {claim}.")
+        earlier = stored.job
+        if (
+            isinstance(earlier, TrainingJob)
+            and earlier.spec.checkpoint.outlives_pods
+            and resubmission.has_steps(stored)
+        ):
+            self._say(f"The earlier run's output stays in {output_place(earlier)}.")
         self._create()
 
     def _edit(self, stored: StoredJob, job: TrainingJob, course: resubmission.Course) -> None:

@@ -47,7 +47,7 @@ def choose(stored: StoredJob, wanted: TrainingJobSpec, refusal: str | None) -> C
         return Course(same_run, changes_code=True)
     pause = f"To go on from its checkpoint with the change, run `kubectl scale tj {name} --replicas 0 -n "
     pause += f"{stored.ref.namespace}`, wait for the phase Suspended, and submit again. Or "
-    raise UsageError(f"{name} is under way, and {change}. {pause if spec.checkpoint.claim_name else ''}{_RESTART}")
+    raise UsageError(f"{name} is under way, and {change}. {pause if spec.checkpoint.outlives_pods else ''}{_RESTART}")
 
 
 def has_steps(stored: StoredJob) -> bool:
@@ -61,10 +61,12 @@ def check_output_is_free(stored: StoredJob, wanted: TrainingJobSpec) -> None:
     if not isinstance(stored.job, TrainingJob) or not _can_resume(stored, stored.job.spec):
         return
     old, new = stored.job.spec.checkpoint, wanted.checkpoint
+    holds = f"holds the earlier run of {stored.ref.name}, which a new run would resume"
+    if new.uri and new.uri.rstrip("/") == stored.status.output_path:
+        raise UsageError(f"spec.checkpoint.uri: {new.uri} {holds}. Name another")
     if new.path and new.claim_name == old.claim_name and str(PurePosixPath(new.path)) == stored.status.output_path:
         raise UsageError(
-            f"spec.checkpoint.path: {new.path} holds the earlier run of {stored.ref.name}, which a new run would "
-            "resume. Name another folder, or none, so that each run gets its own"
+            f"spec.checkpoint.path: {new.path} {holds}. Name another, or none, so that each run gets its own"
         )
 
 
@@ -87,7 +89,7 @@ def edited_fields(old: TrainingJobSpec, new: TrainingJobSpec) -> Iterator[str]:
 
 def _can_resume(stored: StoredJob, spec: TrainingJobSpec) -> bool:
     is_saved = stored.status.last_checkpoint is not None or (spec.recreates and has_steps(stored))
-    return is_saved and spec.checkpoint.claim_name is not None
+    return is_saved and spec.checkpoint.outlives_pods
 
 
 def _change_of_program(old: TrainingJobSpec, new: TrainingJobSpec) -> str | None:
