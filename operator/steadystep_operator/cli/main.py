@@ -13,7 +13,6 @@ from steadystep_operator.cli.base.output import checked_output
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.compare import compare
 from steadystep_operator.cli.commands.doctor import doctor
-from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
 from steadystep_operator.cli.commands.export import export
 from steadystep_operator.cli.commands.fetch import fetch
 from steadystep_operator.cli.commands.logs import logs
@@ -26,6 +25,7 @@ from steadystep_operator.cli.commands.samples import samples
 from steadystep_operator.cli.commands.simulate import simulate
 from steadystep_operator.cli.commands.status import status
 from steadystep_operator.cli.commands.submit import submit
+from steadystep_operator.cli.examples import EXAMPLES, FIRST_STEPS, epilog
 
 app = typer.Typer(
     no_args_is_help=True,

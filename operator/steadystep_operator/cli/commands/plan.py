@@ -25,7 +25,7 @@ from steadystep_operator.api.status import JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
-from steadystep_operator.cli.commands.frameworks import Framework, settings_for
+from steadystep_operator.cli.frameworks import Framework, settings_for
 from steadystep_operator.plurals import count
 
 
