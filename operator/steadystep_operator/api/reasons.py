@@ -180,7 +180,8 @@ class Reason(StrEnum):
     JOINER_TURNED_AWAY = (
         "JoinerTurnedAway",
         "Undo the change to the script or the data, and then change `replicas` to try again at once. To go on with "
-        "the change instead, scale the job to 0 and back. If nothing has changed, have that node's devices checked.",
+        "the change instead, scale the job to 0 and back. If nothing has changed, have that node's devices checked. "
+        "If it could not install its requirements, see that the pods can reach their package index.",
     )
     RESUME_DIFFERS = (
         "ResumeDiffers",

@@ -1,4 +1,4 @@
-"""`steadystep doctor --cluster`, for someone with the edit role in a namespace that enforces `restricted`."""
+"""`steadystep doctor --cluster`."""
 
 import json
 import signal
@@ -11,32 +11,18 @@ import yaml
 from e2e.harness.faults import folder_of_each_node, high_ports_closed
 from e2e.harness.power import is_own_cluster
 from e2e.harness.programs import wait_for
-from e2e.tests.jobs import EXAMPLE, Namespace
+from e2e.tests.jobs import EXAMPLE
 
 COMMAND = (sys.executable, "-m", "steadystep_operator.cli.main", "doctor", "--cluster", "--output=json")
 
 
-@pytest.fixture(scope="module")
-def clinic(access, namespace):
-    clinic = Namespace(access, f"{namespace.name}-doctor", proxy="")
-    access.kubectl("create", "namespace", clinic.name)
-    access.kubectl("label", "namespace", clinic.name, "pod-security.kubernetes.io/enforce=restricted")
-    clinic.kubectl("create", "serviceaccount", "editor")
-    clinic.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", f"--serviceaccount={clinic.name}:editor")
-    yield clinic
-    access.kubectl("delete", "namespace", clinic.name, "--timeout=3m", f"--wait={not is_own_cluster(access)}")
-
-
 @pytest.fixture
-def doctor(clinic, tmp_path):
+def doctor(restricted, editors_kubeconfig):
     """Starts one. Whatever becomes of it, it must leave nothing."""
-    config = json.loads(clinic.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
-    config["users"][0]["user"] = {"token": clinic.kubectl("create", "token", "editor").strip()}
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    command = (*COMMAND, f"--kubeconfig={tmp_path / 'kubeconfig'}", f"--namespace={clinic.name}")
+    command = (*COMMAND, f"--kubeconfig={editors_kubeconfig}", f"--namespace={restricted.name}")
     yield lambda *options: subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True)
-    assert clinic.get("trainingjobs,pvc", "--selector=steadystep.dev/doctor")["items"] == []
-    wait_for("its pods and services to go", lambda: not clinic.get("pods,services")["items"])
+    assert restricted.get("trainingjobs,pvc", "--selector=steadystep.dev/doctor")["items"] == []
+    wait_for("its pods and services to go", lambda: not restricted.get("pods,services")["items"])
 
 
 @pytest.fixture
@@ -63,11 +49,11 @@ def failures(process):
     return {finding["check"]: finding["message"] for finding in failed}
 
 
-def test_it_passes_across_two_nodes(doctor, clinic, new_claim):
+def test_it_passes_across_two_nodes(doctor, restricted, new_claim):
     process, nodes = doctor(*new_claim), set()
 
     def note_nodes():
-        pods = clinic.get("pods")["items"]
+        pods = restricted.get("pods")["items"]
         training = [pod for pod in pods if pod["spec"]["containers"][0]["command"][-1] == "train"]
         nodes.update(pod["spec"]["nodeName"] for pod in training if "nodeName" in pod["spec"])
         return len(nodes) == 2 or process.poll() is not None
@@ -83,13 +69,15 @@ def test_it_passes_across_two_nodes(doctor, clinic, new_claim):
 
 
 @pytest.mark.usefixtures("own_nodes")
-def test_it_names_storage_that_is_not_shared(doctor, clinic, access):
-    path, size = folder_of_each_node(access, clinic.name), {"storage": "1Gi"}
-    both = {"accessModes": ["ReadWriteMany"], "storageClassName": clinic.name}
+def test_it_names_storage_that_is_not_shared(doctor, restricted, access):
+    path, size = folder_of_each_node(access, restricted.name), {"storage": "1Gi"}
+    both = {"accessModes": ["ReadWriteMany"], "storageClassName": restricted.name}
     volume = {**both, "capacity": size, "hostPath": {"path": path}}
-    access.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": clinic.name}, "spec": volume})
+    access.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": restricted.name}, "spec": volume}
+    )
 
-    failed = failures(doctor(f"--storage-class={clinic.name}"))
+    failed = failures(doctor(f"--storage-class={restricted.name}"))
 
     assert list(failed) == ["storage"]
     assert failed["storage"].startswith("not shared")
@@ -119,8 +107,8 @@ def test_it_names_a_missing_device(doctor, tmp_path):
     assert failed["device"].startswith("no GPU was found")
 
 
-def test_ctrl_c_leaves_nothing(doctor, clinic, new_claim):
+def test_ctrl_c_leaves_nothing(doctor, restricted, new_claim):
     with doctor(*new_claim) as process:
-        wait_for("a pod", lambda: clinic.get("pods")["items"])
+        wait_for("a pod", lambda: restricted.get("pods")["items"])
         process.send_signal(signal.SIGINT)
     assert process.returncode == 130

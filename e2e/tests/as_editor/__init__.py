@@ -1,0 +1,1 @@
+"""What someone with only the edit role can do, in a namespace that enforces `restricted` Pod Security."""
