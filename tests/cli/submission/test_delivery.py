@@ -1,7 +1,10 @@
 """`steadystep submit`, and submitting again, for someone who has the edit role in one namespace."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -218,6 +221,16 @@ def test_a_failed_install_fails_a_new_job_at_once_and_follow_says_why(scene, aga
     assert "lm has failed. CannotRun: init container steadystep-code" in said
     assert PIP in said
     assert scene.status()["failures"] == 1
+
+
+def test_follow_says_why_a_job_waits_and_when_it_is_deleted(scene, editor, folder):
+    assert submit(folder).code == 0
+    command = [Path(sys.executable).with_name("steadystep"), "submit", "job.yaml", "--workdir=.", "--follow"]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("lm is held back. InsufficientCapacity: ") for line in process.stderr)
+        scene.delete("lm")
+        assert "there is no TrainingJob lm" in process.stderr.read()
+    assert process.returncode == 2
 
 
 def test_a_joiner_that_cannot_install_costs_a_job_that_trains_nothing(scene, agent):

@@ -15,7 +15,6 @@ from steadystep_operator.cli.base.arguments import check_namespace
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.cluster.options import Context, Kubeconfig, Namespace, connect
-from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.submission.rendering import as_yaml
 
 
@@ -50,28 +49,18 @@ def submit(
 
     cluster = connect(kubeconfig, context, namespace)
     from steadystep_operator.cli.submission.delivery import Delivery
-    from steadystep_operator.cli.submission.following import failure, problems_told
+    from steadystep_operator.cli.submission.following import follow_to_end
 
-    Delivery(cluster, manifests, _say).carry_out(restart=restart)
+    earlier_pods = Delivery(cluster, manifests, _say).carry_out(restart=restart)
     if not follow:
         return
     try:
-        with problems_told(cluster, manifests.name, _say):
-            logs(
-                manifests.name,
-                follow=True,
-                exit_status=True,
-                namespace=namespace,
-                kubeconfig=kubeconfig,
-                context=context,
-            )
+        outcome = follow_to_end(cluster, manifests.name, earlier_pods, _say)
     except KeyboardInterrupt:
         _say(f"{manifests.name} goes on. To stop it: kubectl delete tj {manifests.name} -n {cluster.namespace}")
         raise
-    except typer.Exit:
-        _say(failure(cluster, manifests.name))
-        raise
-    _say(f"{manifests.name} has succeeded.")
+    if outcome == "Failed":
+        raise typer.Exit(1)
 
 
 def _say(text: str) -> None:

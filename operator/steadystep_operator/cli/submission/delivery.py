@@ -16,6 +16,7 @@ from steadystep_operator.cli.cluster.retrying import next_attempt, starting_poin
 from steadystep_operator.cli.submission import resubmission
 from steadystep_operator.cli.submission.manifests import Manifests, code_of
 from steadystep_operator.kube.manifests.pod_template import output_place
+from steadystep_operator.kube.manifests.pods import pod_name
 from steadystep_operator.kube.objects.jobs import StoredJob
 
 EARLIER_CODE = f"{GROUP}/earlier-code"  # annotation of a job: what made its steps before the present code
@@ -31,12 +32,13 @@ class Delivery:
         self._name, self._spec = manifests.name, manifests.spec
         self._path = f"{PLURAL}/{self._name}"
 
-    def carry_out(self, *, restart: bool) -> None:
+    def carry_out(self, *, restart: bool) -> set[str]:
+        """Returns the names of the pods that belong to an earlier attempt, or to earlier code."""
         self._cluster.check_installed()
         if not self._cluster.has(self._path):
             self._check_acceptable()
             self._create()
-            return
+            return set()
         stored = self._cluster.job(self._name)
         if stored.deleting:
             raise UsageError(f"{self._name} is being deleted; submit it again once it has gone")
@@ -44,10 +46,14 @@ class Delivery:
             course = resubmission.Course("replace", "--restart")
         else:
             course = resubmission.choose(stored, self._spec, self._refusal(stored))
-        if course.action != "replace" and isinstance(stored.job, TrainingJob):
-            self._edit(stored, stored.job, course)
-        else:
+        if course.action == "replace" or not isinstance(stored.job, TrainingJob):
             self._replace(stored, course.cause)
+            return set()
+        self._edit(stored, stored.job, course)
+        earlier = (
+            stored.internal.next_serial if stored.finished or course.changes_code else stored.internal.first_serial
+        )
+        return {pod_name(stored.job, serial) for serial in range(earlier)}
 
     def _check_acceptable(self) -> None:
         """Before anything is changed. The API server looks at whether a name is taken only after all else."""
