@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from pathspec import GitIgnoreSpec
-from pathspec.pattern import Pattern
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 # git holds a pattern against each name on a path in turn, where pathspec lets one that matches a folder speak for all
 # below it. So the last name of a path, and of a pattern, gets a mark that no other has.
@@ -44,10 +44,10 @@ class IgnoreRules:
         return type(self)(((folder, GitIgnoreSpec(patterns, backend="simple")), *self.specs))
 
 
-def _patterns(text: str) -> Iterator[Pattern]:
+def _patterns(text: str) -> Iterator[GitIgnoreSpecPattern]:
     for line in text.split("\n"):
         pattern = re.sub(r"(?<!\\) +$", "", line)
         name = re.sub(r"(?<=/)\*\*$", "**/*", pattern.removesuffix("/"))
         marked = name + (_FOLDER if pattern.endswith("/") else _EITHER)
         with contextlib.suppress(ValueError, re.error):  # for git, a broken pattern matches nothing
-            yield from GitIgnoreSpec.from_lines([marked], backend="simple").patterns
+            yield GitIgnoreSpecPattern(marked)

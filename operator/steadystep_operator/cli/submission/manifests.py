@@ -117,7 +117,7 @@ def _config_maps(owner: Json, archive: Archive) -> tuple[Json, ...]:
 def _unpacker(container: Container, trainer: Json, digest: str) -> Json:
     """It has the trainer's variables and volumes, for pip. The operator gives it the trainer's image, user and size."""
     python = next(filter(PYTHON.fullmatch, container.command[:1]), "python3")
-    unpacker = {
+    unpacker: Json = {
         "name": CODE_CONTAINER,
         "command": [python, str(_PARTS / _SCRIPT), digest, str(_FOLDER), "/dev/termination-log"],
         **copy.deepcopy({key: trainer[key] for key in ("env", "envFrom", "volumeMounts") if key in trainer}),
