@@ -6,12 +6,14 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from steadystep_operator.api.model import Json
+from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.submission.manifests import code_of
 from steadystep_operator.kube.objects.jobs import StoredJob
 
+_FAILING = (Reason.BACK_OFF, Reason.OOM_KILLED)
 _RESTART = "--restart starts a new run in its place"
 
 
@@ -37,7 +39,7 @@ def choose(stored: StoredJob, wanted: TrainingJobSpec, refusal: str | None) -> C
     if not (cause := change or refusal):
         return Course(same_run)
 
-    stands_still = status.phase in ("Failed", "Suspended") or bool(status.failures and not status.replicas)
+    stands_still = status.phase in ("Failed", "Suspended") or (status.reason in _FAILING and not status.replicas)
     has_succeeded = status.phase == "Succeeded" and stored.is_over
     if has_succeeded or not has_steps(stored) or (stands_still and not _can_resume(stored, spec)):
         return Course("replace", cause)
