@@ -113,7 +113,7 @@ def test_a_joiner_runs_the_frozen_code_and_a_retry_the_mended_one(shell, restric
 
 def test_the_other_strategies_run_the_folder_and_a_failed_install_fails_the_job(shell, tmp_path):
     def follow(name, files, expect=0, **spec):
-        document = job_file(name, replicas=1, duration={"steps": 5}, checkpoint={}, **spec)
+        document = job_file(name, replicas=1, duration={"steps": 20}, checkpoint={}, **spec)
         return shell(write(tmp_path / name, {"job.yaml": document, **REQUIREMENTS, **files}), f"{SUBMIT} -f", expect)
 
     with ThreadPoolExecutor() as pool:
