@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from steadystep.contract.model import JsonModel
-from steadystep.contract.output import RUN, RunInfo, check_resumable
+from steadystep.contract.output import COMPLETED, RUN, Completion, RunInfo, check_resumable
 from steadystep.contract.settings import Experiment, SettingError
 from steadystep.store import Location, ObjectPath, list_checkpoints, open_step_log
 from steadystep.store.index import check_conditional_writes
@@ -31,12 +31,23 @@ class Fetched(JsonModel):
 def reserved(folder: Location, experiment: Experiment) -> Iterator[None]:
     """Hold the folder for one run. Refuses one that is in use, or holds another experiment."""
     with _usable(folder) if isinstance(folder, ObjectPath) else _locked(folder):
+        _check_not_partial(folder)
         # The workers check this too, but only after their imports.
         with contextlib.suppress(OSError, ValidationError), open_step_log(folder) as log:
             if log.read(1):
                 stored = RunInfo.model_validate_json((folder / RUN).read_bytes()).experiment
                 check_resumable(stored, experiment, max(list_checkpoints(folder), default=0))
         yield
+
+
+def _check_not_partial(folder: Location) -> None:
+    """Training would go back to an earlier checkpoint or to step 1, and replace the model that was fetched."""
+    with contextlib.suppress(OSError, ValidationError):
+        if isinstance(folder, Path) and (folder / FETCHED).exists():
+            step = Completion.model_validate_json((folder / COMPLETED).read_bytes()).step
+            if step not in list_checkpoints(folder):
+                problem = f"{folder} was fetched without its last checkpoint"
+                raise SettingError(_FLAG, f"{problem}. To go on from it, fetch it again with --checkpoints")
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import secrets
 import signal
@@ -9,6 +10,7 @@ import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
+from steadystep.agent.kept_logs import KeptLogs
 from steadystep.agent.listening import serve
 from steadystep.agent.own_files import upload_folder
 from steadystep.agent.summary import as_termination_message, summarize
@@ -30,6 +32,7 @@ from steadystep.contract.messages import (
 from steadystep.contract.settings import SettingError
 
 _FAREWELL_SECONDS = 2.0
+_LAST_WRITE_SECONDS = 3.0  # for storage to take the last lines of the logs
 
 
 class Agent:
@@ -39,7 +42,10 @@ class Agent:
         self._command = command
         self._env, self._timeouts = variables, env.timeouts(variables)
         _, workers = env.replica_shape(variables)
-        self._workers = [WorkerProcess(self._timeouts) for _ in range(workers)]
+        self._logs = KeptLogs(variables, workers)
+        self._workers = [
+            WorkerProcess(self._timeouts, functools.partial(self._logs.add, rank)) for rank in range(workers)
+        ]
         self._coordinator: asyncio.StreamWriter | None = None
         self._generation: Generation | None = None
         self._notices: tuple[Notice, ...] = ()
@@ -61,6 +67,9 @@ class Agent:
         if path := self._env.get(env.REPORT_FILE):
             with contextlib.suppress(OSError):
                 Path(path).write_bytes(as_termination_message(self._report()))
+        # After the report, so that neither a slow reader nor slow storage keeps the peers waiting.
+        await asyncio.gather(*(worker.drain(self._timeouts.silence) for worker in self._workers))
+        await asyncio.to_thread(self._logs.close, _LAST_WRITE_SECONDS)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._last_report_delivered.wait(), _FAREWELL_SECONDS)
         heartbeat.cancel()
@@ -69,10 +78,11 @@ class Agent:
         return self._exit.code
 
     async def _run_workers(self, address: str) -> Exit:
-        runs = [
-            asyncio.create_task(worker.run(self._command, worker_env(self._env, rank, len(self._workers), address)))
-            for rank, worker in enumerate(self._workers)
-        ]
+        async def run(rank: int, worker: WorkerProcess) -> Exit:
+            ending = await worker.run(self._command, worker_env(self._env, rank, len(self._workers), address))
+            return ending.model_copy(update={"output": worker.last_lines})
+
+        runs = [asyncio.create_task(run(rank, worker)) for rank, worker in enumerate(self._workers)]
         outcome = Exit(code=0)
         for next_ending in asyncio.as_completed(runs):
             ending = await next_ending
@@ -80,7 +90,7 @@ class Agent:
                 outcome = ending  # a replica joins and leaves as a whole
                 for worker in self._workers:
                     worker.signal(signal.SIGKILL)
-        return outcome
+        return outcome if outcome.code else runs[0].result()
 
     async def _with_own_files(self, ending: Exit) -> Exit:
         """With object storage, what the script has saved by itself would go with the pod."""
@@ -96,7 +106,7 @@ class Agent:
                 if has_finished and isinstance(error, ConnectionError) and not self._stopping:
                     await asyncio.sleep(self._timeouts.heartbeat)
                     continue
-                return Exit(code=1, message=message) if has_finished else ending
+                return Exit(code=1, message=message, output=ending.output) if has_finished else ending
             return ending
 
     def _outer_socket(self) -> socket.socket:
@@ -122,9 +132,10 @@ class Agent:
         self._publish()
 
     def _abandon(self) -> None:
-        """The launcher is gone, and with it the lock on the output folder: nothing may write there any more."""
+        """The launcher is gone, and with it the lock on the output folder: no worker may write there any more."""
         for worker in self._workers:
             worker.signal(signal.SIGKILL)
+        self._logs.close(_LAST_WRITE_SECONDS)
         os._exit(1)
 
     async def _serve_worker(self, hello: Hello, messages: AsyncIterator[Message], writer: asyncio.StreamWriter) -> None:

@@ -38,6 +38,8 @@ def as_termination_message(report: Report) -> bytes:
     texts = ("storage_problem", "drift", "resume_differs", "overdue", "cannot_connect", "divergence")
     report = report.updated(Report.model_validate({"notices": (), **dict.fromkeys(texts)}))
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
-        shorter = Exit.model_validate(dict(report.exit) | {"message": report.exit.message[100:]})
+        output, message = report.exit.output or "", report.exit.message
+        cut = {"output": output[100:]} if 2 * len(output) > len(message) else {"message": message[100:]}
+        shorter = Exit.model_validate(dict(report.exit) | cut)
         report = report.updated(Report(exit=shorter))
     return text

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 from steadystep.agent.hang_detection import HangDetector
+from steadystep.agent.output_relay import OutputRelay
 from steadystep.contract import env
 from steadystep.contract.expansion import expand
-from steadystep.contract.messages import MAX_TEXT, Exit, Report
+from steadystep.contract.messages import MAX_OUTPUT, MAX_TEXT, Exit, Report
 from steadystep.contract.timeouts import Timeouts
 from steadystep.store import rename
 
@@ -34,7 +36,8 @@ def worker_env(own: Mapping[str, str], local_rank: int, workers: int, agent: str
 
 
 class WorkerProcess:
-    def __init__(self, timeouts: Timeouts) -> None:
+    def __init__(self, timeouts: Timeouts, keep: Callable[[bytes], None]) -> None:
+        """`keep` gets the lines that it prints."""
         self.report = Report()
         self.connection: asyncio.StreamWriter | None = None
         self.hung_up = asyncio.Event()
@@ -42,34 +45,52 @@ class WorkerProcess:
         self.hang_detector = HangDetector(timeouts)
         self._process: asyncio.subprocess.Process | None = None
         self._reaped = False  # its id may then be given to another process
-        self._stderr_tail = b""
+        self._keep, self._relays = keep, list[OutputRelay]()
+        self._tails, self._tails_lock = dict.fromkeys(("stdout", "stderr", "both"), b""), threading.Lock()
+
+    @property
+    def last_lines(self) -> str:
+        text = self._tail("both")
+        end = text[-MAX_OUTPUT:]
+        return end if end == text else end.partition("\n")[2] or end
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Exit:
         arguments = [expand(word, variables) for word in command]
-        read_end, write_end = os.pipe()
-        relay = threading.Thread(target=self._relay_stderr, args=(read_end,), daemon=True)
-        relay.start()
+        out = OutputRelay(sys.stdout.fileno(), lambda lines: self._note("stdout", lines))
+        err = OutputRelay(sys.stderr.fileno(), lambda lines: self._note("stderr", lines))
+        self._relays = [out, err]
         try:
             self._process = await asyncio.create_subprocess_exec(
-                *arguments, env=variables, stdin=subprocess.DEVNULL, stderr=write_end, process_group=0
+                *arguments,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=out.write_end,
+                stderr=err.write_end,
+                process_group=0,
             )
         except (OSError, ValueError) as error:
             message = f"The command {arguments[0][:200]!r} cannot be started: {error}"
             return Exit(code=127, message=message[:MAX_TEXT], permanent=True)
         finally:
-            os.close(write_end)
+            for relay in self._relays:
+                os.close(relay.write_end)
         self.script_pid = self.script_pid or self._process.pid
         code = await self._process.wait()
         self.signal(signal.SIGKILL)  # whatever it left behind may hold a GPU
         self._reaped = True
+        for relay in self._relays:
+            relay.finish()
         if self.connection:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.hung_up.wait(), _DRAIN_SECONDS)
-        if code > 0:
-            await asyncio.to_thread(relay.join, _DRAIN_SECONDS)
+        await self.drain(_DRAIN_SECONDS)
         if code == 0 and self.report.phase == "finished" and self.report.renames_on_success:
             return await asyncio.to_thread(self._complete)  # a store may be slow to answer
         return self._ending(code)
+
+    async def drain(self, seconds: float) -> None:
+        """Until all that it has printed is passed on."""
+        await asyncio.to_thread(self._await_relays, seconds)
 
     def signal(self, number: signal.Signals) -> None:
         if self._process and not self._reaped:
@@ -89,7 +110,7 @@ class WorkerProcess:
         if code < 0:
             return Exit(code=code, message=f"The script was ended by signal {-code} ({signal.strsignal(-code)}).")
         if code > 0:
-            tail = self._stderr_tail.decode(errors="replace").strip()
+            tail = self._tail("stderr").strip() or self._tail("stdout").strip()
             tail = tail[max(0, tail.find(_TRACEBACK)) :]
             return Exit(code=code, message=f"The script exited with code {code}.\n{tail[-(MAX_TEXT - 100) :]}".strip())
         if self.report.phase == "finished":
@@ -107,11 +128,16 @@ class WorkerProcess:
             return Exit(code=1, message=f"The run could not be marked as complete: {error}"[:MAX_TEXT])
         return Exit(code=0)
 
-    def _relay_stderr(self, descriptor: int) -> None:
-        # A thread, so that a slow reader of our stderr holds up the script and not the heartbeat.
-        with os.fdopen(descriptor, "rb", buffering=0) as pipe:
-            while chunk := pipe.read(65536):
-                self._stderr_tail = (self._stderr_tail + chunk)[-2 * MAX_TEXT :]
-                with contextlib.suppress(OSError):
-                    while chunk:
-                        chunk = chunk[os.write(sys.stderr.fileno(), chunk) :]
+    def _note(self, stream: str, lines: bytes) -> None:
+        with self._tails_lock:
+            for name in (stream, "both"):
+                self._tails[name] = (self._tails[name] + lines)[-2 * MAX_TEXT :]
+        self._keep(lines)
+
+    def _tail(self, stream: str) -> str:
+        return self._tails[stream].decode(errors="replace")
+
+    def _await_relays(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for relay in self._relays:
+            relay.thread.join(deadline - time.monotonic())

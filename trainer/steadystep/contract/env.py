@@ -26,6 +26,7 @@ REPORT_FILE = "STEADYSTEP_INTERNAL_REPORT_FILE"  # optional: where to leave the 
 TIMEOUTS = "STEADYSTEP_INTERNAL_TIMEOUTS"  # optional: Timeouts as JSON. The coordinator reads it from its own env
 NEEDS_GPU = "STEADYSTEP_INTERNAL_NEEDS_GPU"  # optional: 1 if a worker that finds no GPU must fail
 SHARE_GPUS = "STEADYSTEP_INTERNAL_SHARE_GPUS"  # optional: 1 lets the workers of a local run outnumber its GPUs
+NO_LOGS = "STEADYSTEP_INTERNAL_NO_LOGS"  # optional: if set, the workers' output is not kept in the output folder
 # From an agent to its workers:
 AGENT = "STEADYSTEP_INTERNAL_AGENT"  # "port:secret", on loopback
 LAUNCH = "STEADYSTEP_INTERNAL_LAUNCH"  # under Relaunch: the Report that the script carries on from

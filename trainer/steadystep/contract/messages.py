@@ -14,6 +14,7 @@ from steadystep.contract.settings import MAX_GLOBAL_BATCH_SIZE, MAX_REPLICAS, MA
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 512 * 1024
 MAX_TEXT = 2000
+MAX_OUTPUT = 1500
 MAX_RECENT = 8
 
 Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
@@ -126,6 +127,7 @@ class Exit(JsonModel):
     permanent: bool = False  # trying again cannot help
     turned_away: bool = False  # a joiner that differs from the workers that train. They go on without it
     no_gpu: bool = False  # it was given GPUs, and found none
+    output: Text | None = None  # the last lines of both streams, up to MAX_OUTPUT characters
 
 
 class LastStep(JsonModel):

@@ -1,6 +1,7 @@
 """The names and formats in a job's output folder, other than the step log."""
 
-from typing import Literal
+import re
+from typing import Literal, NamedTuple, Self
 
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import Schedule
@@ -12,8 +13,12 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 RUN = "run.json"
 COMPLETED = "completed.json"
+LOGS = "logs"
+LOG_HEADER = b"# steadystep log, version 1\n"  # each later line is a time, a space and the worker's text
 UNFINISHED = "unfinished"  # marks a checkpoint from a loop's body that was left, until the script has ended cleanly
 WRITERS = ".writers"
+
+_LOG_NAME = re.compile(r"([0-9]{8}T[0-9.]{13}Z)_([a-z0-9-]+)_(0|[1-9][0-9]{0,3})_([0-9]{6}|[1-9][0-9]{6,15})\.log")
 
 _DEFINING = {
     "samples": "spec.data.samples",
@@ -48,6 +53,23 @@ class Completion(JsonModel):
     version: Literal[1] = 1
     step: int
     weights_sha256: str  # of model.pt's tensor bytes, in key order
+
+
+class LogName(NamedTuple):
+    """Of a file in logs/, which holds one part of one worker's output. The oldest sorts first."""
+
+    began: str
+    replica: str
+    local_rank: int
+    part: int  # from 1
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        found = _LOG_NAME.fullmatch(name)
+        return cls(found[1], found[2], int(found[3]), int(found[4])) if found else None
+
+    def __str__(self) -> str:
+        return f"{self.began}_{self.replica}_{self.local_rank}_{self.part:06d}.log"
 
 
 def check_resumable(stored: Experiment, wanted: Experiment, steps_made: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
+from steadystep.store import locate
 from steadystep_operator.api.reasons import Problem
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
@@ -14,7 +15,7 @@ from steadystep_operator.cli.cluster.pod_command import PodCommand
 from steadystep_operator.cli.cluster.reader import reader
 from steadystep_operator.cli.cluster.reader_manifests import CONTAINER, PYTHON
 from steadystep_operator.cli.cluster.served_folder import Connection, ServedFolder
-from steadystep_operator.cli.runs.source import Source
+from steadystep_operator.cli.runs.source import DirectSource, Source
 from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, output_path
 from steadystep_operator.kube.objects.jobs import StoredJob
 
@@ -22,11 +23,7 @@ _WORKERS_TRIED = 2  # in a row. Those of a script that keeps crashing do not las
 
 
 class NoRight(UsageError):
-    """The user may look at the job, but not into its claim."""
-
-
-def has_storage(job: TrainingJob) -> bool:
-    return job.spec.checkpoint.claim_name is not None
+    """The user may look at the job, but has no way to what is wanted of its output."""
 
 
 @contextlib.contextmanager
@@ -34,9 +31,12 @@ def open_output(cluster: Cluster, stored: StoredJob, say: Callable[[str], None])
     name, job = stored.ref.name, stored.job
     if isinstance(job, Problem):
         raise UsageError(f"{name} cannot be read: {job.message}")
+    if uri := job.spec.checkpoint.uri:
+        yield DirectSource(locate(uri, "spec.checkpoint.uri"))
+        return
     if (claim := job.spec.checkpoint.claim_name) is None:
         raise UsageError(
-            f"{name} has no spec.checkpoint.claimName, so its output is not kept: it goes with its pods. "
+            f"{name} has neither spec.checkpoint.claimName nor uri, so its output is not kept: it goes with its pods. "
             "Give the job storage, and create it again"
         )
     place = f"{output_path(job)} on the claim {cluster.namespace}/{claim}"

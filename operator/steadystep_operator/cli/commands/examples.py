@@ -11,8 +11,12 @@ EXAMPLES = {
         "steadystep run job.yaml --output runs/lm --resize 80:3,160:2",
     ),
     "status": ("steadystep status", "steadystep status lm -n vision", "steadystep status lm --watch --exit-status"),
-    "logs": ("steadystep logs lm", "steadystep logs lm -n vision --follow"),
-    "fetch": ("steadystep fetch lm ./lm", "steadystep fetch lm ./lm -n vision --checkpoints"),
+    "logs": ("steadystep logs lm", "steadystep logs lm -n vision --follow", "steadystep logs runs/lm"),
+    "fetch": (
+        "steadystep fetch lm ./lm",
+        "steadystep fetch lm ./lm -n vision --checkpoints",
+        "steadystep fetch s3://runs/lm ./lm",
+    ),
     "retry": ("steadystep retry lm", "steadystep retry lm -n vision"),
     "plot": (
         "steadystep plot runs/lm",

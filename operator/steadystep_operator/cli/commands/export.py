@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
+from steadystep.contract.output import COMPLETED, MODEL, Completion
 from steadystep.store import list_checkpoints, locate
 from steadystep_operator.cli.base.arguments import reading
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
+from steadystep_operator.cli.runs.stored import read_stored
 
 
 def export(
@@ -21,6 +23,8 @@ def export(
     """Write a checkpoint's weights as safetensors."""
     with reading(folder := locate(place)):
         checkpoints = list_checkpoints(folder)
+        if (end := read_stored(folder / COMPLETED, Completion)) and (folder / MODEL).exists():
+            checkpoints.setdefault(end.step, folder / MODEL)  # a fetch leaves the last checkpoint out
     if not checkpoints:
         raise UsageError(f"{folder}: holds no checkpoint")
     step = max(checkpoints) if step is None else step
@@ -31,7 +35,7 @@ def export(
         raise UsageError(f"--output: {output} must name a file, in a folder that exists")
     require_extra("trainer", "safetensors")
     # In a process of its own, since this package never imports torch.
-    command = [sys.executable, "-P", "-m", "steadystep.workloads.export", str(checkpoints[step]), str(output)]
+    command = [sys.executable, "-P", "-m", "steadystep.workloads.export", *map(str, (checkpoints[step], output, step))]
     done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
     if done.returncode:
         raise UsageError(done.stderr.strip().rpartition("\n")[2] or f"the export ended with code {done.returncode}")

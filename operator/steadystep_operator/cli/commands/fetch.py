@@ -1,5 +1,6 @@
 """`steadystep fetch`: a job's model and step log, in a folder of this machine."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,8 @@ import typer
 from rich.filesize import decimal
 
 from steadystep.contract.output import MODEL
+from steadystep.contract.uris import is_uri
+from steadystep.store import locate
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.stopping import stops_raised
 from steadystep_operator.cli.base.terminal import printable
@@ -16,12 +19,12 @@ from steadystep_operator.cli.cluster.options import Context, Kubeconfig, Namespa
 from steadystep_operator.cli.fetching.progress import with_bar
 from steadystep_operator.cli.fetching.target import Target, open_target
 from steadystep_operator.cli.fetching.transfer import Extent, Outcome, Transfer
-from steadystep_operator.cli.runs.source import explained
+from steadystep_operator.cli.runs.source import DirectSource, Source, explained, missing_credentials
 
 
 def fetch(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="The TrainingJob's name.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put it. The same folder is updated.")],
+    job: Annotated[str, typer.Argument(metavar="JOB", help="The TrainingJob's name, or a run's URI.")],
+    place: Annotated[str, typer.Argument(metavar="DIR", help="Where to put it. The same folder is updated.")],
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also every checkpoint.")] = False,
     everything: Annotated[
         bool, typer.Option("--all", help="Also the checkpoints, the logs and the script's own files.")
@@ -32,18 +35,30 @@ def fetch(
 ) -> None:
     """Copy a job's model and step log to this machine."""
     extent = Extent.EVERYTHING if everything else Extent.CHECKPOINTS if checkpoints else Extent.RESULT
-    name = job_name(job)
-    cluster = connect(kubeconfig, context, namespace)
-    from steadystep_operator.cli.cluster.job_output import open_output
-
-    opened = open_output(cluster, cluster.job(name), _warn)
+    if not isinstance(folder := locate(place), Path):
+        raise UsageError(f"DIR: {folder} should be a folder of this machine")
+    opened = _open(job, namespace, kubeconfig, context)
     with stops_raised(), opened as source, open_target(folder, source.place) as target, explained(source):
+        if missing := missing_credentials(source.place):
+            _warn(f"{missing}; asking for this machine's cloud identity")
         outcome = Transfer(source, target, with_bar, _warn).run(extent)
     if not target.arrived:
         raise UsageError(f"{source.place} holds no files yet")
     print(printable("\n".join([*_listing(target), _conclusion(outcome, folder)])))
     if outcome.left_out:
         raise typer.Exit(1)
+
+
+def _open(
+    job: str, namespace: str | None, kubeconfig: Path | None, context: str | None
+) -> contextlib.AbstractContextManager[Source]:
+    if is_uri(job):
+        return contextlib.nullcontext(DirectSource(locate(job, "JOB")))
+    name = job_name(job)
+    cluster = connect(kubeconfig, context, namespace)
+    from steadystep_operator.cli.cluster.job_output import open_output
+
+    return open_output(cluster, cluster.job(name), _warn)
 
 
 def _warn(text: str) -> None:

@@ -57,7 +57,8 @@ def probe_job(name: str, shape: Shape, side: int, folder: PurePath) -> Json:
 
 
 def training_job(name: str, shape: Shape) -> Json:
-    job, _ = _job(name, shape, shape.command("train"))
+    job, trainer = _job(name, shape, shape.command("train"))
+    trainer["env"].append({"name": env.NO_LOGS, "value": "1"})  # they would bring back the folder that it removes
     job["spec"]["reproducibility"] = "Bitwise"
     job["spec"]["learningRate"] = {"schedule": "Cosine", "peak": 0.003, "warmupSteps": 10}
     return job

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import CHECKPOINTS, COMPLETED, MANIFEST, MODEL, RUN, Manifest
+from steadystep.contract.output import CHECKPOINTS, COMPLETED, LOGS, MANIFEST, MODEL, RUN, Manifest
 from steadystep.contract.steplog import STEP_LOG
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.fetching.target import Target, is_plain_name
@@ -66,7 +66,7 @@ class Transfer:
         return outcome
 
     def _without_run(self) -> str:
-        others = [name for name in self._source.files() if not name.startswith("logs/")]
+        others = [name for name in self._source.files() if not name.startswith(f"{LOGS}/")]
         hint = f"; --all brings the files that are there, such as {others[0]}" if others else ""
         return f"{self._source.place} holds no run yet, as it has no {RUN}{hint}"
 

@@ -69,6 +69,14 @@ class Recreation(JsonModel):
     since: float
 
 
+class LastOutput(JsonModel):
+    """The last lines of a pod that has ended."""
+
+    pod: str
+    time: float
+    text: str
+
+
 @pydantic.dataclasses.dataclass(frozen=True)
 class InternalStatus(StatusRecord):
     """status.internal. With the pods, it is all that a restarted operator needs.
@@ -90,6 +98,7 @@ class InternalStatus(StatusRecord):
     next_serial: int = 0
     ended: tuple[str, ...] = ()  # pods whose exit has been accounted for
     blamed: tuple[str, ...] = ()  # of those, the ones that had not been told to go, and were not known to lack memory
+    last_output: tuple[LastOutput, ...] = ()  # of the newest of all that have ended, for `steadystep logs`
     out_of_memory: bool = False  # the cause of the newest failure
     pace: Pace | None = None
     lost_after: int | None = None  # the step that the job had reached, while a new group is loading a checkpoint

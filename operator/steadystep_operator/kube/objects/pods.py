@@ -246,4 +246,6 @@ def _exit(container: str, terminated: Json) -> Exit:
         message = f"{AGENT_PROGRAM} could not be started: install steadystep in the image, on its PATH. {detail}"
         return Exit(code=code or 1, message=message[:MAX_TEXT], permanent=True)
     summary = f"{container} ended with code {code} ({reason})"
-    return Exit(code=code, message=f"{summary}: {detail[len(summary) + 2 - MAX_TEXT :]}" if detail else summary)
+    message = f"{summary}: {detail[len(summary) + 2 - MAX_TEXT :]}" if detail else summary
+    # For a container that fails and leaves no message, the kubelet takes the end of its log.
+    return Exit(code=code, message=message, output=detail[-MAX_TEXT:] if reason in ("Error", "OOMKilled") else "")
