@@ -132,7 +132,7 @@ def test_without_storage_status_keeps_the_last_lines_through_a_retry(scene, view
     new = crash(scene, output="out\n\x1b[2Jerr\n")
     scene.fail(scene.start(scene.pods(1)[0]))
     scene.edit(attempt=2)
-    scene.status(phase="Pending")
+    scene.clear_leavers(1)
 
     logs = steadystep("logs", "lm")
     assert (logs.code, logs.out) == (0, f"[{old}] from an agent of 0.1.0\n[{new}] out\n[{new}] \\x1b[2Jerr\n")

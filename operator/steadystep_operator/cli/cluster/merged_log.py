@@ -152,11 +152,13 @@ class MergedLog:
             if follow or worker.termination:
                 self._whole.add(pod)
         except ClusterError as error:
+            has_started = worker.endpoint or worker.termination
             if error.is_transient:
-                self._warn_once(pod, f"cannot read the log of {pod}: {error}")
+                if has_started:
+                    self._warn_once(pod, f"cannot read the log of {pod}: {error}")
             elif error.status not in _NOT_STARTED_OR_GONE:
                 raise
-            elif worker.endpoint or worker.termination or error.status == HTTPStatus.NOT_FOUND:
+            elif has_started or error.status == HTTPStatus.NOT_FOUND:
                 self._vanished.add(pod)
 
     def _give_arrivals(self) -> Iterator[Line]:
