@@ -31,7 +31,7 @@ def test_both_streams_of_every_try_are_kept_and_stay_text(tmp_path):
     logs = steadystep("logs", tmp_path / "output")
 
     assert (logs.code, logs.err) == (0, "")
-    texts = ("100%", r"out \x1b[2J", "no end")
+    texts = ("100%", "no end", r"out \x1b[2J")
     assert sorted(logs.out.splitlines()) == [f"[replica-{number}] {text}" for number in (0, 1) for text in texts]
     assert [line[:11] for line in logs.out.splitlines()] == ["[replica-0]"] * 3 + ["[replica-1]"] * 3
 

@@ -11,7 +11,7 @@ from steadystep.contract.steplog import STEP_LOG
 from steadystep.store import Location, list_checkpoints, open_step_log
 from steadystep_operator.cli.base.errors import UsageError
 
-_PIECE_BYTES = 2**20
+_PIECE_BYTES = _SMALL_BYTES = 2**20
 _KEYS = {
     "s3": ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_", "AWS_SKIP_SIGNATURE"),
     "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SKIP_SIGNATURE"),
@@ -84,13 +84,14 @@ def explained(source: Source) -> Iterator[None]:
         raise UsageError(missing_credentials(source.place) or problem) from None
 
 
-def read_small(source: Source, name: str, most: int = 2**20) -> bytes | None:
+def read_small(source: Source, name: str) -> bytes | None:
     """None if there is no such file."""
     try:
         size, pieces = source.read(name)
-        if size > most:
-            pieces.close()
-            raise OSError(f"{name} has {size:,} bytes, which is more than Steadystep writes there")
-        return b"".join(pieces)
+        with contextlib.closing(pieces):
+            first = next(pieces, b"")  # only a generator that has begun closes its file
+            if size > _SMALL_BYTES:
+                raise OSError(f"{name} has {size:,} bytes, which is more than Steadystep writes there")
+            return first + b"".join(pieces)
     except FileNotFoundError:
         return None

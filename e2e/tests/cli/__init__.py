@@ -1,0 +1,1 @@
+"""The command line, as people with the built-in roles use it."""
