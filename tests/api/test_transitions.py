@@ -81,8 +81,8 @@ LONGER, SHORTER = {"duration": {"steps": 200}}, {"duration": {"steps": 50}}
     [
         ({"learningRate": STABLE}, None, LONGER, ""),
         ({}, at("Pending"), LONGER, ""),
-        ({}, at("Running"), LONGER, "without checkpoint.claimName"),
-        ({}, at("Failed", 3), LONGER, "without checkpoint.claimName"),
+        ({}, at("Running"), LONGER, "neither checkpoint.claimName nor uri"),
+        ({}, at("Failed", 3), LONGER, "neither checkpoint.claimName nor uri"),
         (CLAIM, at("Running", 3, accepted=None), LONGER, "an operator of this release"),
         (CLAIM, None, SHORTER, "can only be raised"),
         (CLAIM, None, {"duration": {"steps": None, "epochs": 200}}, "in the unit that it has"),
