@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cli.submission.folders import wheel, write
 from e2e.harness.locations import CACHE, REPOSITORY
 from e2e.harness.programs import wait_for
 from e2e.tests.jobs import Job
-from support.folders import wheel, write
 
 
 def name_of(block):

@@ -1,7 +1,7 @@
 import pytest
 
 from cli.commands.conftest import control_plane, editor, no_other_cluster, operator, operator_token, scene, viewer  # noqa: F401
-from support.folders import write
+from cli.submission.folders import write
 
 
 @pytest.fixture

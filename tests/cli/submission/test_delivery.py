@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from cli.submission.folders import submit, write
 from steadystep.contract.messages import Exit
 from support.apiserver import ROOT, eventually
 from support.command_line import steadystep
 from support.documents import template
-from support.folders import submit, write
 from support.operator_rig import ON_CLAIM, name_of
 from support.scripted_agent import progress
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.folders import shipped, submit, write
+from cli.submission.folders import shipped, submit, write
 
 # In pieces, so that no scanner takes this file for a key.
 HEADER = "-----BEGIN {}" + "PRIVATE KEY-----"

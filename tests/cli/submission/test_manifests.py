@@ -5,11 +5,11 @@ import random
 
 import pytest
 
+from cli.submission.folders import manifests, submit, volume_of, write
 from steadystep_operator.api.parsing import parse_manifests
 from support.apiserver import ROOT
 from support.command_line import steadystep
 from support.documents import job_document, template
-from support.folders import manifests, submit, volume_of, write
 from support.operator_rig import TRAINER_IMAGE
 
 RESTRICTED = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.folders import manifests, submit, volume_of, wheel, write
+from cli.submission.folders import manifests, submit, volume_of, wheel, write
 
 OFFLINE = "--no-index\n--find-links wheels\n"
 
