@@ -15,6 +15,8 @@ from e2e.harness.power import is_own_cluster
 from e2e.harness.programs import spawn, wait_for
 from e2e.tests.jobs import IN_POD, POLLED_PATHS, Job, Namespace
 from e2e.tests.proxy import reading_proxy
+from steadystep_operator.cli.cluster.client import Cluster
+from steadystep_operator.cli.cluster.merged_log import MergedLog
 
 STEPS = 600
 LINE = "cannot find the data"
@@ -101,6 +103,8 @@ def test_a_job_is_fetched_and_its_logs_read_while_it_runs_is_paused_and_has_fini
     job.scale(1)
     with spawn(tmp_path / "followed", *editor.command("logs", "lm", "--follow", "--exit-status")) as follower:
         job.wait_until_training(1)
+        namespace.kubectl("delete", "pod", job.pods()[0]["metadata"]["name"])  # as a drain does
+        job.wait_until_training(1)
         (pod,) = job.pods()
         namespace.kubectl("exec", pod["metadata"]["name"], "--", "touch", "/steadystep/output/lm/hurry")
         job.wait_until_succeeded()
@@ -122,12 +126,13 @@ def test_the_line_of_a_script_that_keeps_crashing_is_shown_at_every_moment(names
 
     def poll(user, name):
         """How many of its pods each call shows, from the first call that shows any until the job has failed."""
-        counts, is_over = [], False
+        cluster, counts, is_over = Cluster(user.access.kubeconfig, None, None), [], False
         while not is_over:
             is_over = jobs[name].status().get("phase") == "Failed"
-            lines = user("logs", name).stdout.splitlines()
-            assert all(line.endswith(f"] {LINE}") for line in lines)
-            assert len(set(lines)) == len(lines)
+            # What the command does, without the second that its imports take.
+            lines = list(MergedLog(cluster, cluster.job(name), warn=lambda _: None).so_far())
+            assert all(line.text == LINE for line in lines)
+            assert len({line.pod for line in lines}) == len(lines)
             counts += [len(lines)] if lines or counts else []
         return counts
 
@@ -135,9 +140,9 @@ def test_the_line_of_a_script_that_keeps_crashing_is_shown_at_every_moment(names
         polls = [pool.submit(poll, *one) for one in ((viewer, "bare"), (viewer, "kept"), (editor, "kept"))]
         followed = editor("logs", "kept", "--follow", "--exit-status", expect=1)
     for counts in (one.result() for one in polls):
-        print(counts)
-        assert (counts == sorted(counts), counts[0] < tries, counts[-1]) == (True, True, tries)
-    lines = followed.stdout.splitlines()
-    assert len(lines) == len(set(lines)) == tries
+        print(f"{len(counts)} looks")
+        assert (counts == sorted(counts), counts[0] < tries, counts[-1]) == (True, True, tries), counts
+    for lines in (done.stdout.splitlines() for done in (followed, editor("logs", "kept"), viewer("logs", "bare"))):
+        assert len(lines) == len({line for line in lines if line.endswith(f"] {LINE}")}) == tries
     assert LINE in jobs["bare"].status()["message"]
     await_no_reader(namespace)

@@ -76,7 +76,7 @@ def _conclusion(outcome: Outcome, folder: Path) -> str:
     if not outcome.has_run:
         return f"The files are in {folder}"
     if not outcome.checkpoints:
-        return f"The run has not finished and has no checkpoint yet, so {folder} has only its step log."
+        return "The run has not finished and has no checkpoint yet, so there are no weights to fetch."
     step = max(outcome.checkpoints)
     return (
         f"The run has not finished, so it has no {MODEL}. Its newest checkpoint is of step {step}. For the weights:\n"
