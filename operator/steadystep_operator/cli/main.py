@@ -9,11 +9,12 @@ import typer
 from steadystep.contract.settings import SettingError
 from steadystep_operator.api.jobfile import JobFileError
 from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.base.output import checked_output
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.commands.compare import compare
 from steadystep_operator.cli.commands.doctor import doctor
-from steadystep_operator.cli.commands.examples import EXAMPLES, FIRST_STEPS, epilog
 from steadystep_operator.cli.commands.export import export
+from steadystep_operator.cli.commands.fetch import fetch
 from steadystep_operator.cli.commands.logs import logs
 from steadystep_operator.cli.commands.operator import operator
 from steadystep_operator.cli.commands.plan import plan
@@ -23,6 +24,8 @@ from steadystep_operator.cli.commands.run import run
 from steadystep_operator.cli.commands.samples import samples
 from steadystep_operator.cli.commands.simulate import simulate
 from steadystep_operator.cli.commands.status import status
+from steadystep_operator.cli.commands.submit import submit
+from steadystep_operator.cli.examples import EXAMPLES, FIRST_STEPS, epilog
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -31,7 +34,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (plan, run, status, logs, retry, plot, compare, samples, export, doctor, simulate, operator):
+for command in (
+    plan,
+    run,
+    submit,
+    status,
+    logs,
+    fetch,
+    retry,
+    plot,
+    compare,
+    samples,
+    export,
+    doctor,
+    simulate,
+    operator,
+):
     app.command(short_help=command.__doc__, epilog=epilog(EXAMPLES[command.__name__]))(command)
 
 
@@ -52,7 +70,8 @@ def _options(
 
 def main() -> None:
     try:
-        app()
+        with checked_output():
+            app()
     except (UsageError, JobFileError, SettingError) as mistake:
         print(f"error: {printable(str(mistake))}", file=sys.stderr)
         sys.exit(2)
