@@ -3,9 +3,9 @@
     python benchmarks/operator_at_scale.py [--nodes 1000] [--no-agents]
 
 It needs `make tools` and Linux, and takes about ten minutes. This process stands in for the kubelets, and for the
-pods' agents: each holds a connection to the operator and reports once a second, on an address in 127.0.0.0/8. The jobs
-make no steps, so that nothing changes unless the benchmark changes it. With --no-agents the pods are bound and never
-start.
+pods' agents: each holds a connection to the operator and reports once a second, on an address in 127.0.0.0/8. Each job
+reports a step a second and a model of its speed, so the operator writes progress and makes forecasts.
+With --no-agents the pods are bound and never start.
 """
 
 import argparse
@@ -30,11 +30,13 @@ from prometheus_client.parser import text_string_to_metric_families
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from steadystep.contract.env import AGENT_PORT
+from steadystep.contract.goodput.steptime import StepTimeModel
 from steadystep.contract.messages import Report, decode, encode
 from steadystep.contract.timeouts import Timeouts
 from support.apiserver import api_server, program, running
 from support.documents import job_document, template
 from support.operator_rig import ON_CLAIM, Operator, Scene
+from support.scripted_agent import progress
 
 REPLICAS, GPUS_A_NODE, NAMESPACES = 5, 8, 20
 ZONE, RACK = "topology.kubernetes.io/zone", "example.com/rack"
@@ -42,6 +44,7 @@ FLAGS = ("--lease=default/steadystep", f"--topology-key={ZONE}", f"--topology-ke
 WINDOW_SECONDS = 75  # longer than the operator's minute between full lists
 HEARTBEAT_SECONDS = Timeouts().heartbeat
 SCALES = 100
+STEP_TIME = StepTimeModel(pass_seconds=0.01, sample_seconds=0.04)
 SCRAPE_SECONDS = 15  # as the chart's ServiceMonitor
 
 
@@ -50,9 +53,14 @@ class Agent:
 
     def __init__(self, name):
         self.name, self.writer = name, None
-        self.line = encode(Report(phase="ready", store_port=1))
+        self.report, self.step = Report(phase="ready", store_port=1), 0
+        self.line = encode(self.report)
 
     def speak(self):
+        if self.report.is_main:
+            self.step += 1
+            figures = progress(self.step, step_time=STEP_TIME, work_left=1e6 - self.step, world_size=REPLICAS)
+            self.line = encode(self.report.updated(Report(progress=figures.model_copy(update={"total_steps": 10**6}))))
         if self.writer:
             self.writer.write(self.line)
 
@@ -66,7 +74,8 @@ class Agent:
                 names = [seat.name for seat in generation.seats]
                 if self.name in names:
                     state = {"generation": generation.number, "holds_state": True, "is_main": names[0] == self.name}
-                    self.line = encode(Report(phase="training", store_port=1, **state))
+                    self.report = Report(phase="training", store_port=1, **state)
+                    self.line = encode(self.report)
                     self.speak()
         if self.writer is writer:
             self.writer = None
@@ -145,9 +154,9 @@ class Cluster:
             await self.scraped.wait()
             lines = self.metrics.splitlines()
             training = sum(float(line.split()[-1]) for line in lines if line.startswith("steadystep_job_replicas{"))
-            is_idle = {"steadystep_operator_queue_depth 0.0", "steadystep_operator_leader 1.0"} <= set(lines)
+            is_leading = "steadystep_operator_leader 1.0" in lines
             is_heard = training == pods and all(agent.writer for agent in self.agents)
-            if is_idle and (is_heard or not self.with_agents):
+            if is_leading and (is_heard or not self.with_agents):
                 assert len(self.made) == pods, f"{len(self.made)} pods were made, not {pods}"
                 return
 
@@ -183,7 +192,7 @@ async def measure(cluster, operator, jobs):
     before, cpu = await cluster.writes(), cpu_seconds(operator)
     await asyncio.sleep(WINDOW_SECONDS)
     writes, cores = await cluster.writes() - before, (cpu_seconds(operator) - cpu) / WINDOW_SECONDS
-    say(f"writes in {WINDOW_SECONDS} s at rest: {dict(writes)}; {cores:.2f} cores")
+    say(f"writes in {WINDOW_SECONDS} s of steady training: {dict(writes)}; {cores:.2f} cores")
 
     async def scale(name, delay):
         await asyncio.sleep(delay)  # on a schedule, so that a slow answer does not hold back the next question

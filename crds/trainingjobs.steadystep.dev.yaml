@@ -83,9 +83,8 @@ spec:
             type: object
             properties:
               replicas:
-                description: Pods wanted. `kubectl scale` sets it. 0 checkpoints and pauses the job.
+                description: Pods wanted; by default minReplicas. `kubectl scale` sets it. 0 checkpoints and pauses the job.
                 type: integer
-                default: 1
                 maximum: 1024
                 minimum: 0
                 format: int64
@@ -106,6 +105,11 @@ spec:
                 maximum: 64
                 minimum: 0
                 format: int64
+              deviceClassName:
+                description: Ask for the GPUs by Dynamic Resource Allocation, from this DeviceClass. Immutable.
+                type: string
+                maxLength: 253
+                pattern: ^[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*$
               batch:
                 description: The size of a step, which stays the same at any number of replicas.
                 type: object
@@ -454,7 +458,7 @@ spec:
             - batch
             - duration
             x-kubernetes-validations:
-            - rule: self.replicas == 0 || self.replicas >= self.minReplicas
+            - rule: '!has(self.replicas) || self.replicas == 0 || self.replicas >= self.minReplicas'
               message: minReplicas must not be above replicas, unless replicas is 0
               fieldPath: .minReplicas
             - rule: has(self.duration.epochs) != has(self.duration.steps)
@@ -489,6 +493,9 @@ spec:
                 == 0
               message: under Recreate, globalSize must be a multiple of gpusPerReplica
               fieldPath: .batch.globalSize
+            - rule: '!has(self.deviceClassName) || (self.gpusPerReplica > 0 && self.gpusPerReplica <= 32)'
+              message: deviceClassName needs a gpusPerReplica from 1 to 32
+              fieldPath: .deviceClassName
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(r''^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]'')'
               message: path must be relative to the claim, without '..' or control characters
               fieldPath: .checkpoint.path
@@ -534,6 +541,10 @@ spec:
                 == oldSelf.gpusPerReplica)
               message: gpusPerReplica is immutable; to change it, create another job
               fieldPath: .gpusPerReplica
+            - rule: has(self.deviceClassName) == has(oldSelf.deviceClassName) && (!has(self.deviceClassName) || self.deviceClassName
+                == oldSelf.deviceClassName)
+              message: deviceClassName is immutable; to change it, create another job
+              fieldPath: .deviceClassName
             - rule: has(self.batch.globalSize) == has(oldSelf.batch.globalSize) && (!has(self.batch.globalSize) || self.batch.globalSize
                 == oldSelf.batch.globalSize)
               message: batch.globalSize is immutable; to change it, create another job
@@ -606,7 +617,7 @@ spec:
                 type: string
               conditions:
                 description: Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, ResumeDiffers,
-                  FaultyNode, Suspended, Succeeded and Failed.
+                  FaultyNode, Suspended, Succeeded and Failed; and for GitOps tools Ready, Reconciling and Stalled.
                 type: array
                 items:
                   type: object
@@ -668,6 +679,10 @@ spec:
                     maximum: 1000000000000
                     minimum: 1
                     format: int64
+              queuePosition:
+                description: 'While the job waits for room for minReplicas: 1 if it is the next to be offered some.'
+                type: integer
+                format: int64
               replicas:
                 description: Pods in the group that trains.
                 type: integer

@@ -8,6 +8,7 @@ operator:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
+  podAnnotations: {}
   nodeSelector: {}
   tolerations: []
   priorityClassName: ""
@@ -24,6 +25,9 @@ namespaces: []
 
 # The extended resource that `gpusPerReplica` asks for.
 gpuResource: nvidia.com/gpu
+
+# Where GPUs are offered by Dynamic Resource Allocation: the DeviceClass that `gpusPerReplica` asks for instead.
+deviceClassName: ""
 
 # For test clusters, whose GPUs are only a count: a pod that was given GPUs and finds none uses the CPU.
 allowCpuFallback: false

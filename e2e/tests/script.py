@@ -17,7 +17,9 @@ class Script:
     image: str
     config_map: str = "script"
 
-    def start(self, name, *, replicas, env=None, program="train.py", runner="python", priority=None, **spec):
+    def start(
+        self, name, *, replicas, env=None, program="train.py", runner="python", priority=None, labels=None, **spec
+    ):
         variables = {"HURRY": "$(STEADYSTEP_OUTPUT_DIR)/hurry", **(env or {})}
         trainer = {
             "name": "trainer",
@@ -31,8 +33,6 @@ class Script:
             "containers": [sidecar, trainer],
             "volumes": [{"name": "script", "configMap": {"name": self.config_map}}],
         }
-        # A pod that is deleted in its first moments misses its SIGTERM, and stays for all of this time.
-        pod |= {"terminationGracePeriodSeconds": 20}
         pod |= {"priorityClassName": priority} if priority else {}
         defaults = {
             "replicas": replicas,
@@ -47,7 +47,7 @@ class Script:
             {
                 "apiVersion": "steadystep.dev/v1alpha1",
                 "kind": "TrainingJob",
-                "metadata": {"name": name},
+                "metadata": {"name": name, "labels": labels or {}},
                 "spec": defaults | spec,
             }
         )

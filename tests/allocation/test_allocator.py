@@ -58,7 +58,7 @@ def test_every_minimum_comes_before_anyones_growth():
 def test_a_job_that_cannot_start_holds_no_one_up():
     grants = allocate(nodes(a=2, b=2), [job(1, gpus=4, key="large", created=1), job(1, key="small", created=2)])
     why = "needs at least 1 replica, and there is room for 0: 2 nodes with too little free gpu"
-    assert grants == {"large": Grant(0, shortfall=why), "small": Grant(1, ("a",))}
+    assert grants == {"large": Grant(0, shortfall=why, place=1), "small": Grant(1, ("a",))}
 
 
 def test_below_its_minimum_a_job_gives_everything_back_unless_that_would_lose_it():
@@ -117,7 +117,7 @@ def test_a_scattered_job_is_pulled_together_one_replica_and_one_job_at_a_time():
 def test_a_replica_moves_to_free_a_node_for_a_job_that_waits():
     grants = allocate(nodes(a=3, b=3), [job(2, held=("a", "b")), job(1, gpus=4, key="large", created=1)])
 
-    assert grants == {"job": Grant(2, ("a",), releases=("b",), cause="move"), "large": Grant(1)}
+    assert grants == {"job": Grant(2, ("a",), releases=("b",), cause="move"), "large": Grant(1, awaited=("b",))}
 
 
 def test_an_urgent_job_shrinks_others_before_it_pauses_one():
@@ -151,8 +151,12 @@ def test_taken_room_is_used_only_once_it_is_free_and_is_not_taken_twice():
     leaving = allocate(nodes(a=0), [job(4, key="low", held=("a",) * 2, releasing=("a",) * 2), urgent])
     left = allocate(nodes(a=2), [job(4, key="low", held=("a",) * 2), urgent])
 
-    assert (first["low"].releases, first["low"].cause, first["job"]) == (("a", "a"), "preemption", Grant(2))
-    assert (leaving["low"].size, leaving["low"].releases, leaving["job"]) == (2, (), Grant(2))
+    assert (first["low"].releases, first["low"].cause, first["job"]) == (
+        ("a", "a"),
+        "preemption",
+        Grant(2, awaited=("a", "a")),
+    )
+    assert (leaving["low"].size, leaving["low"].releases, leaving["job"]) == (2, (), Grant(2, awaited=("a", "a")))
     assert (left["low"].additions, left["job"].additions) == ((), ("a", "a"))
 
 
@@ -268,3 +272,24 @@ def test_it_does_not_leave_for_room_that_a_more_urgent_job_gets():
 def test_a_job_in_one_domain_moves_as_a_whole():
     request = job(2, held=("a", "a"), within=HOST, constraints=FAULTY_A)
     assert grant(nodes(a=0, b=1, c=2), request).additions == ("c", "c")
+
+
+def test_waiting_jobs_take_turns_between_namespaces():
+    sweep = [job(1, key=f"sweep-{number}", namespace="a", created=number) for number in range(57)]
+    late = [job(1, key=f"late-{number}", namespace="b", created=100 + number) for number in range(2)]
+    grants = allocate(nodes(a=2), sweep + late)
+    assert [key for key, granted in grants.items() if granted.size] == ["sweep-0", "late-0"]
+    queue = sorted((granted.place, key) for key, granted in grants.items() if granted.place)
+    assert queue[:4] == [(1, "sweep-1"), (2, "late-1"), (3, "sweep-2"), (4, "sweep-3")]
+
+
+def test_of_namespaces_that_hold_the_same_the_one_that_started_a_job_last_goes_last():
+    grants = allocate(nodes(a=1), [job(1, key="old", namespace="a", last_start=5), job(1, namespace="b", created=9)])
+    assert (grants["old"].size, grants["job"].size) == (0, 1)
+
+
+def test_room_is_not_made_on_a_node_that_the_scheduler_has_refused():
+    low = job(4, key="low", held=("a", "a", "b", "b"))
+    grants = allocate(nodes(a=0, b=0), [low, job(2, 2, priority=1, caps={"a": 1, "b": 1})])
+    assert sorted(grants["low"].releases) == sorted(grants["job"].awaited) == ["a", "b"]
+    assert not allocate(nodes(a=0, b=0), [low, job(2, 2, priority=1, caps={"a": 0, "b": 1})])["low"].releases

@@ -36,6 +36,8 @@ WRONG = [
     ({"placement": {"within": ""}}, "spec.placement.within", "should match"),
     ({"startFrom": {"path": "a"}, "resizeStrategy": "Recreate"}, "spec.startFrom", "does not go with Recreate"),
     ({"startFrom": {"path": "a", "step": 5, "skipSteps": [5]}}, "spec.startFrom.skipSteps", "must come after step"),
+    ({"deviceClassName": "gpu.example.com", "gpusPerReplica": 0}, "spec.deviceClassName", "needs a gpusPerReplica"),
+    ({"replicas": 1, "minReplicas": 2}, "spec.minReplicas", "minReplicas must not be above replicas"),
     ({"attempt": 0}, "spec.attempt", "should be greater than or equal to 1"),
     ({"replicas": -1}, "spec.replicas", "should be greater than or equal to 0"),
     ({"replicas": 2, "minReplicas": 3}, "spec.minReplicas", "minReplicas must not be above replicas"),

@@ -53,6 +53,12 @@ tests:
       - {series: 'steadystep_job_resizes_total{namespace="ml", trainingjob="elastic", cause="scale"}', values: 0+1x80}
       - {series: 'steadystep_job_failures_total{namespace="ml", trainingjob="failed"}', values: 0x30 3 7x50}
       - {series: 'steadystep_job_phase{namespace="ml", trainingjob="failed", phase="Failed"}', values: 0x31 1x50}
+      - {series: 'steadystep_job_failures_total{namespace="ml", trainingjob="deleted"}', values: 0x30 1 2 3 stale}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="deleted", phase="Running"}', values: 1x33 stale}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="raises", phase="Running"}', values: 1x80}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="flaky", phase="Running"}', values: 1x80}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="twice", phase="Running"}', values: 1x80}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="elastic", phase="Running"}', values: 1x80}
     alert_rule_test:
       - alertname: SteadystepJobRestartingOften
         eval_time: 35m
@@ -122,6 +128,8 @@ tests:
     input_series:
       - {series: 'steadystep_job_non_finite_steps_total{namespace="ml", trainingjob="diverging"}', values: 0x30 1 2 3x40}
       - {series: 'steadystep_job_non_finite_steps_total{namespace="ml", trainingjob="once"}', values: 0x30 1x42}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="diverging", phase="Running"}', values: 1x72}
+      - {series: 'steadystep_job_phase{namespace="ml", trainingjob="once", phase="Running"}', values: 1x72}
       - {series: 'steadystep_job_non_finite_steps_total{namespace="ml", trainingjob="failed"}', values: 0x30 10x42}
       - {series: 'steadystep_job_phase{namespace="ml", trainingjob="failed", phase="Failed"}', values: 0x30 1x42}
     alert_rule_test:

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from support.apiserver import program, running
 from support.control_plane import shared_control_plane
 from support.fault_proxy import FaultProxy
 from support.operator_rig import QUICK, Operator, Scene
@@ -26,6 +27,18 @@ def operator(control_plane, operator_token, tmp_path_factory):
     process = Operator(control_plane.kubeconfig("operator", operator_token), log)
     yield process
     process.kill()
+
+
+@pytest.fixture(scope="module")
+def controllers(control_plane):
+    """Those of Kubernetes that need no kubelet."""
+    command = [program("kube-controller-manager"), f"--kubeconfig={control_plane.kubeconfig()}", "--secure-port=0"]
+    command += [
+        "--controllers=resourcequota,horizontalpodautoscaling,disruption,resource-claim-controller",
+        "--leader-elect=false",
+    ]
+    with running([*command, "--horizontal-pod-autoscaler-sync-period=200ms"], control_plane.folder / "controllers.log"):
+        yield
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ def api_server(folder: Path) -> Iterator[ApiServer]:
         f"--service-account-signing-key-file={key}",
         "--service-account-issuer=https://kubernetes.default.svc",
         "--service-cluster-ip-range=10.0.0.0/24",
-        "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+        "--enable-admission-plugins=OwnerReferencesPermissionEnforcement,PodNodeSelector",
         # No controller is running that would take the first taint off a new node.
         "--disable-admission-plugins=TaintNodesByCondition",
     ]

@@ -48,7 +48,7 @@ class FaultProxy:
                 with contextlib.suppress(OSError, http.client.HTTPException):
                     relay(self)
 
-            do_POST = do_PUT = do_DELETE = do_GET
+            do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
             def log_message(self, *_: object) -> None:
                 pass

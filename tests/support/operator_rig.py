@@ -26,6 +26,7 @@ TRAINER_IMAGE = "registry.example/steadystep-trainer:1"
 ON_CLAIM = {"claimName": "runs"}
 # Only waits that nothing can run out on: a short `silence` or `lease` would fail tests on a busy machine.
 QUICK = {"progress": 0.02, "recheck": 0.1, "reconnect": 0.1, "renewal": 0.2}
+_READY = {"type": "Ready", "status": "True"}
 _PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 
@@ -99,6 +100,7 @@ class Scene:
         self.agents: dict[str, ScriptedAgent] = {}
         self._gpus = 0  # on the nodes that take pods, less the strangers'
         self._has_jobs = False
+        self._first_version = server.request("GET", f"{self.core}/pods")["metadata"]["resourceVersion"]
 
     def close(self) -> None:
         self.server.request("DELETE", self.jobs)
@@ -113,8 +115,8 @@ class Scene:
             agent.close()
         self._await_gpus("free", 0)
 
-    def add_node(self, name: str, gpus: int, labels: Json | None = None, **spec: Any) -> None:
-        room = {"cpu": "16", "memory": "64Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
+    def add_node(self, name: str, gpus: int, labels: Json | None = None, more: Json | None = None, **spec: Any) -> None:
+        room = {"cpu": "16", "memory": "64Gi", "pods": "110", "nvidia.com/gpu": str(gpus), **(more or {})}
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
         metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
         self.server.request("POST", "/api/v1/nodes", {"metadata": metadata, "spec": spec, "status": status})
@@ -127,12 +129,18 @@ class Scene:
         self._gpus -= gpus
         return self.server.request("POST", f"{self.core}/pods", pod)
 
-    def add_claim(self, name: str = "runs", *, bound: bool = True) -> None:
-        common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    def add_claim(
+        self, name: str = "runs", *, bound: bool = True, mode: str = "ReadWriteMany", on: Json | None = None
+    ) -> None:
+        """`on` has the labels of the nodes that can mount it."""
+        common = {"accessModes": [mode], "storageClassName": ""}
         claim = {"metadata": {"name": name}, "spec": {**common, "resources": {"requests": {"storage": "1Gi"}}}}
         if bound:
             volume = f"{self.namespace}-{name}"
             spec = {**common, "capacity": {"storage": "1Gi"}, "hostPath": {"path": "/unused"}}
+            if on:
+                labels = [{"key": key, "operator": "In", "values": [value]} for key, value in on.items()]
+                spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [{"matchExpressions": labels}]}}
             self.server.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": volume}, "spec": spec})
             claim["spec"]["volumeName"] = volume
             claim["metadata"]["annotations"] = {"pv.kubernetes.io/bind-completed": "yes"}
@@ -141,12 +149,26 @@ class Scene:
         if bound:
             self.server.request("PATCH", f"{claims}/{name}/status", {"status": {"phase": "Bound"}})
 
-    def apply(self, name: str = "lm", **spec: Any) -> Json:
+    def add_quota(self, hard: Json, **spec: Any) -> None:
+        """Needs the fixture `controllers`."""
+        quotas = f"{self.core}/resourcequotas"
+        self.server.request("POST", quotas, {"metadata": {"name": "team"}, "spec": {"hard": hard, **spec}})
+        eventually(lambda: self.server.request("GET", f"{quotas}/team")["status"].get("used"), "the quota's status")
+
+    def pods_ever(self) -> list[Json]:
+        """Each that has been made in the namespace, as it was last seen, by the API server's own record."""
+        path = f"{self.core}/pods?watch=true&timeoutSeconds=1&resourceVersion={self._first_version}"
+        events = map(json.loads, self.server.kubectl("get", "--raw", path).stdout.splitlines())
+        return list({event["object"]["metadata"]["uid"]: event["object"] for event in events}.values())
+
+    def apply(self, name: str = "lm", labels: Json | None = None, **spec: Any) -> Json:
         if not self._has_jobs:
             # Each kind has its own watch, so the first job could overtake the nodes and pods that were set up for it.
             self._await_gpus("free", self._gpus)
             self._has_jobs = True
-        return self.server.request("POST", self.jobs, job_document(name, **spec))
+        document = job_document(name, **spec)
+        document["metadata"]["labels"] = labels or {}
+        return self.server.request("POST", self.jobs, document)
 
     def delete(self, name: str) -> None:
         """Waits until the operator knows, or it might replace a pod that goes next. Nothing here collects garbage."""
@@ -214,7 +236,7 @@ class Scene:
             self.agents[name_of(pod)] = ScriptedAgent(name_of(pod), host, variables_of(pod)[env.TOKEN])
             self.agents[name_of(pod)].differs = differs
             states = {container["name"]: {"running": {}} for container in pod["spec"]["containers"]}
-            self.set_containers(pod, states, phase="Running", podIP=host, podIPs=[{"ip": host}])
+            self.set_containers(pod, states, phase="Running", podIP=host, podIPs=[{"ip": host}], conditions=[_READY])
         return self.agents[name_of(pod)]
 
     def train(self, replicas: int, name: str = "lm") -> list[ScriptedAgent]:
@@ -236,9 +258,9 @@ class Scene:
             self.vanish({"metadata": {"name": name}})
         return self.train(replicas)
 
-    def fail(self, agent: ScriptedAgent, message: str = "ValueError: oops") -> Json:
+    def fail(self, agent: ScriptedAgent, message: str = "ValueError: oops", name: str = "lm") -> Json:
         agent.say(exit=Exit(code=2, message=message, permanent=True))
-        return self.status(phase="Failed")
+        return self.status(name, phase="Failed")
 
     def succeed(self, main: ScriptedAgent) -> Json:
         main.say(phase="finished", progress=progress(100), last_checkpoint=100, exit=Exit(code=0))
@@ -249,13 +271,6 @@ class Scene:
             agent.close()
         state = {"terminated": {"exitCode": code, **details}}
         self.set_containers(pod, {"trainer": state}, phase="Failed" if code else "Succeeded")
-
-    def turn_down_long_ago(self, pod: Json) -> None:
-        """Backdates the scheduler's refusal, which the operator would otherwise sit out."""
-        path = f"{self.core}/pods/{name_of(pod)}/status"
-        (refusal,) = eventually(lambda: self.server.request("GET", path)["status"].get("conditions"), "a refusal")
-        conditions = [{**refusal, "lastTransitionTime": "2020-01-01T00:00:00Z"}]
-        self.server.request("PATCH", path, {"status": {"conditions": conditions}})
 
     def add_priority_class(self, name: str, value: int, **fields: Any) -> None:
         metadata = {"name": name, "labels": {"made-by": "test"}}

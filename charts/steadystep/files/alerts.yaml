@@ -31,7 +31,7 @@ groups:
             sum by (namespace, trainingjob) (increase(steadystep_job_failures_total[30m])) >= 3
             or sum by (namespace, trainingjob) (increase(steadystep_job_resizes_total{cause="failure"}[30m])) >= 6
           )
-          unless max by (namespace, trainingjob) (steadystep_job_phase{phase=~"Succeeded|Failed"}) == 1
+          and max by (namespace, trainingjob) (steadystep_job_phase{phase!~"Succeeded|Failed"}) == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has lost workers three times in 30 minutes."
@@ -67,7 +67,7 @@ groups:
       - alert: SteadystepJobSkippingSteps
         expr: |
           sum by (namespace, trainingjob) (increase(steadystep_job_non_finite_steps_total[30m])) >= 3
-          unless max by (namespace, trainingjob) (steadystep_job_phase{phase=~"Succeeded|Failed"}) == 1
+          and max by (namespace, trainingjob) (steadystep_job_phase{phase!~"Succeeded|Failed"}) == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has skipped three non-finite steps in 30 minutes."

@@ -11,6 +11,8 @@ spec:
   template:
     metadata:
       labels: {{- include "steadystep.labels" . | nindent 8 }}
+      # Under Istio, the operator still reaches the agents directly.
+      annotations: {{ toJson (merge (dict) (.Values.operator.podAnnotations | default dict) (dict "traffic.sidecar.istio.io/excludeOutboundPorts" "29470")) }}
     spec:
       serviceAccountName: {{ include "steadystep.name" . }}
       affinity:
@@ -39,6 +41,9 @@ spec:
             - --trainer-image={{ required "set trainer.image to an image of the Dockerfile's `trainer` target" .Values.trainer.image }}
             - --trainer-image-pull-policy={{ .Values.trainer.imagePullPolicy }}
             - --gpu-resource={{ .Values.gpuResource }}
+            {{- with .Values.deviceClassName }}
+            - --device-class={{ . }}
+            {{- end }}
             {{- if .Values.allowCpuFallback }}
             - --allow-cpu-fallback
             {{- end }}
@@ -50,7 +55,7 @@ spec:
             - --network-policy-peer={{ .Release.Namespace }}/app.kubernetes.io/instance={{ .Release.Name }}
             {{- end }}
             - --log-format={{ .Values.operator.logFormat | default "text" }}
-            - --metrics-host=0.0.0.0
+            - --metrics-host=  # every address, IPv4 and IPv6
             - --metrics-port=8080
             {{- range .Values.namespaces }}
             - --namespace={{ . }}

@@ -11,7 +11,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from steadystep_operator.allocation.fairness import fair_sizes, poorest_first
+from steadystep_operator.allocation.fairness import fair_sizes, in_turn, places_in_queue, poorest_first
 from steadystep_operator.allocation.goodput.policy import GoodputPolicy, contended_shares
 from steadystep_operator.allocation.ledger import Job, Ledger, charge
 from steadystep_operator.allocation.preemption import Preemptor
@@ -23,6 +23,7 @@ from steadystep_operator.allocation.topology import Mask
 _DEFAULT_CONFIG = AllocatorConfig()
 _MOST_ROUNDS = 8
 _MOST_DOMAINS_TRIED = 16
+_MOST_ALTERNATIVES = 64  # kube-scheduler weighs at least 100 nodes, so it never overlooks the one that is preferred
 
 
 def allocate(
@@ -47,7 +48,10 @@ def allocate(
         for job in ledger.jobs:
             job.settled = job.placed
     _pull_one_together(ledger)
-    return {job.request.key: _grant(ledger, job, reservations) for job in ledger.jobs}
+    waiting = [job for job in ledger.jobs if not job.is_admitted and job.request.wanted >= job.request.minimum]
+    places = places_in_queue([job for job in waiting if job.request.shares], ledger.tenant_gpus.tolist())
+    grants = {job: _grant(ledger, job, reservations, places.get(job)) for job in ledger.jobs}
+    return {job.request.key: _with_unplanned_room(ledger, job, grant) for job, grant in grants.items()}
 
 
 def _drop_unwanted(ledger: Ledger, job: Job) -> None:
@@ -71,12 +75,11 @@ class _Level:
             if job.request.constraints.faulty:
                 self._leave_faulty_nodes(job)
         # A job that has lost replicas is mended before a new one starts.
-        for job in sorted((job for job in self._jobs if not job.is_admitted), key=lambda job: not job.placed):
-            if not self._admit(job):
-                if job.request.pausable:
-                    ledger.take(job, job.placed)
-                if job.request.starving:
-                    self._reservations.reserve(job, _kind(job))
+        waiting = [job for job in self._jobs if not job.is_admitted]
+        new = [job for job in waiting if not job.placed]
+        for job in [job for job in waiting if job.placed]:
+            self._start(job)
+        in_turn(new, lambda tenant: int(ledger.tenant_gpus[tenant]), self._start)
         running = [job for job in self._jobs if job.is_admitted]
         shares = contended_shares(ledger, running)
         for job in self._jobs:
@@ -88,6 +91,15 @@ class _Level:
         self._divide_by_goodput([job for job in running if ledger.shares_by_goodput(job)], shares)
         for job in running:  # one that lost a replica, and found no other, may be between two of its sizes
             ledger.shrink(job, job.at_most(job.size))
+
+    def _start(self, job: Job) -> bool:
+        if self._admit(job):
+            return True
+        if job.request.pausable:
+            self._ledger.take(job, job.placed)
+        if job.request.starving:
+            self._reservations.reserve(job, _kind(job))
+        return False
 
     def _leave_faulty_nodes(self, job: Job) -> None:
         """A job whose minimum fits nowhere else uses them like any other: its checks still repair what goes wrong."""
@@ -160,7 +172,8 @@ def _kind(job: Job) -> object:
     """Equal for jobs that can use, and take, the same room."""
     request = job.request
     rights = (request.priority, request.preempts, request.pausable, request.namespace, tuple(request.charges.items()))
-    return tuple(job.needs), request.constraints, request.within, rights
+    caps = None if job.caps is None else (job.number if request.caps else tuple(job.placed))
+    return tuple(job.needs), request.constraints, request.within, rights, caps, request.shares
 
 
 def _pull_one_together(ledger: Ledger) -> None:
@@ -184,20 +197,43 @@ def _pull_one_together(ledger: Ledger) -> None:
         ledger.undo(mark)
 
 
-def _grant(ledger: Ledger, job: Job, reservations: Reservations) -> Grant:
+def _grant(ledger: Ledger, job: Job, reservations: Reservations, place: int | None) -> Grant:
     request = job.request
     placed = [ledger.nodes[node].name for node in job.placed]
     releases = _without(request.held, placed)
     planned = [ledger.number_of[name] for name in _without(placed, request.held)]
     taken = bool(releases) and job.taken_by is not None
     is_move = job.size >= len(request.held) or request.constraints.faulty.issuperset(releases)
+    additions = _startable(ledger, job, planned) if planned else ()
+    is_stuck = request.wakes_autoscaler and job.size < request.wanted
     return Grant(
         size=job.size,
-        additions=_startable(ledger, job, planned) if planned else (),
+        additions=additions,
+        awaited=_without(_without(placed, request.held), additions) if planned else (),
+        unused_room=int(ledger.room(job, ledger.allowed(job)).sum()) if is_stuck else 0,
+        place=place,
         shortfall=shortfall(ledger, job, None if job.is_admitted else reservations.closed_to(job)),
         releases=releases,
         cause=None if not taken else "move" if is_move else "preemption",
     )
+
+
+def _with_unplanned_room(ledger: Ledger, job: Job, grant: Grant) -> Grant:
+    """What is free now, and still would be once every grant is carried out."""
+    request = job.request
+    if not (request.spares or (request.has_choice and grant.additions)):
+        return grant
+    allowed, spares = ledger.allowed(job) & ledger.steady & ~ledger.named(request.suspect), list[int]()
+    allowed &= ledger.room(job, allowed, ledger.free_now) > 0
+    if request.spares and job.size == len(request.held) and not grant.releases:
+        spares = ledger.choose(job, min(request.spares, ledger.quota_room(job, ledger.quotas_now)), allowed)
+        for free, quotas in ((ledger.free, ledger.quotas), (ledger.free_now, ledger.quotas_now)):
+            charge(job, spares, 1, free, quotas)
+    others = np.flatnonzero(ledger.room(job, allowed)) if request.has_choice else np.zeros(0, dtype=np.int64)
+    others = others[:: -(-len(others) // _MOST_ALTERNATIVES) or 1]  # from all over the cluster
+    names = [tuple(ledger.nodes[node].name for node in nodes) for nodes in (spares, others)]
+    alternatives = tuple(dict.fromkeys((*names[1], *grant.additions, *names[0]))) if request.has_choice else ()
+    return replace(grant, spares=names[0], alternatives=alternatives)
 
 
 def _without(names: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:

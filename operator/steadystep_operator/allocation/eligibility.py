@@ -1,8 +1,8 @@
-"""Whether a job's pods may go on a node at all, by kube-scheduler's rules."""
+"""Whether a node is out of the question for a job's pods. One that is not may still be refused by the scheduler."""
 
 import re
 
-from steadystep_operator.allocation.snapshot import Constraints, Node, Requirement, Taint, Toleration
+from steadystep_operator.allocation.snapshot import Constraints, Node, Requirement, Taint, Terms, Toleration
 
 
 def exclusion(node: Node, constraints: Constraints) -> str | None:
@@ -13,10 +13,10 @@ def exclusion(node: Node, constraints: Constraints) -> str | None:
         return "cordoned"
     if not all(_holds(requirement, node) for requirement in constraints.required):
         return "not matching the node selector"
-    if constraints.terms is not None and not any(
-        term and all(_holds(requirement, node) for requirement in term) for term in constraints.terms
-    ):
+    if constraints.terms is not None and not _matches(constraints.terms, node):
         return "not matching the node affinity"
+    if not all(_matches(terms, node) for terms in constraints.volumes):
+        return "where its volume cannot be mounted"
     for taint in node.taints:
         if taint.effect != "PreferNoSchedule" and not any(_tolerates(one, taint) for one in constraints.tolerations):
             return f"with the untolerated taint {taint.key}"
@@ -25,6 +25,10 @@ def exclusion(node: Node, constraints: Constraints) -> str | None:
     if node.name in constraints.faulty:
         return "that this job has found faulty"
     return None
+
+
+def _matches(terms: Terms, node: Node) -> bool:
+    return any(term and all(_holds(requirement, node) for requirement in term) for term in terms)
 
 
 def _holds(requirement: Requirement, node: Node) -> bool:

@@ -2,8 +2,9 @@
 
 import heapq
 from bisect import bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 
 from steadystep_operator.allocation.ledger import Job
 
@@ -24,6 +25,37 @@ def poorest_first(
             heapq.heappush(queue, (size(job) * job.gpus, job.number, job))
         if queue:
             heapq.heappush(tenants, (tenant_gpus(tenant), queue[0][1], tenant))
+
+
+def in_turn(jobs: Iterable[Job], tenant_gpus: Callable[[int], int], start: Callable[[Job], bool]) -> None:
+    """Offer waiting jobs a start: the oldest of the poorest namespace, or among equals of the one that has gone longest
+    without a start. `start` says whether the job took its namespace's turn.
+    """
+    queues: dict[int, deque[Job]] = defaultdict(deque)
+    for job in jobs:
+        queues[job.tenant].append(job)
+    tenants = sorted((tenant_gpus(key), own[0].request.last_start, own[0].number, key) for key, own in queues.items())
+    now = max((last_start for _, last_start, _, _ in tenants), default=0)
+    while tenants:
+        _, last_start, _, tenant = heapq.heappop(tenants)
+        if start((queue := queues[tenant]).popleft()):
+            last_start = now = now + 1
+        if queue:
+            heapq.heappush(tenants, (tenant_gpus(tenant), last_start, queue[0].number, tenant))
+
+
+def places_in_queue(jobs: Sequence[Job], tenant_gpus: Sequence[int]) -> dict[Job, int]:
+    """From 1: the order in which these waiting jobs would start if room came for one after the other."""
+    gpus, places = list(tenant_gpus), dict[Job, int]()
+
+    def start(job: Job) -> bool:
+        places[job] = len(places) + 1
+        gpus[job.tenant] += job.request.minimum * job.gpus
+        return True
+
+    for _, level in groupby(jobs, key=lambda job: job.request.priority):
+        in_turn(level, gpus.__getitem__, start)
+    return places
 
 
 def fair_sizes(jobs: Sequence[Job], free_gpus: int) -> dict[Job, int]:

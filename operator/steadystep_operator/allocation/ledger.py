@@ -9,11 +9,20 @@ from functools import cached_property
 import numpy as np
 
 from steadystep_operator.allocation.eligibility import exclusion
-from steadystep_operator.allocation.snapshot import AllocatorConfig, Constraints, Node, QuotaLimit, Request, Resources
+from steadystep_operator.allocation.snapshot import (
+    HOST_PORT,
+    AllocatorConfig,
+    Constraints,
+    Node,
+    QuotaLimit,
+    Request,
+    Resources,
+)
 from steadystep_operator.allocation.topology import Counts, Mask, Topology
 
 _MOST = 2**60  # amounts are cut to this, so that sums of them fit in 64 bits
 _MOST_REPLICAS = 2**11
+ANY_GPU = "GPUs of any kind"
 
 
 @dataclass(eq=False)
@@ -30,6 +39,7 @@ class Job:
     placed: list[int] = field(default_factory=list)
     settled: Sequence[int] = ()  # where it was when this round began
     taken_by: "Job | None" = None
+    caps: Counts | None = None  # the most replicas on each node, whatever room it has
 
     @property
     def size(self) -> int:
@@ -73,27 +83,31 @@ class Ledger:
         self.number_of = {node.name: number for number, node in enumerate(self.nodes)}
         self.topology = Topology(self.nodes, config.topology_keys)
         self.steady = np.array([node.steady for node in self.nodes], dtype=bool)
-        self.resources = [
-            config.gpu_resource,
-            *sorted({r for one in requests for r in one.needs} - {config.gpu_resource}),
-        ]
+        # Fairness is measured in the first resource, which for several kinds of GPU is their sum.
+        self._gpu_kinds = {config.gpu_resource, *(one.gpu_resource for one in requests if one.gpu_resource)}
+        first = ANY_GPU if len(self._gpu_kinds) > 1 else config.gpu_resource
+        self.resources = [first, *sorted({r for one in requests for r in one.needs} - {first})]
+        self.time_sliced = np.array([node.time_sliced for node in self.nodes], dtype=bool)
         self.free_now = self._table([node.free for node in self.nodes])
         self.free = self.free_now.copy()
         self.quotas_now, self.quotas = dict(quotas), dict(quotas)
         self._exclusions: dict[Constraints, tuple[Mask, Counter[str]]] = {}
         self._rooms_alone: dict[object, Counts] = {}
 
-        row_of, tenants = {name: row for row, name in enumerate(self.resources)}, dict[tuple[int, str], int]()
-        self.jobs = [
-            Job(
-                *_narrowed(request),
-                number,
-                needs=sorted((row_of[name], min(need, _MOST)) for name, need in request.needs.items() if need > 0),
-                gpus=min(request.needs.get(config.gpu_resource, 0), 2**32),
-                tenant=tenants.setdefault((request.priority, request.namespace), len(tenants)),
+        row_of, tenants = {name: row for row, name in enumerate(self.resources)}, dict[object, int]()
+        self.jobs: list[Job] = []
+        for number, request in enumerate(requests):
+            gpus = request.needs.get(request.gpu_resource or config.gpu_resource, 0)
+            needs = (
+                (row_of[name], min(need, _MOST)) for name, need in {**request.needs, first: gpus}.items() if need > 0
             )
-            for number, request in enumerate(requests)
-        ]
+            tenant = (request.priority, request.namespace) if request.shares else number
+            job = Job(
+                *_narrowed(request), number, sorted(needs), min(gpus, 2**32), tenants.setdefault(tenant, len(tenants))
+            )
+            self.jobs.append(job)
+        for job in self.jobs if self.time_sliced.any() else filter(lambda job: job.request.caps, self.jobs):
+            job.caps = self._caps(job)
         # By job and by tenant, for questions about all of them at once.
         self.sizes = np.zeros(len(self.jobs), dtype=np.int64)
         self.tenant_gpus = np.zeros(len(tenants), dtype=np.int64)
@@ -118,8 +132,28 @@ class Ledger:
 
     def _table(self, amounts: Sequence[Resources]) -> Counts:
         """A row for each resource, a column for each node."""
-        rows = [[max(-_MOST, min(one.get(name, 0), _MOST)) for one in amounts] for name in self.resources]
+        rows = [self._row(name, amounts) for name in self.resources]
         return np.array(rows, dtype=np.int64).reshape(len(self.resources), len(amounts))
+
+    def _row(self, name: str, amounts: Sequence[Resources]) -> list[int]:
+        if name == ANY_GPU:
+            return [min(sum(max(0, one.get(kind, 0)) for kind in self._gpu_kinds), _MOST) for one in amounts]
+        default = 1000 if name.startswith(HOST_PORT) else 0
+        return [max(-_MOST, min(one.get(name, default), _MOST)) for one in amounts]
+
+    def _caps(self, job: Job) -> Counts:
+        caps = np.full(len(self.nodes), _MOST_REPLICAS)
+        if job.gpus:
+            caps[self.time_sliced] = job.gpus <= 1000
+        for name in job.request.caps.keys() & self.number_of.keys():
+            caps[self.number_of[name]] = min(caps[self.number_of[name]], job.request.caps[name])
+        return caps
+
+    def below_caps(self, job: Job) -> Counts:
+        """How many more of its replicas each node may have."""
+        assert job.caps is not None
+        left: Counts = job.caps - np.bincount(np.array(job.placed, dtype=np.int64), minlength=len(job.caps))
+        return np.maximum(0, left)
 
     def shares_by_goodput(self, job: Job) -> bool:
         return bool(job.gpus and self.by_goodput[job.tenant])
@@ -142,7 +176,10 @@ class Ledger:
 
     def room(self, job: Job, allowed: Mask, free: Counts | None = None) -> Counts:
         """How many of its replicas each node takes."""
-        free = self.free if free is None else free
+        room = self._fitting(job, allowed, self.free if free is None else free)
+        return room if job.caps is None else np.minimum(room, self.below_caps(job))
+
+    def _fitting(self, job: Job, allowed: Mask, free: Counts) -> Counts:
         room = np.zeros(len(allowed), dtype=np.int64)
         # Most nodes are usually full, and comparing is much quicker than dividing.
         for row, need in job.needs:
@@ -158,8 +195,8 @@ class Ledger:
     def room_alone(self, job: Job) -> Counts:
         """How many of its replicas each node would take if no job held any."""
         if (needs := tuple(job.needs)) not in self._rooms_alone:
-            self._rooms_alone[needs] = self.room(job, np.ones_like(self.steady), self.without_jobs[0])
-        return self._rooms_alone[needs]
+            self._rooms_alone[needs] = self._fitting(job, np.ones_like(self.steady), self.without_jobs[0])
+        return self._rooms_alone[needs] if job.caps is None else np.minimum(self._rooms_alone[needs], job.caps)
 
     def quota_room(self, job: Job, quotas: Mapping[QuotaLimit, int] | None = None) -> int:
         quotas = self.quotas if quotas is None else quotas

@@ -24,15 +24,17 @@ class Preemptor:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         columns = [
-            (job.request.priority, job.request.minimum, job.request.pausable, job.gpus, job.tenant)
+            (job.request.priority, job.request.minimum, job.request.pausable, job.gpus, job.tenant, job.request.shares)
             for job in ledger.jobs
         ]
-        table = np.array(columns, dtype=np.int64).reshape(-1, 5).T
-        self._priorities, self._minimums, self._pausable, self._gpus, self._tenants = table
+        table = np.array(columns, dtype=np.int64).reshape(-1, 6).T
+        self._priorities, self._minimums, self._pausable, self._gpus, self._tenants, self._shares = table
         self._last_answer: tuple[object, bool] = None, False
 
     def has_donors(self, job: Job) -> bool:
         """A quick test that spares a full cluster's waiting jobs the search."""
+        if not job.request.shares:
+            return False
         journal = self._ledger.journal
         state = (job.request.priority, len(journal), journal[-1:])  # after an undo, a length can come again
         if self._last_answer[0] != state:
@@ -81,6 +83,8 @@ class Preemptor:
         donors = self._donors(job, entitlement)
         if not donors:
             return False
+        if job.caps is not None:
+            allowed = allowed & (ledger.below_caps(job) > 0)
         if ledger.room(job, allowed).any() or self._free_a_node(job, allowed, entitlement, donors):
             self._free_quota(job, entitlement, donors)
             if nodes := ledger.choose(job, 1, allowed):
@@ -180,6 +184,7 @@ class Preemptor:
         willing = can_shrink & (lower | equal)
         if entitlement is Entitlement.URGENT:
             willing |= lower & (self._pausable > 0) & (ledger.sizes > 0)
+        willing &= self._shares > 0
         willing[job.number] = False
         found = np.flatnonzero(willing)
         keys = (-found, -own_gpus[found], -tenant_gpus[found], self._priorities[found], ~can_shrink[found])

@@ -67,9 +67,5 @@ class Reservations:
     @staticmethod
     def _blocks(waiting: Job, job: Job) -> bool:
         ours, theirs = job.request, waiting.request
-        can_be_paused = ours.priority < theirs.priority and theirs.preempts and ours.pausable
-        return (
-            waiting is not job
-            and not can_be_paused
-            and (-theirs.priority, waiting.number) < (-ours.priority, job.number)
-        )
+        can_be_paused = ours.priority < theirs.priority and theirs.preempts and ours.pausable and ours.shares
+        return waiting is not job and not can_be_paused and theirs.priority >= ours.priority

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from steadystep_operator.allocation.ledger import Job, Ledger
+from steadystep_operator.allocation.ledger import ANY_GPU, Job, Ledger
 from steadystep_operator.allocation.topology import Counts, Mask
 from steadystep_operator.plurals import count
 
@@ -57,8 +57,14 @@ def _nodes(ledger: Ledger, job: Job, allowed: Mask, room: Counts) -> str:
     if job.is_admitted:
         reasons["not steady yet"] = int(np.count_nonzero(room * ~ledger.steady))
         allowed = allowed & ((room == 0) | ledger.steady)
+    if job.caps is not None:
+        capped = allowed & (ledger.below_caps(job) <= room)
+        refused = capped & ledger.named(frozenset(job.request.caps))
+        reasons["where the scheduler has refused its pod"] = int(np.count_nonzero(refused))
+        reasons["with time-sliced GPUs, which take one worker of a job"] = int(np.count_nonzero(capped & ~refused))
+        allowed = allowed & ~capped
     # Each node is counted once, under the first resource that it would run out of.
-    for row, need in job.needs:
+    for row, need in (one for one in job.needs if ledger.resources[one[0]] != ANY_GPU):
         short = allowed & (ledger.free[row] - need * room < need)
         reasons[f"with too little free {ledger.resources[row]}"] = int(np.count_nonzero(short))
         allowed = allowed & ~short

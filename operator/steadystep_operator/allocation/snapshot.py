@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 Resources = Mapping[str, int]  # by resource name, in thousandths
 
 MAX_TOPOLOGY_KEYS = 4  # above the host
+HOST_PORT = "host port "  # begins the name of a resource that every node has one of
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,16 @@ class Requirement:
     on_name: bool = False  # it is about the node's name, not a label
 
 
+Terms = tuple[tuple[Requirement, ...], ...]  # one must hold as a whole
+
+
 @dataclass(frozen=True)
 class Constraints:
-    """Where a job's pods may go."""
+    """Where a job's pods may go, as far as that can be told from a node alone. The scheduler knows more."""
 
     required: tuple[Requirement, ...] = ()  # all must hold
-    terms: tuple[tuple[Requirement, ...], ...] | None = None  # one must hold as a whole
+    terms: Terms | None = None
+    volumes: tuple[Terms, ...] = ()  # where each can be mounted
     tolerations: tuple[Toleration, ...] = ()
     avoided: frozenset[str] = frozenset()  # nodes that have lately failed this job
     faulty: frozenset[str] = frozenset()  # it leaves these, unless its minimum fits nowhere else
@@ -55,6 +60,7 @@ class Node:
     cordoned: bool = False
     capacity: Resources = field(default_factory=dict)  # what would be free without any pod
     steady: bool = True  # False for one that has lately flickered: it is used only to reach a minimum
+    time_sliced: bool = False  # two of its GPUs may be one card, which two workers of one job cannot share
 
 
 class QuotaLimit(NamedTuple):
@@ -106,6 +112,13 @@ class Request:
     forecast: Forecast | None = None  # None until it has reported how fast it goes
     suspect: frozenset[str] = frozenset()  # nodes that get a new replica only if no other has room
     arrival: int = 0  # orders those created at one time: Kubernetes keeps whole seconds only
+    gpu_resource: str | None = None  # which of its needs are its GPUs, if not the installation's
+    caps: Mapping[str, int] = field(default_factory=dict)  # by node: the scheduler has refused more replicas there
+    shares: bool = True  # False: another queue decides its size, so it neither takes from jobs nor gives to them
+    last_start: float = 0  # of any job in its namespace
+    spares: int = 0  # replicas to start beside those that it holds, if there is free room, since some must move
+    wakes_autoscaler: bool = False
+    has_choice: bool = False  # the scheduler is to choose among the nodes with room
 
     @property
     def precedence(self) -> tuple[int, float, int, str]:
@@ -133,3 +146,9 @@ class Grant:
     shortfall: str | None = None  # why the size is less than wanted
     releases: tuple[str, ...] = ()  # the node of each held replica to give up; on one node, the newest go
     cause: Literal["preemption", "move"] | None = None  # of the releases, unless the job itself wants fewer
+    awaited: tuple[str, ...] = ()  # the node of each replica that awaits leavers' room
+    spares: tuple[str, ...] = ()  # the node for each of the request's spares that can start now
+    alternatives: tuple[str, ...] = ()  # for a request with a choice: nodes with room that is meant for no other job
+    probes: tuple[str, ...] = ()  # not the allocator's: the node of each replica that the scheduler must be asked about
+    unused_room: int = 0  # replicas that would fit beyond its size, but do not make up a size that it can run at
+    place: int | None = None  # in the queue, from 1, while it waits for its minimum

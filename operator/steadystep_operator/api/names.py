@@ -8,6 +8,7 @@ PLURAL = "trainingjobs"
 JOB_LABEL = f"{GROUP}/job"
 CODE_CONTAINER = "steadystep-code"  # the init container that `steadystep submit` adds
 PRODUCT_LABEL = "nvidia.com/gpu.product"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 MAX_NAME_LENGTH = 63  # a job's name is the value of a label
 
 # Without anchors or groups that capture, and valid in Python and in RE2.

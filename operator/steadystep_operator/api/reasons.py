@@ -110,8 +110,40 @@ class Reason(StrEnum):
     )
     UNSCHEDULABLE = (
         "Unschedulable",
-        "The scheduler refuses the node that the operator chose, and another is tried. If that goes on, loosen the "
-        "rule that the message names, such as a pod affinity or a volume's zone.",
+        "Loosen the rule that the scheduler names, such as a pod affinity, or add a node that meets it. The job tries "
+        "again when it is edited, and when the cluster changes.",
+    )
+    SCHEDULING_GATED = (
+        "SchedulingGated",
+        "Wait for the controller that owns the gate. If that is Kueue, put the label `kueue.x-k8s.io/queue-name` on "
+        "the job and not on its template, and have TrainingJob added to Kueue's `externalFrameworks`.",
+    )
+    CONTAINER_CREATING = (
+        "ContainerCreating",
+        "Wait, if a large image is being pulled. Otherwise mend what the message names, often a volume that cannot be "
+        "mounted there. A pod that stays stuck is tried on another node.",
+    )
+    VOLUME_NOT_SHARED = (
+        "VolumeNotShared",
+        "Use a claim with the access mode ReadWriteMany, or for the output `checkpoint.uri`. Or keep to one replica.",
+    )
+    DEVICES_NOT_FOUND = (
+        "DevicesNotFound",
+        "Create the DeviceClass, ResourceClaimTemplate or ResourceClaim that the message names, or correct its name.",
+    )
+    QUEUED = (
+        "Queued",
+        "Wait for Kueue to admit the job. `kubectl describe workloads` shows its queue and what it lacks.",
+    )
+    KUEUE_UNUSABLE = (
+        "KueueUnusable",
+        "Have the cluster's administrator mend what the message names, or remove the job's label "
+        "`kueue.x-k8s.io/queue-name`.",
+    )
+    PEERS_NOT_DONE = (
+        "PeersNotDone",
+        "See with `steadystep logs JOB` what the other pods still do. If they need longer than the message says, set "
+        "`stepTimeoutSeconds`.",
     )
     ERR_IMAGE_PULL = ("ErrImagePull", _CHECK_IMAGE)
     IMAGE_PULL_BACK_OFF = ("ImagePullBackOff", _CHECK_IMAGE)

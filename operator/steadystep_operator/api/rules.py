@@ -53,7 +53,7 @@ RULES = (
     Rule(
         "minReplicas",
         _BELOW_MINIMUM,
-        "self.replicas == 0 || self.replicas >= self.minReplicas",
+        "!has(self.replicas) || self.replicas == 0 || self.replicas >= self.minReplicas",
         lambda spec: spec.replicas == 0 or spec.replicas >= spec.min_replicas,
     ),
     Rule(
@@ -122,6 +122,12 @@ RULES = (
         "self.resizeStrategy != 'Recreate' || self.gpusPerReplica == 0 || "
         "self.batch.globalSize % self.gpusPerReplica == 0",
         lambda spec: not spec.recreates or spec.batch.global_size % spec.workers_per_replica == 0,
+    ),
+    Rule(
+        "deviceClassName",
+        "deviceClassName needs a gpusPerReplica from 1 to 32",
+        "!has(self.deviceClassName) || (self.gpusPerReplica > 0 && self.gpusPerReplica <= 32)",
+        lambda spec: not spec.device_class_name or 0 < spec.gpus_per_replica <= 32,
     ),
     Rule(
         "checkpoint.path",
@@ -200,7 +206,7 @@ RULES = (
 )
 
 IMMUTABLE = (
-    *map(_immutable, ("gpusPerReplica", "batch.globalSize", "batch.dropLast", "batch.adaptive")),
+    *map(_immutable, ("gpusPerReplica", "deviceClassName", "batch.globalSize", "batch.dropLast", "batch.adaptive")),
     _immutable(
         "batch.maxMicroSize", "oldSelf.reproducibility == 'Bitwise'", " under Bitwise, where it fixes how a step is cut"
     ),

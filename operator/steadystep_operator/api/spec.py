@@ -1,9 +1,9 @@
 """A TrainingJob's spec. The descriptions are what `kubectl explain` shows."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from steadystep.contract import env, settings, uris
 from steadystep.contract.batch import BatchPlan, full_step_plan
@@ -155,10 +155,10 @@ class PlacementSpec(ClosedModel):
 
 class TrainingJobSpec(ClosedModel):
     replicas: int = Field(
-        default=1,
+        default_factory=lambda: 1,  # not the CRD's default, which could not follow minReplicas
         ge=0,
         le=settings.MAX_REPLICAS,
-        description="Pods wanted. `kubectl scale` sets it. 0 checkpoints and pauses the job.",
+        description="Pods wanted; by default minReplicas. `kubectl scale` sets it. 0 checkpoints and pauses the job.",
     )
     min_replicas: int = Field(
         default=1, ge=1, le=settings.MAX_REPLICAS, description="The job runs with this many pods, or holds nothing."
@@ -171,6 +171,12 @@ class TrainingJobSpec(ClosedModel):
         ge=0,
         le=settings.MAX_WORKERS_PER_REPLICA,
         description="GPUs in each pod, with one process for each. 0 is one CPU process. Immutable.",
+    )
+    device_class_name: str | None = Field(
+        default=None,
+        max_length=253,
+        pattern=f"^{DNS_SUBDOMAIN}$",
+        description="Ask for the GPUs by Dynamic Resource Allocation, from this DeviceClass. Immutable.",
     )
     batch: BatchSpec = Field(description="The size of a step, which stays the same at any number of replicas.")
     data: DataSpec = Field(default=DataSpec(), description="The dataset's length and order. Immutable.")
@@ -229,6 +235,15 @@ class TrainingJobSpec(ClosedModel):
         default=None,
         description="The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _starts_at_its_minimum(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("replicas") is None:
+            minimum = fields.get("minReplicas")
+            if type(minimum) is int and 1 <= minimum <= settings.MAX_REPLICAS:  # or that field is blamed alone
+                return {**fields, "replicas": minimum}
+        return fields
 
     @property
     def wanted_replicas(self) -> int:

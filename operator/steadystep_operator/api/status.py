@@ -54,7 +54,7 @@ class JobStatus(StatusRecord):
     conditions: list[Condition] = Field(
         default_factory=list,
         description="Allocated, Running, DurableOutput, StorageHealthy, ProgressLost, ScheduleDrift, ResumeDiffers, "
-        "FaultyNode, Suspended, Succeeded and Failed.",
+        "FaultyNode, Suspended, Succeeded and Failed; and for GitOps tools Ready, Reconciling and Stalled.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     observed_generation: int | None = Field(default=None, description="The metadata.generation that this describes.")
@@ -69,6 +69,10 @@ class JobStatus(StatusRecord):
     )
     accepted_duration: DurationSpec | None = Field(
         default=None, description="spec.duration, once workers have trained under it. Until then, the one before."
+    )
+    queue_position: int | None = Field(
+        default=None,
+        description="While the job waits for room for minReplicas: 1 if it is the next to be offered some.",
     )
     replicas: int | None = Field(default=None, description="Pods in the group that trains.")
     selector: str | None = Field(default=None, description="The label selector of the job's pods.")

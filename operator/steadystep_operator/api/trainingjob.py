@@ -16,6 +16,7 @@ class Metadata(OpenModel):
     namespace: str = "default"
     uid: str = ""
     generation: int = 0
+    labels: dict[str, Any] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -39,6 +39,7 @@ class OperatorOptions:
     trainer_image: str | None = None
     trainer_image_pull_policy: str | None = None
     gpu_resource: str = AllocatorConfig.gpu_resource
+    device_class: str | None = None  # of the GPUs of jobs that choose none, in place of gpu_resource
     allow_cpu_fallback: bool = False
     topology_keys: tuple[str, ...] = AllocatorConfig.topology_keys
     namespaces: tuple[str, ...] = ()  # none: all

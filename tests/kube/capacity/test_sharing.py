@@ -7,33 +7,21 @@ import pytest
 
 from steadystep.contract import env
 from steadystep.contract.settings import JobSettings
-from support.apiserver import eventually, program, running
+from support.apiserver import eventually
 from support.documents import template
 from support.fault_proxy import Fault
 from support.operator_rig import ON_CLAIM, name_of, uids, variables_of
 from support.scripted_agent import progress
+
+pytestmark = pytest.mark.usefixtures("controllers")
 
 ZONE = "topology.kubernetes.io/zone"
 PRODUCT = "nvidia.com/gpu.product"
 GPUS = "requests.nvidia.com/gpu"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def controllers(control_plane):
-    command = [program("kube-controller-manager"), f"--kubeconfig={control_plane.kubeconfig()}", "--secure-port=0"]
-    command += ["--controllers=resourcequota,horizontalpodautoscaling", "--leader-elect=false"]
-    with running([*command, "--horizontal-pod-autoscaler-sync-period=200ms"], control_plane.folder / "controllers.log"):
-        yield
-
-
 def of_class(name):
     return template({"priorityClassName": name})
-
-
-def add_quota(scene, hard, **spec):
-    quotas = f"{scene.core}/resourcequotas"
-    scene.server.request("POST", quotas, {"metadata": {"name": "team"}, "spec": {"hard": hard, **spec}})
-    eventually(lambda: scene.server.request("GET", f"{quotas}/team")["status"].get("used"), "the quota's status")
 
 
 def backdate(scene, name, field, seconds):
@@ -152,7 +140,7 @@ def test_nothing_is_taken_in_vain_and_a_large_job_does_not_starve(scene):
 
 def test_a_quota_bounds_a_job_and_keeps_out_one_whose_minimum_is_above_it(scene):
     scene.add_node("a", gpus=8)
-    add_quota(scene, {GPUS: "3"})
+    scene.add_quota({GPUS: "3"})
     scene.apply("large", replicas=4, minReplicas=4)
     message = scene.status("large", phase="Pending", reason="InsufficientCapacity")["message"]
     assert f"quota team allows 3 more {GPUS}" in message
@@ -172,7 +160,7 @@ def test_a_scoped_quota_counts_only_its_class_under_an_operator_held_to_the_name
     scene.add_priority_class("urgent", 100)
     start_operator(f"--namespace={scene.namespace}")
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": ["urgent"]}
-    add_quota(scene, {"pods": "1"}, scopeSelector={"matchExpressions": [scope]})
+    scene.add_quota({"pods": "1"}, scopeSelector={"matchExpressions": [scope]})
     scene.apply(replicas=3)
     scene.pods(3)
     scene.apply("hurry", replicas=3, template=of_class("urgent"))
@@ -249,7 +237,7 @@ def test_missing_replicas_show_as_pending_pods_until_there_is_room(scene):
         return eventually(found, f"{count} placeholders")[0]
 
     scene.add_node("a", 1, {ZONE: "east"})
-    add_quota(scene, {GPUS: "4"})
+    scene.add_quota({GPUS: "4"})
     scene.apply(replicas=9, minReplicas=2, placement={"wakeAutoscaler": True, "within": ZONE})
     for pod in placeholders(4):
         (condition,) = pod["status"]["conditions"]
@@ -260,7 +248,7 @@ def test_missing_replicas_show_as_pending_pods_until_there_is_room(scene):
         )
         assert "nodeName" not in pod["spec"]
         assert list(pod["spec"]["affinity"]) == ["podAffinity"]
-        assert pod["spec"]["containers"][0]["resources"]["requests"] == {"nvidia.com/gpu": "1"}
+        assert pod["spec"]["containers"][0]["resources"]["requests"]["nvidia.com/gpu"] == "1"
     assert scene.pods(0) == []
 
     scene.add_node("b", 2, {ZONE: "east"})

@@ -22,7 +22,7 @@ def test_late_news_neither_undoes_a_write_nor_revives_what_is_gone():
 
 
 def test_a_list_drops_what_it_lacks_unless_that_is_newer():
-    store = Store(lambda item: None)
+    store = Store(lambda item: True)
     for uid, version in (("listed", 1), ("deleted", 2), ("just-made", 11)):
         store.put(body(uid, version))
     store.prune({"listed"}, version=10)

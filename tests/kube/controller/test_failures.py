@@ -179,6 +179,7 @@ def test_workers_that_are_all_evicted_and_exit_0_resume_and_say_from_where(scene
     scene.train(2)[0].say(progress=progress(30), last_checkpoint=20)
     scene.status(step=30)
     evicted = scene.pods(2)
+    scene.server.request("DELETE", f"/apis/policy/v1/namespaces/{scene.namespace}/poddisruptionbudgets")
     for pod in evicted:
         scene.server.request(
             "POST", f"{scene.core}/pods/{name_of(pod)}/eviction", {**EVICTION, "metadata": {"name": name_of(pod)}}

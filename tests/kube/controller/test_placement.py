@@ -56,34 +56,6 @@ def test_a_field_that_is_left_empty_in_the_template_counts_as_unset(scene):
     scene.train(1)
 
 
-def test_a_pod_that_the_scheduler_turns_down_goes_elsewhere(scene):
-    scene.add_node("a", gpus=2)
-    scene.add_node("b", gpus=2)
-    apart = {"labelSelector": {"matchLabels": {"steadystep.dev/job": "lm"}}, "topologyKey": "kubernetes.io/hostname"}
-    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
-    scene.apply(replicas=2, template=template({"affinity": affinity}))
-    assert "anti-affinity" in scene.status(reason="Unschedulable")["message"]
-    eventually(lambda: any("nodeName" in pod["spec"] for pod in scene.pods(2)), "the other pod to be bound")
-    scene.turn_down_long_ago(next(pod for pod in scene.pods(2) if "nodeName" not in pod["spec"]))
-    scene.status(reason=None)
-    eventually(lambda: all("nodeName" in pod["spec"] for pod in scene.pods(2)), "both pods to be bound")
-    assert {scene.node_of(pod) for pod in scene.pods(2)} == {"a", "b"}
-
-
-def test_a_gang_that_the_scheduler_takes_only_in_part_gives_its_gpus_back(scene):
-    scene.add_node("a", gpus=2)
-    scene.apply(replicas=2, minReplicas=2, template=template(ports=[{"containerPort": 80, "hostPort": 80}]))
-    scene.status(reason="Unschedulable")
-    eventually(lambda: any("nodeName" in pod["spec"] for pod in scene.pods(2)), "the other pod to be bound")
-    bound, refused = sorted(scene.pods(2), key=lambda pod: "nodeName" not in pod["spec"])
-    scene.apply("next", replicas=2, minReplicas=2)
-    scene.turn_down_long_ago(refused)
-    scene.pods(0)
-    scene.vanish(bound)
-    scene.train(2, "next")
-    assert "free ports" in scene.status(phase="Pending", reason="Unschedulable", failures=0)["message"]
-
-
 def test_a_pod_that_the_kubelet_rejects_goes_elsewhere_at_no_cost(scene):
     scene.add_node("a", gpus=1)
     scene.add_node("b", gpus=1)

@@ -90,7 +90,7 @@ def test_the_rest_of_the_template_is_kept():
     pod_template["metadata"] = {"labels": {"team": "a"}}
     pod = pod_of(template=pod_template, checkpoint={"claimName": "runs"})
     spec, trainer = pod["spec"], pod["spec"]["containers"][0]
-    assert pod["metadata"]["labels"] == {"team": "a", "steadystep.dev/job": "lm"}
+    assert pod["metadata"]["labels"] == {"team": "a", "steadystep.dev/job": "lm", "steadystep.dev/member": "7"}
     assert (spec["priorityClassName"], spec["terminationGracePeriodSeconds"]) == ("low", 600)
     assert (spec["restartPolicy"], spec["volumes"]) == ("Never", volumes)
     assert trainer["volumeMounts"][1:] == [{"name": "data", "mountPath": "/steadystep/output"}]

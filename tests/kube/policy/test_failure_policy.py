@@ -2,10 +2,12 @@ import pytest
 
 from steadystep.contract.messages import Exit
 from steadystep_operator.allocation.snapshot import Node
-from steadystep_operator.api.reasons import Reason
-from steadystep_operator.kube.objects.jobs import Setback
+from steadystep_operator.api.reasons import Problem, Reason
+from steadystep_operator.kube.objects.jobs import InternalStatus, Setback
 from steadystep_operator.kube.objects.nodes import StoredNode
-from steadystep_operator.kube.policy.failure_policy import SETBACK_SECONDS, UNSCHEDULABLE_SECONDS, is_misplaced
+from steadystep_operator.kube.objects.pods import Termination
+from steadystep_operator.kube.policy.failure_policy import SETBACK_SECONDS, is_misplaced
+from steadystep_operator.kube.policy.placement.waits import REFUSED_SECONDS
 from support.observations import NOW, ended, observe, pod, training
 
 pytestmark = pytest.mark.unit
@@ -61,5 +63,15 @@ def test_a_pod_is_misplaced_on_a_node_that_is_down_or_once_the_scheduler_has_lon
     silent = Setback(reason=Reason.AGENT_SILENT, message="", until=NOW + 1)
     assert not is_misplaced(pod(0), up, None, NOW)
     assert all(is_misplaced(pod(0), *place, NOW) for place in [(None, None), (down, None), (up, silent)])
-    refused = pod(0, unschedulable_since=NOW)
-    assert [is_misplaced(refused, up, None, NOW + UNSCHEDULABLE_SECONDS + late) for late in (-1, 0)] == [False, True]
+    refused = pod(0, endpoint=None, unschedulable_since=NOW, problem=Problem(Reason.UNSCHEDULABLE, "anti-affinity"))
+    assert [is_misplaced(refused, up, None, NOW + REFUSED_SECONDS + late) for late in (-1, 0)] == [False, True]
+
+
+def test_a_node_on_which_pod_after_pod_fails_to_run_is_left_alone_for_longer_each_time():
+    internal, now, waits = InternalStatus(), NOW, []
+    for serial in (0, 0, *range(1, 9)):
+        rejected = pod(serial, endpoint=None, termination=Termination(None), holds_room=False)
+        internal = observe(rejected, internal=internal, now=now).internal
+        waits.append(internal.setbacks["a"].until - now)
+        now += waits[-1]
+    assert waits == [SETBACK_SECONDS * factor for factor in (1, 1, 2, 4, 8, 16, 32, 64, 64, 64)]

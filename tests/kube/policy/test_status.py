@@ -54,7 +54,8 @@ def test_a_running_job_has_every_standing_condition():
         "DurableOutput": ("True", "OnClaim"),
         "Allocated": ("True", "Granted"),
         "Running": ("True", "Running"),
-        **dict.fromkeys(["Suspended", "Succeeded", "Failed"], ("False", "Running")),
+        "Ready": ("True", "Running"),
+        **dict.fromkeys(["Suspended", "Succeeded", "Failed", "Reconciling", "Stalled"], ("False", "Running")),
     }
 
 

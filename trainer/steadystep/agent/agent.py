@@ -207,5 +207,7 @@ class Agent:
             await asyncio.sleep(self._timeouts.heartbeat)
             self._publish(even_if_unchanged=True)
             for worker in self._workers:
+                if self._stopping and not worker.connection and not worker.was_told_to_stop:
+                    worker.signal(signal.SIGTERM)  # it had not been started yet when the stop came
                 if worker.has_hung():
                     worker.signal(signal.SIGKILL)

@@ -44,6 +44,7 @@ class WorkerProcess:
         self.script_pid: int | None = None  # differs from the process's own under a shell
         self.hang_detector = HangDetector(timeouts)
         self._process: asyncio.subprocess.Process | None = None
+        self.was_told_to_stop = False
         self._reaped = False  # its id may then be given to another process
         self._keep, self._relays = keep, list[OutputRelay]()
         self._tails, self._tails_lock = dict.fromkeys(("stdout", "stderr", "both"), b""), threading.Lock()
@@ -94,6 +95,7 @@ class WorkerProcess:
 
     def signal(self, number: signal.Signals) -> None:
         if self._process and not self._reaped:
+            self.was_told_to_stop = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
 

@@ -61,8 +61,9 @@ class Cluster:
         self.namespace = namespace or own_namespace
         self._client = ApiClient(configuration)
 
-    def jobs(self) -> list[StoredJob]:
-        return [self._job(body) for body in self.read(PLURAL, missing=_NOT_INSTALLED)["items"]]
+    def jobs(self, *, everywhere: bool = False) -> list[StoredJob]:
+        listing = self.read(collection_path(PLURAL) if everywhere else PLURAL, missing=_NOT_INSTALLED)
+        return [self._job(body) for body in listing["items"]]
 
     def check_installed(self) -> None:
         self.read(PLURAL, {"limit": "1"}, _NOT_INSTALLED)
@@ -149,7 +150,7 @@ class Cluster:
         body: Json | None = None,
     ) -> Iterator[Any]:
         plural, slash, rest = resource.partition("/")
-        path = collection_path(plural, self.namespace) + slash + rest
+        path = collection_path(plural, self.namespace) + slash + rest if plural else resource
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
         request = self._client.param_serialize(
             method, path, None, list(query.items()), headers if body else None, body, auth_settings=["BearerToken"]

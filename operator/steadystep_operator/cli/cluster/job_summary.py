@@ -25,11 +25,12 @@ _TROUBLE = {
 }
 
 
-def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iterator[str]:
+def describe_jobs(jobs: Sequence[StoredJob], namespace: str | None, now: float) -> Iterator[str]:
+    """With no namespace, they are the whole cluster's."""
     if not jobs:
-        yield f"There are no TrainingJobs in the namespace {namespace}."
+        yield f"There are no TrainingJobs in {f'the namespace {namespace}' if namespace else 'this cluster'}."
         return
-    rows = [("NAME", "PHASE", "REPLICAS", "STEP", "LOSS", "ETA", "AGE", "REASON")]
+    rows: list[tuple[str, ...]] = [("NAME", "PHASE", "REPLICAS", "STEP", "LOSS", "ETA", "AGE", "REASON")]
     for job in jobs:
         spec, status, problem = _spec(job), job.status, problem_of(job, now)
         rows.append(
@@ -44,6 +45,13 @@ def describe_jobs(jobs: Sequence[StoredJob], namespace: str, now: float) -> Iter
                 Reason.OPERATOR_AWAY if is_stale(job, now) else problem.reason if problem else "",
             )
         )
+    if any(job.status.queue_position for job in jobs):
+        places = ["QUEUE", *(str(job.status.queue_position or "-") for job in jobs)]
+        rows = [(*row[:-1], place, row[-1]) for row, place in zip(rows, places, strict=True)]
+    if namespace is None:
+        rows = [
+            (name, *row) for name, row in zip(["NAMESPACE", *(job.ref.namespace for job in jobs)], rows, strict=True)
+        ]
     yield from columns(rows)
 
 
@@ -54,6 +62,8 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
         age = duration(now - (unix_time(status.heartbeat_time) or now))
         yield from _field("Stale", f"the operator is away, so the phase and the figures below are {age} old")
     yield from _field("Phase", (status.phase or "Pending") + _size(job))
+    if status.queue_position:
+        yield from _field("Queue", f"place {status.queue_position} among the cluster's waiting jobs")
     yield from _field("Progress", "not reported under Recreate" if _is_silent(job) else _progress(status))
     if status.non_finite_steps:
         yield from _field("Skipped", f"{count(status.non_finite_steps, 'step')} whose loss or gradient was not finite")

@@ -48,6 +48,10 @@ def operator(
         list[str] | None, typer.Option(help="Run only this namespace's jobs. Repeatable. By default, all.")
     ] = None,
     gpu_resource: Annotated[str, typer.Option(help="The resource that counts GPUs.")] = _DEFAULTS.gpu_resource,
+    device_class: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Ask for GPUs by Dynamic Resource Allocation, from this DeviceClass."),
+    ] = None,
     allow_cpu_fallback: Annotated[
         bool,
         typer.Option(
@@ -75,7 +79,7 @@ def operator(
     ] = None,
     relist_seconds: Annotated[int, typer.Option(min=1, max=3600, hidden=True)] = _DEFAULTS.relist_seconds,
     metrics_host: Annotated[
-        str, typer.Option(help="The address that serves /metrics, /healthz and /readyz.")
+        str, typer.Option(help="The address that serves /metrics, /healthz and /readyz. Empty for all.")
     ] = _DEFAULTS.metrics_host,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="Their port.")] = _DEFAULTS.metrics_port,
     log_format: Annotated[LogFormat, typer.Option(help="json writes one object to a line.")] = LogFormat.TEXT,
@@ -90,6 +94,7 @@ def operator(
         trainer_image=trainer_image,
         trainer_image_pull_policy=trainer_image_pull_policy,
         gpu_resource=gpu_resource,
+        device_class=device_class,
         allow_cpu_fallback=allow_cpu_fallback,
         topology_keys=_topology_keys(topology_key) if topology_key else _DEFAULTS.topology_keys,
         namespaces=tuple(dict.fromkeys(namespace or ())),

@@ -29,6 +29,7 @@ def status(
     job: Annotated[str | None, typer.Argument(metavar="JOB", help="By default, a table of all jobs.")] = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until the job ends.")] = False,
     exit_status: ExitStatus = False,
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="A table of the whole cluster.")] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -36,22 +37,24 @@ def status(
     """Show how jobs are doing, and how to help one that is stuck."""
     if exit_status and not (watch and job):
         raise UsageError("--exit-status: needs a JOB and --watch")
+    if everywhere and job:
+        raise UsageError("--all-namespaces: is for the table of all jobs, so it takes no JOB")
     name = None if job is None else job_name(job)
     cluster = connect(kubeconfig, context, namespace)
-    view = _look(cluster, name)
+    view = _look(cluster, name, everywhere)
     if not watch:
         print(printable(view.text))
-    elif _watch(view, lambda: _look(cluster, name)) == "Failed" and exit_status:
+    elif _watch(view, lambda: _look(cluster, name, everywhere)) == "Failed" and exit_status:
         raise typer.Exit(1)
 
 
-def _look(cluster: "Cluster", name: str | None) -> _View:
+def _look(cluster: "Cluster", name: str | None, everywhere: bool) -> _View:
     from steadystep_operator.cli.cluster.job_summary import describe_job, describe_jobs, is_stale
 
     if name is None:
-        jobs, now = cluster.jobs(), time.time()
+        jobs, now = cluster.jobs(everywhere=everywhere), time.time()
         source = [(job, is_stale(job, now)) for job in jobs]
-        return _View("\n".join(describe_jobs(jobs, cluster.namespace, now)), source)
+        return _View("\n".join(describe_jobs(jobs, None if everywhere else cluster.namespace, now)), source)
     job = cluster.job(name)
     workers, now = cluster.workers(job), time.time()
     outcome = job.status.phase if job.is_over else None

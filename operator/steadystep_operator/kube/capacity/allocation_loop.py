@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.allocator import allocate
-from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, Request
+from steadystep_operator.allocation.snapshot import AllocatorConfig, Grant, QuotaLimit, Request
 from steadystep_operator.kube.capacity.demand import Demand
 from steadystep_operator.kube.capacity.node_usage import NodeUsage
+from steadystep_operator.kube.capacity.proofs import proven_grants
 from steadystep_operator.kube.capacity.quota_usage import LAG_SECONDS, Departure, QuotaUsage, count_quota_usage, spend
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.objects.nodes import StoredNode
@@ -22,7 +23,7 @@ from steadystep_operator.kube.objects.quotas import Quota
 log = logging.getLogger(__name__)
 
 MOVE_SECONDS = 30  # between moves that pull a job together, in the whole cluster
-MAX_PLACEHOLDERS = 64  # of one job at a time
+MAX_PLACEHOLDERS = 64  # of one job at a time, beyond those that would fit on the nodes that there are
 _RETRY_SECONDS = 5
 _PARTING_SECONDS = 15  # for the pods of a job that is over to end, or to be deleted
 
@@ -57,10 +58,13 @@ class AllocationLoop:
         self._changed = asyncio.Event()
         self._valid_until = math.inf
         self._next_move = 0.0
+        self._last_starts: dict[str, float] = {}  # by namespace
         self._mover: str | None = None  # it has been offered a move, and has not taken it yet
         cache.nodes.listeners.append(self._on_node)
         cache.pods.listeners.append(self._on_pod)
         cache.quotas.listeners.append(self._on_quota)
+        for store in (cache.resource_slices, cache.device_classes, cache.resource_claims):
+            store.listeners.append(self._on_devices)
 
     def submit(self, demand: Demand) -> Allocation | None:
         """None if the answer has to be worked out. The job is woken then, and whenever the answer changes."""
@@ -87,15 +91,18 @@ class AllocationLoop:
     def expect(self, key: str, nodes: Mapping[str, str]) -> None:
         """Hold room for pods, by name, until the job's next demand. Other jobs are served while they are created."""
         demand = self._demands[key]
+        if not demand.request.held:
+            self._last_starts[demand.request.namespace] = self._clock()
         request = replace(demand.request, held=(*demand.request.held, *nodes.values()))
         self._demands[key], self._expected[key] = replace(demand, request=request), dict(nodes)
 
     def gpus(self) -> GpuTotals:
-        resource, requests = self._config.gpu_resource, [demand.request for demand in self._demands.values()]
+        usual = self._config.gpu_resource
+        requests = [(demand.request, demand.request.gpu_resource or usual) for demand in self._demands.values()]
         return GpuTotals(
-            free=self._node_usage.free(resource) / 1000,
-            held=sum(len(one.held + one.releasing) * one.needs.get(resource, 0) for one in requests) / 1000,
-            wanted=sum(one.wanted * one.needs.get(resource, 0) for one in requests) / 1000,
+            free=sum(map(self._node_usage.free, {usual, *(kind for _, kind in requests)})) / 1000,
+            held=sum(len(one.held + one.releasing) * one.needs.get(kind, 0) for one, kind in requests) / 1000,
+            wanted=sum(one.wanted * one.needs.get(kind, 0) for one, kind in requests) / 1000,
         )
 
     async def run(self) -> None:
@@ -138,7 +145,7 @@ class AllocationLoop:
             for arrival, demand in enumerate(self._demands.values())
         ]
         requests += self._leavers_of_no_job(quotas, now)
-        grants = allocate(nodes, requests, quotas.left, self._config)
+        grants = proven_grants(requests, self._demands, lambda asked: allocate(nodes, asked, quotas.left, self._config))
 
         if may_move:
             self._next_move = now + MOVE_SECONDS
@@ -159,7 +166,9 @@ class AllocationLoop:
             yield from ((self._demands[key], node) for name, node in nodes.items() if name not in seen)
 
     def _request(self, demand: Demand, arrival: int, quotas: QuotaUsage, *, may_move: bool) -> Request:
-        request = replace(demand.request, arrival=arrival)
+        request = replace(
+            demand.request, arrival=arrival, last_start=self._last_starts.get(demand.request.namespace, 0)
+        )
         if request.movable and not may_move and request.key != self._mover:
             request = replace(request, movable=False)
         if charges := quotas.charges(request.namespace, demand.footprint):
@@ -184,15 +193,16 @@ class AllocationLoop:
             for limit, cost in request.charges.items():
                 spare[limit] -= cost * (grants[request.key].size - len(request.held) - len(request.releasing))
         for request in sorted(requests, key=lambda one: one.precedence):
-            if demand := self._demands.get(request.key):
+            if request.key in self._demands:
                 grant, charges, placeholders = grants[request.key], dict(request.charges), 0
                 if grant.additions and charges:
                     # The rest waits for the quota's status to catch up, or the API server would refuse it.
                     count = spend(admissible, charges, len(grant.additions), 0 if request.held else request.minimum)
                     grant = replace(grant, additions=grant.additions[:count])
-                if demand.wakes_autoscaler:
-                    missing = spend(spare, charges, request.wanted - grant.size, request.minimum - grant.size)
-                    placeholders = min(missing, MAX_PLACEHOLDERS)
+                if grant.spares and charges:
+                    grant = replace(grant, spares=grant.spares[: spend(admissible, charges, len(grant.spares), 0)])
+                if request.wakes_autoscaler and not grant.probes:
+                    placeholders = _placeholders(request, grant, spare)
                 yield request.key, Allocation(grant, placeholders)
 
     def _deadlines(self, now: float) -> Iterator[float]:
@@ -228,3 +238,21 @@ class AllocationLoop:
 
     def _on_quota(self, _old: Quota | None, _new: Quota | None) -> None:
         self._changed.set()
+
+    def _on_devices(self, _old: object, _new: object) -> None:
+        self._node_usage.devices_changed()
+        self._changed.set()
+
+
+def _placeholders(request: Request, grant: Grant, quotas: dict[QuotaLimit, int]) -> int:
+    """An autoscaler adds nodes only for those that do not fit, and only a size that the job can run at is of use."""
+    charges, most = dict(request.charges), request.wanted - grant.size
+    affordable = grant.size + spend(dict(quotas), charges, most, request.minimum - grant.size)
+    sizes = [
+        size
+        for size in request.sizes or range(affordable + 1)
+        if max(request.minimum, grant.size + 1) <= size <= affordable
+    ]
+    limit = grant.size + grant.unused_room + MAX_PLACEHOLDERS
+    target = max((size for size in sizes if size <= limit), default=min(limit, affordable) if sizes else grant.size)
+    return spend(quotas, charges, target - grant.size, 0)

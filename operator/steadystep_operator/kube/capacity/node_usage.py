@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from steadystep_operator.allocation.snapshot import Node
+from steadystep_operator.allocation.snapshot import HOST_PORT, Node, Resources
+from steadystep_operator.kube.capacity.device_usage import ByNode, DeviceUsage
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import PodUsage
@@ -17,6 +18,8 @@ class NodeUsage:
         self._cache = cache
         self._used = defaultdict[str, Counter[str]](Counter)
         self._known: dict[str, Node] = {}  # of the nodes that have not changed since they were last asked for
+        self._device_usage = DeviceUsage(cache)
+        self._devices: tuple[ByNode, ByNode] | None = None
         self._fallen: set[str] = set()
         self._steady_at: dict[str, float] = {}
         for pod in cache.pods.values():
@@ -37,6 +40,10 @@ class NodeUsage:
         if new:
             self._used[new.node].update(new.needs)
             self._known.pop(new.node, None)
+
+    def devices_changed(self) -> None:
+        self._devices = None
+        self._known.clear()
 
     def note(self, old: StoredNode | None, new: StoredNode | None, now: float) -> None:
         for stored in filter(None, (old, new)):
@@ -59,8 +66,7 @@ class NodeUsage:
         nodes = {stored.empty.name: self._node(stored.empty) for stored in self._cache.named_nodes()}
         for usage in expected:
             if node := nodes.get(usage.node):
-                free = {name: amount - usage.needs.get(name, 0) for name, amount in node.free.items()}
-                nodes[node.name] = replace(node, free=free)
+                nodes[node.name] = replace(node, free=_less(node.free, usage.needs))
         return list(nodes.values())
 
     def free(self, resource: str) -> int:
@@ -70,7 +76,16 @@ class NodeUsage:
 
     def _node(self, empty: Node) -> Node:
         if empty.name not in self._known:
-            used = self._used.get(empty.name, Counter())
-            free = {name: amount - used[name] for name, amount in empty.capacity.items()}
-            self._known[empty.name] = replace(empty, free=free, steady=empty.name not in self._steady_at)
+            self._devices = self._devices or self._device_usage.count()
+            offered, taken = (counts.get(empty.name, Counter()) for counts in self._devices)
+            capacity = {**empty.capacity, **offered} if offered else empty.capacity
+            free = _less(capacity, self._used.get(empty.name, Counter()) + taken)
+            self._known[empty.name] = replace(
+                empty, free=free, capacity=capacity, steady=empty.name not in self._steady_at
+            )
         return self._known[empty.name]
+
+
+def _less(amounts: Resources, used: Resources) -> Resources:
+    ports = {name: 0 for name in used if name.startswith(HOST_PORT)}
+    return {name: amount - used.get(name, 0) for name, amount in amounts.items()} | ports

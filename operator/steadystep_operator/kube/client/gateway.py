@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
@@ -16,10 +17,12 @@ from kubernetes.aio.client.configuration import Configuration
 from pydantic import BaseModel, Field, ValidationError
 
 from steadystep_operator.api.model import Json, timestamp
-from steadystep_operator.api.names import API_VERSION, KIND, PLURAL
+from steadystep_operator.api.names import API_VERSION, DNS_SUBDOMAIN, KIND, PLURAL
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.objects.jobs import Event, JobRef, StoredJob
+from steadystep_operator.kube.objects.workloads import KUEUE, KUEUE_VERSION
 
+DRA = "resource.k8s.io"
 COMPONENT = "steadystep-operator"
 _TIMEOUT_SECONDS = 30
 _THROTTLED_ATTEMPTS = 4
@@ -32,6 +35,9 @@ _ROOTS = {
     "leases": "/apis/coordination.k8s.io/v1",
     "networkpolicies": "/apis/networking.k8s.io/v1",
     "priorityclasses": "/apis/scheduling.k8s.io/v1",
+    "poddisruptionbudgets": "/apis/policy/v1",
+    **dict.fromkeys(("deviceclasses", "resourceslices", "resourceclaims", "resourceclaimtemplates"), f"/apis/{DRA}/v1"),
+    **dict.fromkeys(("workloads", "resourceflavors", "workloadpriorityclasses"), f"/apis/{KUEUE}/{KUEUE_VERSION}"),
 }
 
 
@@ -72,6 +78,11 @@ class ApiError(Exception):
         """The status is 0 if there was no answer."""
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """Of an object, by validation or admission. 500 is the answer for as long as a webhook is down."""
+        return self.status in (400, 403, 422, 500)
 
     @property
     def is_overload(self) -> bool:
@@ -120,16 +131,48 @@ class Gateway:
                 return
             query["continue"] = page.next_page
 
-    async def get(self, plural: str, namespace: str, name: str) -> Json | None:
+    async def get(self, plural: str, namespace: str | None, name: str) -> Json | None:
+        if not re.fullmatch(DNS_SUBDOMAIN, name):
+            return None  # a user may have written anything, and it must not become another path
         return await _unless(self._request("GET", f"{collection_path(plural, namespace)}/{name}"), HTTPStatus.NOT_FOUND)
 
-    async def create(self, plural: str, manifest: Json) -> Json:
+    async def warnings_about(self, namespace: str, uid: str) -> list[Json]:
+        query = {"fieldSelector": f"involvedObject.uid={uid},type=Warning"}
+        return list((await self._request("GET", collection_path("events", namespace), None, query))["items"])
+
+    async def create(self, plural: str, manifest: Json, *, dry_run: bool = False) -> Json:
         # Strict: a misspelt field of a pod template is refused, not dropped.
         path = collection_path(plural, manifest["metadata"]["namespace"])
-        return await self._request("POST", path, manifest, {"fieldValidation": "Strict"})
+        return await self._request(
+            "POST", path, manifest, {"fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
+        )
 
     async def create_if_absent(self, plural: str, manifest: Json) -> Json | None:
         return await _unless(self.create(plural, manifest), HTTPStatus.CONFLICT)
+
+    async def apply(self, plural: str, manifest: Json) -> None:
+        path = f"{collection_path(plural, manifest['metadata']['namespace'])}/{manifest['metadata']['name']}"
+        await self._request("PATCH", path, manifest, {"fieldManager": COMPONENT, "force": "true"})
+
+    async def write_replicas(self, stored: StoredJob, replicas: int) -> bool:
+        """An autoscaler cannot read a job that has none. False if it is refused, or the job has changed meanwhile."""
+        metadata = {
+            "name": stored.ref.name,
+            "namespace": stored.ref.namespace,
+            "resourceVersion": stored.resource_version,
+        }
+        scale = {"apiVersion": "autoscaling/v1", "kind": "Scale", "metadata": metadata, "spec": {"replicas": replicas}}
+        path = f"{collection_path(PLURAL, stored.ref.namespace)}/{stored.ref.name}/scale"
+        refusals = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+        return await _unless(self._request("PUT", path, scale), *refusals) is not None
+
+    async def replace_status(self, plural: str, body: Json) -> Json | None:
+        """None if the object has changed or gone since it was read."""
+        path = f"{collection_path(plural, body['metadata']['namespace'])}/{body['metadata']['name']}/status"
+        return await _unless(self._request("PUT", path, body), HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+
+    async def delete(self, plural: str, namespace: str, name: str, uid: str) -> None:
+        await self._delete(plural, namespace, name, {"preconditions": {"uid": uid}})
 
     async def replace(self, plural: str, body: Json) -> Json:
         """Fails with a conflict unless the body's resourceVersion is the current one."""
@@ -208,11 +251,12 @@ class Gateway:
         # A process that was frozen past its lease wakes in the middle of a reconcile, before any timer can stop it.
         if method != "GET" and not self._may_write():
             raise ApiError(0, "this replica does not hold the lease")
+        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": "application/json"},
+            header_params={"Accept": "application/json", "Content-Type": content_type},
             body=body,
             auth_settings=["BearerToken"],
         )

@@ -1,41 +1,11 @@
-"""Whether a job may write where it wants to: its claim exists, and no other job is using the folder."""
+"""Whether another job is using the folder that a job wants to write to."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from steadystep_operator.api.model import Json
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.manifests.pod_template import output_key, output_place
-
-
-@dataclass(frozen=True)
-class VolumeClaim:
-    """A PersistentVolumeClaim, when last read."""
-
-    name: str
-    phase: str | None  # None: there is no such claim
-    time: float
-
-    @classmethod
-    def read(cls, name: str, body: Json | None, now: float) -> "VolumeClaim":
-        return cls(name, body.get("status", {}).get("phase", "Pending") if body else None, now)
-
-    @property
-    def bound(self) -> bool:
-        return self.phase == "Bound"
-
-    @property
-    def obstacle(self) -> Problem | None:
-        """A pending claim is none: it may be waiting for its first pod."""
-        if self.phase is None:
-            return Problem(
-                Reason.CLAIM_NOT_FOUND, f"spec.checkpoint.claimName: there is no claim {self.name} in this namespace"
-            )
-        if self.phase == "Lost":
-            return Problem(Reason.CLAIM_NOT_BOUND, f"the claim {self.name} has lost its volume")
-        return None
 
 
 class OutputLocks:

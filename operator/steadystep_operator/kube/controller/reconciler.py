@@ -15,16 +15,17 @@ from steadystep_operator.kube.capacity.allocation_loop import Allocation, Alloca
 from steadystep_operator.kube.capacity.demand import demand_of
 from steadystep_operator.kube.client.cache import Cache
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
+from steadystep_operator.kube.controller.lookups import Lookups
 from steadystep_operator.kube.controller.observer import Observer
-from steadystep_operator.kube.controller.output_locks import OutputLocks, VolumeClaim
+from steadystep_operator.kube.controller.output_locks import OutputLocks
 from steadystep_operator.kube.controller.provisioner import Provisioner
 from steadystep_operator.kube.controller.tracked_job import TrackedJob
+from steadystep_operator.kube.controller.triggers import Triggers
+from steadystep_operator.kube.controller.workloads import Workloads
 from steadystep_operator.kube.controller.workqueue import WorkQueue
 from steadystep_operator.kube.manifests.pods import Launch, pod_name
+from steadystep_operator.kube.manifests.probes import probe_manifests
 from steadystep_operator.kube.objects.jobs import Event, JobRef, StoredJob
-from steadystep_operator.kube.objects.nodes import StoredNode
-from steadystep_operator.kube.objects.pods import Pod
-from steadystep_operator.kube.objects.priorities import PriorityClass
 from steadystep_operator.kube.options import OperatorOptions
 from steadystep_operator.kube.policy.decision import Decision, decide, leftovers
 from steadystep_operator.kube.policy.events import events_between
@@ -48,10 +49,8 @@ class Reconciler:
         self._provisioner = Provisioner(cache, gateway, options)
         self._locks = OutputLocks(cache)
         self._tracked: dict[str, TrackedJob] = {}
-        cache.jobs.listeners.append(self._on_job)
-        cache.pods.listeners.append(self._on_pod)
-        cache.nodes.listeners.append(self._on_node)
-        cache.priority_classes.listeners.append(self._on_priority_class)
+        self._triggers = Triggers(cache, queue.add, self._tracked, clock)
+        self._workloads = Workloads(cache, gateway, clock)
 
     async def survey(self) -> None:
         """Hear every job's request before any is served, so that the order of the first reconciles decides nothing."""
@@ -60,7 +59,7 @@ class Reconciler:
                 await asyncio.sleep(0)  # the Lease is renewed, and agents are dialled, along the way
             if (stored := self._cache.jobs.get(first_seen.ref.uid)) and (job := stored.active):
                 try:
-                    self._observe(stored, job)
+                    self._submit(self._observe(stored, job))
                 except Exception:
                     log.exception("%s: cannot be observed", stored.ref)
 
@@ -74,7 +73,7 @@ class Reconciler:
         self._cache.drop_listeners()
 
     async def reconcile(self, uid: str) -> None:
-        await self._read_claim(uid)
+        await self._provisioner.hurry_deaf_pods(uid)
         stored = self._cache.jobs.get(uid)
         if stored is None or stored.deleting:
             self._forget(uid)  # the garbage collector removes its pods
@@ -89,8 +88,8 @@ class Reconciler:
             status = unreadable_status(stored, stored.job, self._clock())
             if status != stored.status and await self._save(stored, status):
                 await self._post(stored.ref, events_between(stored.status, status))
-        else:
-            await self._advance(stored, stored.job)
+        elif not (stored.lacks_replicas and await self._gateway.write_replicas(stored, stored.job.spec.replicas)):
+            await self._advance(stored, stored.job)  # otherwise that write brings another reconcile
 
     async def _reopen(self, stored: StoredJob, job: TrainingJob) -> None:
         pods = self._cache.workers(stored.ref.uid)
@@ -102,7 +101,9 @@ class Reconciler:
         uid = stored.ref.uid
         await self._provisioner.remove(stored.ref, leftovers(self._cache.workers(uid), stored.internal))
         await self._provisioner.keep_placeholders(stored.ref, {}, self._clock())
-        if (status := resting_status(stored)) != stored.status:
+        await self._provisioner.keep_probes(stored.ref, {})
+        await self._workloads.finish(stored)
+        if (status := resting_status(stored, self._clock())) != stored.status:
             await self._save(stored, status)
         elif stored.expiry is not None and stored.expiry > self._clock():
             self._queue.add_after(uid, stored.expiry - self._clock())
@@ -111,11 +112,20 @@ class Reconciler:
             log.info("%s: deleted, as its ttlSecondsAfterFinished has passed", stored.ref)
 
     async def _advance(self, stored: StoredJob, job: TrainingJob) -> None:
-        uid = stored.ref.uid
-        seen, allocation = self._observe(stored, job)
-        if allocation is None:
+        uid, is_new = stored.ref.uid, stored.ref.uid not in self._tracked
+        seen = self._observe(stored, job)
+        lookups = self._tracked[uid].observer.lookups
+        if is_new:
+            self._submit(seen)  # or its place among jobs of the same second would go by how long its lookups take
+        if await lookups.refresh(seen):
+            self._queue.add(uid)
+            return
+        if (allocation := self._submit(seen)) is None:
             return
         decision = decide(seen, allocation.grant)
+        if decision.launches and lookups.doubts_dry_run():
+            self._queue.add(uid)
+            return
         if decision.launches:
             self.allocation_loop.expect(uid, {pod_name(job, one.serial): one.node for one in decision.launches})
         tracked = self._tracked[uid]
@@ -138,21 +148,50 @@ class Reconciler:
             earlier = [pod for pod in self._cache.workers(uid) if pod.serial < seen.internal.first_serial]
             await self._provisioner.remove(stored.ref, [pod for pod in earlier if not pod.terminating])
             await self._provisioner.remove(stored.ref, decision.removals)
+            await self._keep_neighbours_told(stored, seen, decision)
             await self._launch(seen, decision.launches)
             await self._call_for_nodes(stored.ref, seen, allocation.placeholders)
         finally:
             if wait == 0:
                 await self._post(stored.ref, tracked.events_to_post(stored.status, decision, seen.now))
 
-    def _observe(self, stored: StoredJob, job: TrainingJob) -> tuple[Observation, Allocation | None]:
+    async def _keep_neighbours_told(self, stored: StoredJob, seen: Observation, decision: Decision) -> None:
+        """Before pods are made: the scheduler must not meet a probe, nor a drain count a joiner."""
+        ref, tracked, template = stored.ref, self._tracked[stored.ref.uid], seen.surroundings.template
+        probes = probe_manifests(seen.job, template, decision.probes) if template and decision.probes else {}
+        if not await self._provisioner.keep_probes(ref, probes):
+            tracked.observer.lookups.can_probe = False
+            self._queue.add(ref.uid)
+        if decision.budget and decision.budget != tracked.budget:
+            error = await self._provisioner.keep_budget(seen.job, decision.budget)
+            if error and (error.is_overload or not error.status):
+                self._queue.add_after(ref.uid, self._options.timeouts.reconnect)
+            else:
+                tracked.budget = decision.budget
+                refused = [Event("BudgetRefused", str(error), warning=True)] if error else []
+                await self._post(ref, [one for event in refused for one in tracked.unless_repeated(event, seen.now)])
+        if problem := await self._workloads.keep(ref, seen, tracked.observer.lookups):
+            tracked.observer.launched(seen.job, problem, self._clock())
+            self._queue.add(ref.uid)
+
+    def _observe(self, stored: StoredJob, job: TrainingJob) -> Observation:
         tracked = self._track(stored)
         status = with_figures(stored.status, tracked.status, tracked.status.last_checkpoint)  # some may be unsaved
-        seen = tracked.observer.observe(stored, job, status, self._clock())
-        return seen, self.allocation_loop.submit(demand_of(seen, tracked.observer.forecast(seen)))
+        seen = tracked.observer.observe(stored, job, status, self._clock(), self._triggers.changed_at)
+        if (refusals := seen.internal.refusals) and refusals.time >= self._triggers.changed_at:
+            self._triggers.refused.add(stored.ref.uid)
+        return seen
+
+    def _submit(self, seen: Observation) -> Allocation | None:
+        return self.allocation_loop.submit(
+            demand_of(seen, self._tracked[seen.job.metadata.uid].observer.forecast(seen))
+        )
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
         saved_at, interval = self._tracked[stored.ref.uid].saved_at, self._options.timeouts.progress
+        if decision.launches and decision.events:
+            return 0  # events go with a save
         if decision.status == stored.status:
             if stored.status.phase == "Suspended":
                 return None  # nothing of it can go out of date
@@ -160,20 +199,13 @@ class Reconciler:
             interval = self._options.timeouts.status_heartbeat
         elif not is_only_progress(stored.status, decision.status):
             return 0
+        elif decision.status.queue_position:  # each start moves the whole queue
+            interval = min(interval * decision.status.queue_position, self._options.timeouts.status_heartbeat)
         return min(interval, max(0, saved_at + interval - now))
 
     def _with_heartbeat(self, status: JobStatus) -> JobStatus:
         """Someone who may view only the job's namespace has no other sign of the operator."""
         return replace(status, heartbeat_time=timestamp(self._clock()))
-
-    async def _read_claim(self, uid: str) -> None:
-        stored = self._cache.jobs.get(uid)
-        if stored is None or stored.active is None:
-            return
-        observer = self._track(stored).observer
-        if name := observer.claim_to_read(stored.active, self._clock()):
-            body = await self._gateway.get("persistentvolumeclaims", stored.ref.namespace, name)
-            observer.claim = VolumeClaim.read(name, body, self._clock())
 
     async def _save(self, stored: StoredJob, status: JobStatus) -> bool:
         """False if the job has changed meanwhile; it is then due for another reconcile."""
@@ -197,13 +229,14 @@ class Reconciler:
                 log.warning("%s: an event was not recorded: %s", ref, error)
 
     async def _launch(self, seen: Observation, launches: tuple[Launch, ...]) -> None:
-        job, internal = seen.job, seen.internal
-        if not launches or internal.template is None:
+        job, template = seen.job, seen.surroundings.template
+        if not launches or template is None:
             return
         observer = self._tracked[job.metadata.uid].observer
         self._queue.add(job.metadata.uid)
-        refusal = await self._provisioner.launch(job, internal.template, internal.revision, launches)
-        observer.launched(job, refusal, self._clock())
+        refusal = await self._provisioner.launch(job, template, seen.internal.revision, launches)
+        made_any = any(pod.serial == launches[0].serial for pod in self._cache.workers(job.metadata.uid))
+        observer.launched(job, refusal, self._clock(), made_any=made_any)
 
     async def _call_for_nodes(self, ref: JobRef, seen: Observation, count: int) -> None:
         tracked = self._tracked[ref.uid]
@@ -218,7 +251,8 @@ class Reconciler:
     def _track(self, stored: StoredJob) -> TrackedJob:
         uid = stored.ref.uid
         if uid not in self._tracked:
-            observer = Observer(self._cache, self._locks, self._options, on_news=lambda: self._queue.add(uid))
+            lookups = Lookups(self._gateway, self._options, self._clock)
+            observer = Observer(self._cache, self._locks, lookups, self._options, on_news=lambda: self._queue.add(uid))
             self._tracked[uid] = TrackedJob(observer, stored.status)
         return self._tracked[uid]
 
@@ -227,23 +261,3 @@ class Reconciler:
             tracked.observer.coordinator.close()
             self.allocation_loop.withdraw(uid)
             self._locks.release(uid)
-
-    def _on_job(self, old: StoredJob | None, new: StoredJob | None) -> None:
-        if stored := new or old:
-            self._queue.add(stored.ref.uid)
-
-    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        for pod in (old, new):
-            if pod and pod.job_uid:
-                self._queue.add(pod.job_uid)
-
-    def _on_node(self, old: StoredNode | None, new: StoredNode | None) -> None:
-        """A pod with no agent, or none yet, has nobody to tell of its node's death."""
-        if old and old.empty.ready and not (new and new.empty.ready):
-            for uid in self._tracked:
-                if any(pod.node == old.empty.name for pod in self._cache.workers(uid)):
-                    self._queue.add(uid)
-
-    def _on_priority_class(self, _old: PriorityClass | None, _new: PriorityClass | None) -> None:
-        for uid in self._tracked:
-            self._queue.add(uid)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.kube.client.rate_limit import TokenBucket
 from steadystep_operator.kube.controller.observer import Observer
+from steadystep_operator.kube.manifests.budget import Budget
 from steadystep_operator.kube.objects.jobs import Event
 from steadystep_operator.kube.policy.decision import Decision
 from steadystep_operator.kube.policy.events import events_between
@@ -19,6 +20,7 @@ class TrackedJob:
     status: JobStatus  # the newest, which may be ahead of the saved one in its progress
     saved_at: float = 0
     placeholders_due: float = 0  # after a refusal, none is made before this
+    budget: Budget | None = None  # as last written
     writes: TokenBucket = field(default_factory=lambda: TokenBucket(burst=50, refill_seconds=0.5))
     _events: TokenBucket = field(default_factory=lambda: TokenBucket(burst=50, refill_seconds=10))
     # Apart from the operator's own events, which the workers' must not crowd out.
@@ -26,9 +28,11 @@ class TrackedJob:
     _warned: dict[Event, float] = field(default_factory=dict)
 
     def placeholder_refused(self, message: str, now: float) -> list[Event]:
-        """Returns the event to post, unless it would be a repeat."""
+        """Returns the event to post."""
         self.placeholders_due = now + _PLACEHOLDER_RETRY_SECONDS
-        event = Event("PlaceholderRefused", message, warning=True)
+        return self.unless_repeated(Event("PlaceholderRefused", message, warning=True), now)
+
+    def unless_repeated(self, event: Event, now: float) -> list[Event]:
         if now - self._warned.get(event, 0) < _REPEAT_SECONDS or not self._events.spend(now):
             return []
         self._warned[event] = now

@@ -5,14 +5,12 @@ preempt nothing, and the room that an autoscaler adds is shared out like any oth
 """
 
 import copy
-import hashlib
-import json
 from collections.abc import Mapping
 
 from steadystep_operator.allocation.snapshot import HOST
 from steadystep_operator.api.model import Json, timestamp
 from steadystep_operator.api.trainingjob import TrainingJob
-from steadystep_operator.kube.manifests.pods import owner_reference, unique_name
+from steadystep_operator.kube.manifests.names import digest, owner_reference, unique_name
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.pods import PLACEHOLDER
 
@@ -38,7 +36,7 @@ def placeholder_manifests(
         rules[kind] = [*(rules.get(kind) or ()), {"labelSelector": {"matchLabels": own}, "topologyKey": within}]
 
     # The spec is in the name, so that outdated ones are replaced.
-    shape = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:5]
+    shape = digest(spec)
     metadata = {
         "namespace": job.metadata.namespace,
         "labels": {**template.metadata["labels"], **own},

@@ -4,19 +4,26 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
+from steadystep.contract.settings import SettingError
 from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import CODE_CONTAINER, PRODUCT_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.template import PodTemplate, text_problem
 from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.kube.manifests.gpus import Claims, ask_for_gpus, claim_templates
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.quotas import pod_footprint
-from steadystep_operator.kube.objects.resources import narrow_affinity, pod_constraints
+from steadystep_operator.kube.objects.resources import (
+    depends_on_other_pods,
+    host_ports,
+    narrow_affinity,
+    pod_constraints,
+)
+from steadystep_operator.kube.objects.volumes import claim_names
 from steadystep_operator.kube.options import OperatorOptions
 
 OUTPUT_MOUNT = "/steadystep/output"
 GRACE_SECONDS = 120  # to finish a step and write a checkpoint
-_IMAGE_USER = 65532
 
 
 def output_path(job: TrainingJob) -> str:
@@ -39,7 +46,12 @@ def output_key(job: TrainingJob) -> str | None:
 
 
 def resolve_template(
-    job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json], None]
+    job: TrainingJob,
+    options: OperatorOptions,
+    prepare: Callable[[Json], None],
+    claims: Claims | None = None,
+    *,
+    has_begun: bool = False,
 ) -> ResolvedTemplate | Problem:
     """`prepare` makes the strategy's changes to the trainer container."""
     container = job.spec.trainer_container()
@@ -50,16 +62,34 @@ def resolve_template(
     if not container.image and not options.trainer_image:
         return Problem(Reason.NO_IMAGE, "the trainer container has no image, and the operator has no --trainer-image")
     try:
-        template = _resolve(job, options, prepare)
-        pod_footprint(template.spec)
-        hash(pod_constraints(template.spec))  # as the allocator will, in the one allocation that serves every job
+        if missing := [name for name in wanted_claims(job) if name not in (claims or {})]:
+            return Problem(
+                Reason.DEVICES_NOT_FOUND, f"there is no ResourceClaimTemplate {missing[0]} in this namespace"
+            )
+        template = _resolve(job, options, prepare, claims or {}, has_begun)
+        # As the allocator will, in the one allocation that serves every job.
+        for read in (pod_footprint, host_ports, claim_names, depends_on_other_pods):
+            read(template.spec)
+        hash(pod_constraints(template.spec))
+    except SettingError as error:
+        return Problem(Reason.INVALID_TEMPLATE, str(error))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # The CRD keeps most of a template unchecked, so any value can have any shape.
         return Problem(Reason.INVALID_TEMPLATE, f"spec.template.spec is not a valid pod spec: {error}")
     return template
 
 
-def _resolve(job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json], None]) -> ResolvedTemplate:
+def wanted_claims(job: TrainingJob) -> list[str]:
+    """The ResourceClaimTemplates that must be read before its template can be resolved."""
+    try:
+        return claim_templates(job.spec.template.spec.model_extra or {}) if job.spec.template else []
+    except (AttributeError, TypeError):
+        return []  # resolving names the mistake
+
+
+def _resolve(
+    job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json], None], claims: Claims, has_begun: bool
+) -> ResolvedTemplate:
     template = job.spec.template or PodTemplate()
     container = job.spec.trainer_container()
     spec = _without_nulls(template.spec.model_dump())
@@ -76,7 +106,7 @@ def _resolve(job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     spec["restartPolicy"] = "Never"
     spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
-    _ask_for_gpus(spec, trainer, job.spec.gpus_per_replica, options.gpu_resource)
+    gpus = ask_for_gpus(spec, trainer, job, options, claims, has_begun=has_begun)
     _complete_init_containers(spec, trainer)
     _mount_shared_memory(spec, trainer)
     _mount_output(spec, trainer, job.spec.checkpoint.claim_name)
@@ -97,6 +127,8 @@ def _resolve(job: TrainingJob, options: OperatorOptions, prepare: Callable[[Json
         within=job.spec.placement.within,
         derived_env=job.spec.derived_env(),
         step_timeout_seconds=job.spec.step_timeout_seconds,
+        gpu_resource=gpus.resource,
+        devices=gpus.devices,
     )
 
 
@@ -123,7 +155,7 @@ def _asks_for_root(spec: Json) -> bool:
 
 def _restrict(spec: Json, trainer: Json) -> None:
     """The settings that the `restricted` Pod Security level asks for, wherever the template has none."""
-    pod_context = spec.setdefault("securityContext", {"fsGroup": _IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"})
+    pod_context = spec.get("securityContext", {})
     restricted: Json = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     if "seccompProfile" not in pod_context:
         restricted["seccompProfile"] = {"type": "RuntimeDefault"}
@@ -144,21 +176,6 @@ def _complete_init_containers(spec: Json, trainer: Json) -> None:
     for container in spec.get("initContainers", ()):
         if "image" not in container:
             container.update({"resources": size} | inherited | container)
-
-
-def _ask_for_gpus(spec: Json, trainer: Json, gpus: int, resource: str) -> None:
-    resources = trainer.setdefault("resources", {})
-    for kind in ("requests", "limits"):
-        resources.get(kind, {}).pop(resource, None)
-    if not gpus:
-        # CUDA images would otherwise see every GPU of the node.
-        trainer["env"].insert(0, {"name": "CUDA_VISIBLE_DEVICES", "value": ""})
-        return
-    resources.setdefault("limits", {})[resource] = str(gpus)
-    # As the ExtendedResourceToleration admission plugin does, which the allocator has to know beforehand.
-    tolerations = spec.setdefault("tolerations", [])
-    if all(toleration.get("key") != resource for toleration in tolerations):
-        tolerations.append({"key": resource, "operator": "Exists", "effect": "NoSchedule"})
 
 
 def _mount_shared_memory(spec: Json, trainer: Json) -> None:

@@ -1,8 +1,7 @@
 """Makes what a job owns: its pods, from its template, and its NetworkPolicy."""
 
 import copy
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -11,15 +10,24 @@ from steadystep.contract.expansion import escape
 from steadystep.contract.settings import Experiment, JobSettings
 from steadystep.contract.uris import beside, is_uri
 from steadystep_operator.api.model import Json
-from steadystep_operator.api.names import API_VERSION, JOB_LABEL, KIND
+from steadystep_operator.api.names import JOB_LABEL
 from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.kube.manifests.names import owned_metadata, owner_reference, unique_name
 from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT, output_key, output_path
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
-from steadystep_operator.kube.objects.pods import OUTPUT, REVISION, SERIAL
+from steadystep_operator.kube.objects.pods import DEVICE_COUNTS, MEMBER, OUTPUT, REVISION, SERIAL
 from steadystep_operator.kube.objects.resources import narrow_affinity
 from steadystep_operator.kube.options import OperatorPods
 
-_NAME_PREFIX_LENGTH = 44  # with the rest, a name stays within a host name's 63 characters
+_MEETING_PORTS = f"{env.AGENT_PORT},{env.TORCHRUN_PORT}"
+_FOR_NEIGHBOURS = {
+    "karpenter.sh/do-not-disrupt": "true",
+    # Workers listen on ports that are chosen as they start, and a proxy that is no native sidecar never ends.
+    "traffic.sidecar.istio.io/includeInboundPorts": "",
+    "traffic.sidecar.istio.io/excludeInboundPorts": _MEETING_PORTS,
+    "traffic.sidecar.istio.io/excludeOutboundPorts": _MEETING_PORTS,
+    "sidecar.istio.io/nativeSidecar": "true",
+}
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,12 @@ class Launch:
     """A pod to be made."""
 
     serial: int
-    node: str
+    node: str  # empty in a dry run
     replicas: int  # the size that it is started for
     node_rank: int
     product: str | None = None  # of the node's GPUs
     allow_cpu_fallback: bool = False  # not in the stored template, so that a change of it replaces no pod
+    alternatives: tuple[str, ...] = ()  # nodes that the scheduler may choose instead
 
 
 def pod_name(job: TrainingJob, serial: int) -> str:
@@ -44,27 +53,40 @@ def pod_manifest(job: TrainingJob, template: ResolvedTemplate, revision: int, la
     spec = copy.deepcopy(template.spec)
     trainer, names = spec["containers"][template.trainer], {variable["name"] for variable in ours}
     trainer["env"] = ours + [variable for variable in trainer["env"] if variable["name"] not in names]
-    # By affinity, not nodeName, so that kube-scheduler still has its say.
-    narrow_affinity(spec, "matchFields", {"key": "metadata.name", "operator": "In", "values": [launch.node]})
-    spec.pop("nodeName", None)
+    if launch.node:
+        offer_nodes(spec, launch.node, launch.alternatives)
 
     annotations = {
         "kubectl.kubernetes.io/default-container": trainer["name"],
+        **_FOR_NEIGHBOURS,
         **template.metadata["annotations"],
         SERIAL: str(launch.serial),
         REVISION: str(revision),
     }
     if key := output_key(job):
         annotations[OUTPUT] = key
+    if template.devices:
+        annotations[DEVICE_COUNTS] = ",".join(f"{name}={count}" for name, count in template.devices.items())
     metadata = {
         **template.metadata,
         "name": pod_name(job, launch.serial),
         "namespace": job.metadata.namespace,
-        "labels": {**template.metadata["labels"], JOB_LABEL: job.metadata.name},
+        "labels": {**template.metadata["labels"], JOB_LABEL: job.metadata.name, MEMBER: str(launch.serial)},
         "annotations": annotations,
         "ownerReferences": [{**owner_reference(job), "blockOwnerDeletion": True}],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def offer_nodes(spec: Json, node: str, alternatives: Sequence[str] = ()) -> None:
+    """By affinity, and not by nodeName, so that the scheduler has the last word."""
+    spec.pop("nodeName", None)
+    names = [*(name for name in alternatives if name != node), node]
+    fields = [{"key": "metadata.name", "operator": "In", "values": [name]} for name in names]
+    narrow_affinity(spec, "matchFields", *fields)
+    if names[1:]:
+        rules, kind = spec["affinity"]["nodeAffinity"], "preferredDuringSchedulingIgnoredDuringExecution"
+        rules[kind] = [*(rules.get(kind) or ()), {"weight": 100, "preference": {"matchFields": fields[-1:]}}]
 
 
 def pod_settings(
@@ -95,14 +117,16 @@ def _source_folder(path: str, output_uri: str | None) -> str:
     return beside(output_uri, path) if output_uri else str(PurePosixPath(OUTPUT_MOUNT, path))
 
 
-def pod_env(job: TrainingJob, launch: Launch, settings: JobSettings, plumbing: Mapping[str, str]) -> list[Json]:
+def pod_env(
+    job: TrainingJob, template: ResolvedTemplate, launch: Launch, settings: JobSettings, plumbing: Mapping[str, str]
+) -> list[Json]:
     values = {
         **job.spec.plan_env(launch.replicas, launch.node_rank, settings.device_micro_batch_size),
         env.OUTPUT_DIR: OUTPUT_MOUNT if settings.output_uri else str(PurePosixPath(OUTPUT_MOUNT, output_path(job))),
         env.SETTINGS: settings.model_dump_json(),
         **plumbing,
     }
-    if job.spec.gpus_per_replica and not launch.allow_cpu_fallback:
+    if (job.spec.gpus_per_replica or template.gpu_resource) and not launch.allow_cpu_fallback:
         values[env.NEEDS_GPU] = "1"
     return [{"name": name, "value": escape(value)} for name, value in values.items()]
 
@@ -127,18 +151,3 @@ def network_policy(job: TrainingJob, operator: OperatorPods) -> Json:
             ],
         },
     }
-
-
-def owned_metadata(job: TrainingJob, name: str) -> Json:
-    labels, owners = {JOB_LABEL: job.metadata.name}, [owner_reference(job)]
-    return {"name": name, "namespace": job.metadata.namespace, "labels": labels, "ownerReferences": owners}
-
-
-def unique_name(job: TrainingJob) -> str:
-    prefix = job.metadata.name[:_NAME_PREFIX_LENGTH].replace(".", "-").rstrip("-")
-    return f"{prefix}-{hashlib.sha256(job.metadata.uid.encode()).hexdigest()[:8]}"
-
-
-def owner_reference(job: TrainingJob) -> Json:
-    metadata = job.metadata
-    return {"apiVersion": API_VERSION, "kind": KIND, "name": metadata.name, "uid": metadata.uid, "controller": True}

@@ -32,6 +32,8 @@ class ResolvedTemplate(JsonModel):
     within: str | None = None
     derived_env: tuple[tuple[str, str], ...] = ()
     step_timeout_seconds: int | None = None
+    gpu_resource: str | None = None  # if the job has chosen one
+    devices: dict[str, int] = Field(default_factory=dict)  # that its resource claims ask for, by class
 
 
 class Setback(JsonModel):
@@ -39,6 +41,23 @@ class Setback(JsonModel):
 
     reason: str
     message: str
+    until: float
+
+
+class Refusals(JsonModel):
+    """What the scheduler has turned down lately."""
+
+    caps: dict[str, int]  # by node: it takes no more pods than these. Empty while the job tries again
+    message: str  # the newest refusal, in its own words
+    time: float
+    tries: int
+    job_generation: int
+
+
+class Proof(JsonModel):
+    """Where the scheduler has bound a job's probes."""
+
+    pods: dict[str, int]  # by node, with the job's own
     until: float
 
 
@@ -103,6 +122,11 @@ class InternalStatus(StatusRecord):
     pace: Pace | None = None
     lost_after: int | None = None  # the step that the job had reached, while a new group is loading a checkpoint
     setbacks: dict[str, Setback] = Field(default_factory=dict)  # by node
+    failed_to_run: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # by node: pods, since one last trained
+    refusals: Refusals | None = None
+    proof: Proof | None = None
+    draining_since: float | None = None
+    queue: str | None = None  # Kueue's, if that admits the job's pods
     waiting_since: float | None = None  # for room for its minimum
     waited_seconds: float = 0  # before that
     preempted_from: int | None = None  # the size that was taken from it, until it has that again
@@ -150,6 +174,7 @@ class StoredJob:
     job: TrainingJob | Problem
     status: JobStatus
     internal: InternalStatus
+    lacks_replicas: bool = False
     unread_status: Json | None = None  # of a status that cannot be read, the fields that a write must leave as they are
 
     @property
@@ -209,6 +234,7 @@ def read_job(body: Json) -> StoredJob:
         job=job,
         status=status,
         internal=internal,
+        lacks_replicas="replicas" not in body.get("spec", {}),
         unread_status=unread,
     )
 

@@ -10,17 +10,24 @@ from steadystep_operator.api.model import Json, unix_time
 from steadystep_operator.api.names import CODE_CONTAINER, GROUP, JOB_LABEL, KIND
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.coordination.agent_connection import Endpoint
+from steadystep_operator.kube.objects.devices import as_resources
 from steadystep_operator.kube.objects.quotas import Footprint, pod_footprint
-from steadystep_operator.kube.objects.resources import affinity_terms, pod_needs
+from steadystep_operator.kube.objects.resources import affinity_terms, host_ports, pod_affinity_terms, pod_needs
+from steadystep_operator.kube.objects.volumes import claim_names
 
 AGENT_PROGRAM = "steadystep-agent"
 SERIAL = f"{GROUP}/serial"  # annotation: counts a job's pods from 0
 REVISION = f"{GROUP}/revision"  # annotation: of the template that the pod was made from
 OUTPUT = f"{GROUP}/output"  # annotation: the claim and the path that the pod writes to
 PLACEHOLDER = f"{GROUP}/placeholder"  # label: the job whose missing replica the pod stands for
+PROBE = f"{GROUP}/probe"  # label: the job for which the pod asks the scheduler about a node
+DEVICE_COUNTS = f"{GROUP}/devices"  # annotation: what the pod's resource claims ask for, as CLASS=COUNT,...
+MEMBER = f"{GROUP}/member"  # label: its serial, for a disruption budget's selector
+ADMISSION = f"{GROUP}/admission"  # annotation: a digest of what Kueue's admission has added to the pod
 
 # A pod is killed at its deletionTimestamp, and its last deletion moves that to the present. Neither means it is stuck.
 _CLEAN_UP_SECONDS = 15
+STARTING_SECONDS = 2  # for which a container may have no handler for signals, and has nothing to save
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _LOST_WITH_NODE = ("ContainerStatusUnknown", "Unknown")  # what a kubelet says of containers after a reboot
 
@@ -66,6 +73,13 @@ class WorkerPod:
     lost_with_node: bool = False
     unschedulable_since: float | None = None
     problem: Problem | None = None
+    offered: tuple[str, ...] = ()  # until it is bound: the nodes that the scheduler may choose from
+    scheduler: str = "default-scheduler"
+    is_nominated: bool = False  # the scheduler is making room for it
+    creating_since: float | None = None  # it is bound, and none of its containers has started
+    complaint: str = ""  # meanwhile, the newest warning about it
+    admission: str = ""
+    may_miss_signal: bool = False  # it was deleted as it started, and is given long to stop
 
     @property
     def terminating(self) -> bool:
@@ -95,6 +109,18 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """A pod that needs nothing, but has a job's rules: the scheduler binds it if the job's own pod could go there."""
+
+    name: str
+    uid: str
+    job_uid: str
+    node: str
+    is_bound: bool
+    refusal: str | None
+
+
+@dataclass(frozen=True)
 class Pod:
     namespace: str
     name: str
@@ -104,25 +130,59 @@ class Pod:
     deadline: float | None  # by which it should be gone, once it is deleted
     worker: WorkerPod | None
     placeholder: Placeholder | None
+    probe: Probe | None = None
+    volume_claims: tuple[str, ...] = ()
+    repels: str | None = None  # the namespace whose pods its anti-affinity may keep away; "" for any
+    labels: int = 0  # a hash, to tell that they have changed
 
     @property
     def job_uid(self) -> str | None:
-        return own.job_uid if (own := self.worker or self.placeholder) else None
+        return own.job_uid if (own := self.worker or self.placeholder or self.probe) else None
 
 
 def read_pod(body: Json) -> Pod:
     metadata, spec = body["metadata"], body["spec"]
     worker = _read_worker(body)
-    node = worker.node if worker else spec.get("nodeName")
+    node = worker.node if worker and not spec.get("schedulingGates") else spec.get("nodeName")
+    devices = _devices(metadata) if worker else {}
+    apart = pod_affinity_terms(spec, "podAntiAffinity") if node and not _has_ended(body) else ()
+    is_wide = any(term.get("namespaces") or term.get("namespaceSelector") is not None for term in apart)
     return Pod(
         namespace=metadata["namespace"],
         name=metadata["name"],
         uid=metadata["uid"],
-        usage=PodUsage(node, pod_needs(spec)) if node and not _has_ended(body) else None,
-        footprint=None if _has_ended(body) else pod_footprint(spec),
+        usage=PodUsage(node, {**pod_needs(spec), **host_ports(spec), **devices})
+        if node and not _has_ended(body)
+        else None,
+        footprint=None if _has_ended(body) else pod_footprint(spec, devices=devices),
         deadline=_deadline(metadata),
         worker=worker,
         placeholder=None if node else _read_placeholder(body),
+        probe=_read_probe(body),
+        volume_claims=claim_names(spec),
+        repels=None if not apart else "" if is_wide else metadata["namespace"],
+        labels=hash(frozenset(metadata.get("labels", {}).items())),
+    )
+
+
+def _devices(metadata: Json) -> Resources:
+    pairs = (one.partition("=") for one in metadata.get("annotations", {}).get(DEVICE_COUNTS, "").split(",") if one)
+    return as_resources({name: _number(count) for name, _, count in pairs})
+
+
+def _read_probe(body: Json) -> Probe | None:
+    metadata, spec = body["metadata"], body["spec"]
+    if (
+        PROBE not in metadata.get("labels", {})
+        or "deletionTimestamp" in metadata
+        or not (owner := _owning_job(metadata))
+    ):
+        return None
+    conditions = body.get("status", {}).get("conditions", ())
+    refusal = next((one.get("message", "") for one in conditions if one.get("reason") == "Unschedulable"), None)
+    node = spec.get("nodeName")
+    return Probe(
+        metadata["name"], metadata["uid"], owner, node or _offered(spec)[-1], bool(node), None if node else refusal
     )
 
 
@@ -163,11 +223,18 @@ def _read_worker(body: Json) -> WorkerPod | None:
     created = unix_time(metadata["creationTimestamp"]) or 0
     lost_with_node = state.get("terminated", {}).get("reason") in _LOST_WITH_NODE
     is_up = "running" in state and "podIP" in status
+    every = [
+        one.get("state", {}) for kind in ("initContainerStatuses", "containerStatuses") for one in status.get(kind, ())
+    ]
+    is_creating = spec.get("nodeName") and not _has_ended(body) and all("waiting" in one for one in every)
+    problem = Problem(Reason.UNSCHEDULABLE, scheduled.get("message", "")) if unschedulable else _problem(status)
+    if gates := ", ".join(one["name"] for one in spec.get("schedulingGates", ())):
+        problem = Problem(Reason.SCHEDULING_GATED, f"it is held back by the scheduling gate {gates}")
     return WorkerPod(
         name=metadata["name"],
         uid=metadata["uid"],
         job_uid=owner,
-        node=spec.get("nodeName") or _pinned_node(spec),
+        node=spec.get("nodeName") or _offered(spec)[-1],
         serial=_number(annotations.get(SERIAL, "")),
         revision=_number(annotations.get(REVISION, "")),
         output=annotations.get(OUTPUT),
@@ -185,8 +252,23 @@ def _read_worker(body: Json) -> WorkerPod | None:
         or _ran_out_of_time(spec, status, state),
         lost_with_node=lost_with_node,
         unschedulable_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if unschedulable else None,
-        problem=Problem(Reason.UNSCHEDULABLE, scheduled.get("message", "")) if unschedulable else _problem(status),
+        problem=problem,
+        offered=() if spec.get("nodeName") else _offered(spec),
+        scheduler=spec.get("schedulerName", WorkerPod.scheduler),
+        is_nominated=bool(status.get("nominatedNodeName")),
+        creating_since=(unix_time(scheduled.get("lastTransitionTime")) or created) if is_creating else None,
+        admission=annotations.get(ADMISSION, ""),
+        may_miss_signal=_may_miss_signal(metadata, state),
     )
+
+
+def _may_miss_signal(metadata: Json, state: Json) -> bool:
+    """A container's first process ignores SIGTERM until it has a handler, and the kubelet sends only one."""
+    grace, killed = metadata.get("deletionGracePeriodSeconds", 0), unix_time(metadata.get("deletionTimestamp"))
+    if killed is None or grace <= STARTING_SECONDS or "terminated" in state:
+        return False
+    started = unix_time(state.get("running", {}).get("startedAt"))
+    return "running" not in state or (started is not None and started >= killed - grace - STARTING_SECONDS)
 
 
 def _ran_out_of_time(spec: Json, status: Json, trainer_state: Json) -> bool:
@@ -204,9 +286,10 @@ def _number(text: str) -> int:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
 
 
-def _pinned_node(spec: Json) -> str:
-    pins = [pin for term in affinity_terms(spec) for pin in term.get("matchFields", ()) if pin["operator"] == "In"]
-    return str(pins[-1]["values"][0]) if pins else ""
+def _offered(spec: Json) -> tuple[str, ...]:
+    """The one that the pod is meant for is last."""
+    pins = (term["matchFields"][-1] for term in affinity_terms(spec) if term.get("matchFields"))
+    return tuple(dict.fromkeys(str(pin["values"][0]) for pin in pins if pin["operator"] == "In")) or ("",)
 
 
 def _problem(status: Json) -> Problem | None:

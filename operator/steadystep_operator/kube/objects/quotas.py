@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from steadystep_operator.allocation.snapshot import QuotaLimit, Resources
 from steadystep_operator.api.model import Json
+from steadystep_operator.kube.objects.devices import DEVICES
 from steadystep_operator.kube.objects.resources import amounts, pod_limits, pod_needs
 
 
@@ -68,11 +69,11 @@ def read_quota(body: Json) -> Quota:
     )
 
 
-def pod_footprint(spec: Json, default_class: str = "") -> Footprint:
+def pod_footprint(spec: Json, default_class: str = "", devices: Resources | None = None) -> Footprint:
     scopes = {"NotTerminating" if spec.get("activeDeadlineSeconds") is None else "Terminating"}
     if _looks_across_namespaces(spec.get("affinity") or {}):
         scopes.add("CrossNamespacePodAffinity")
-    requests, limits = tuple(pod_needs(spec).items()), tuple(pod_limits(spec).items())
+    requests, limits = tuple({**pod_needs(spec), **(devices or {})}.items()), tuple(pod_limits(spec).items())
     return _footprint(requests, limits, frozenset(scopes), str(spec.get("priorityClassName") or default_class))
 
 
@@ -82,7 +83,7 @@ def _footprint(
 ) -> Footprint:
     counted = {"count/pods": 1000}
     for resource, amount in requests:
-        if "/" not in resource:
+        if "/" not in resource or resource.endswith(DEVICES):
             counted[resource] = amount
         if resource != "pods":
             counted[f"requests.{resource}"] = amount

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from kubernetes.utils import parse_quantity
 
-from steadystep_operator.allocation.snapshot import Constraints, Requirement, Resources, Toleration
+from steadystep_operator.allocation.snapshot import HOST_PORT, Constraints, Requirement, Resources, Terms, Toleration
 from steadystep_operator.api.model import Json
 
 
@@ -28,12 +28,30 @@ def amounts(quantities: Mapping[str, object] | None) -> Counter[str]:
 
 def pod_needs(spec: Json) -> Resources:
     """What kube-scheduler counts against a node for this pod."""
-    return dict(Counter({**_of_pod(spec, _requests), "pods": 1000}) + amounts(spec.get("overhead")))
+    own = spec.get("resources") or {}
+    # A pod's own limit stands in for a request only where no container has one.
+    requests = {**amounts(own.get("limits")), **_of_containers(spec, _requests), **amounts(own.get("requests"))}
+    return dict(Counter({**requests, "pods": 1000}) + amounts(spec.get("overhead")))
+
+
+def host_ports(spec: Json) -> Resources:
+    """Those that no other pod of its node can have. One on a single address is left to the scheduler."""
+    ports = (port for container in spec["containers"] for port in container.get("ports") or ())
+    return {
+        f"{HOST_PORT}{number}/{port.get('protocol', 'TCP')}": 1000
+        for port in ports
+        if (number := port.get("containerPort" if spec.get("hostNetwork") else "hostPort"))
+        and port.get("hostIP", "") in ("", "0.0.0.0")
+    }
 
 
 def pod_limits(spec: Json) -> Resources:
     overhead = amounts(spec.get("overhead"))
-    return {name: limit + overhead[name] for name, limit in _of_pod(spec, _limits).items() if limit}
+    return {
+        name: limit + overhead[name]
+        for name, limit in {**_of_containers(spec, _limits), **_limits(spec)}.items()
+        if limit
+    }
 
 
 def pod_constraints(spec: Json) -> Constraints:
@@ -43,7 +61,7 @@ def pod_constraints(spec: Json) -> Constraints:
     terms = affinity_terms(spec)
     return Constraints(
         required=tuple(required),
-        terms=tuple(map(_requirements, terms)) if terms else None,
+        terms=read_terms(terms) if terms else None,
         tolerations=tuple(
             Toleration(one.get("key", ""), one.get("operator", "Equal"), one.get("value", ""), one.get("effect", ""))
             for one in spec.get("tolerations") or ()
@@ -57,9 +75,25 @@ def affinity_terms(spec: Json) -> list[Json]:
     return list(required.get("nodeSelectorTerms") or ())
 
 
-def narrow_affinity(spec: Json, kind: str, requirement: Json) -> None:
-    """Terms are alternatives, so each gets the requirement. `kind` is matchExpressions or matchFields."""
-    terms = [{**term, kind: [*(term.get(kind) or ()), requirement]} for term in affinity_terms(spec) or [{}]]
+def pod_affinity_terms(spec: Json, kind: str) -> list[Json]:
+    """The required ones. `kind` is podAffinity or podAntiAffinity."""
+    rules = (spec.get("affinity") or {}).get(kind) or {}
+    return list(rules.get("requiredDuringSchedulingIgnoredDuringExecution") or ())
+
+
+def depends_on_other_pods(spec: Json) -> bool:
+    spreads = (one.get("whenUnsatisfiable") == "DoNotSchedule" for one in spec.get("topologySpreadConstraints") or ())
+    return any(spreads) or any(pod_affinity_terms(spec, kind) for kind in ("podAffinity", "podAntiAffinity"))
+
+
+def read_terms(terms: list[Json]) -> Terms:
+    return tuple(map(_requirements, terms))
+
+
+def narrow_affinity(spec: Json, kind: str, *alternatives: Json) -> None:
+    """One of these requirements must hold too. `kind` is matchExpressions or matchFields."""
+    before = affinity_terms(spec) or [{}]
+    terms = [{**term, kind: [*(term.get(kind) or ()), one]} for one in alternatives for term in before]
     affinity = spec.get("affinity") or {}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
     spec["affinity"] = {**affinity, "nodeAffinity": {**(affinity.get("nodeAffinity") or {}), **required}}
@@ -73,8 +107,8 @@ def _requirements(term: Json) -> tuple[Requirement, ...]:
     )
 
 
-def _of_pod(spec: Json, read: Callable[[Json], Counter[str]]) -> Resources:
-    """Its containers together, or its largest init container, unless the pod has a figure of its own."""
+def _of_containers(spec: Json, read: Callable[[Json], Counter[str]]) -> Resources:
+    """All together, or the largest init container."""
     running, starting = Counter[str](), Counter[str]()
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
@@ -83,7 +117,7 @@ def _of_pod(spec: Json, read: Callable[[Json], Counter[str]]) -> Resources:
             starting |= running + read(container)
     for container in spec["containers"]:
         running += read(container)
-    return {**(running | starting), **read(spec)}
+    return running | starting
 
 
 def _requests(holder: Json) -> Counter[str]:

@@ -8,6 +8,8 @@ from steadystep_operator.kube.policy.failure_policy import with_failures
 from steadystep_operator.kube.policy.faulty_nodes import with_outvoted
 from steadystep_operator.kube.policy.joiners import next_turned_away, size_limit
 from steadystep_operator.kube.policy.observation import Observation, PodGroup
+from steadystep_operator.kube.policy.placement.drains import draining_since
+from steadystep_operator.kube.policy.placement.refusals import with_refusals
 
 _LAST_PODS = 4  # whose last lines are kept: they are in every write of the status
 
@@ -18,6 +20,7 @@ def accounted(seen: Observation) -> Observation:
     internal = with_failures(seen.internal, seen.group, seen.status.step or 0, seen.now)
     last_output = _last_output(seen.internal, seen.group, seen.now)
     internal = replace(with_outvoted(internal, seen.group), turned_away=turned_away, last_output=last_output)
+    internal = replace(with_refusals(internal, seen), draining_since=draining_since(seen))
     return replace(seen, internal=internal, group=replace(seen.group, limit=size_limit(turned_away, seen)))
 
 

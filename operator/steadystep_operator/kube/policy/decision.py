@@ -7,13 +7,17 @@ from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.reasons import Reason
 from steadystep_operator.api.status import JobStatus
 from steadystep_operator.coordination.roster import Roster
+from steadystep_operator.kube.manifests.budget import Budget
 from steadystep_operator.kube.manifests.pods import Launch
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.policy.edits import accepted_duration
-from steadystep_operator.kube.policy.failure_policy import UNSCHEDULABLE_SECONDS
 from steadystep_operator.kube.policy.finished import reopened_status
 from steadystep_operator.kube.policy.observation import STARVING_SECONDS, Observation
+from steadystep_operator.kube.policy.placement.drains import budget, drain_deadlines
+from steadystep_operator.kube.policy.placement.kueue import within_admission
+from steadystep_operator.kube.policy.placement.refusals import probing, retry_at
+from steadystep_operator.kube.policy.placement.waits import given_up_at, overdue_at
 from steadystep_operator.kube.policy.progress import (
     new_notices,
     new_resizes,
@@ -39,9 +43,13 @@ class Decision:
     notices: tuple[Event, ...]  # in the workers' words
     events: tuple[Event, ...]  # besides those that the change of status implies
     recheck_seconds: float | None
+    probes: tuple[str, ...] = ()  # the node of each
+    budget: Budget | None = None  # None leaves it as it is
 
 
 def decide(seen: Observation, grant: Grant) -> Decision:
+    grant = within_admission(seen, grant)
+    proof, probes = probing(seen, grant.probes)
     loss, resizes = progress_loss(seen), new_resizes(seen)
     heard, notices = new_notices(seen)
     status = with_warnings(reported_status(seen, loss), notices, seen.now)
@@ -62,6 +70,7 @@ def decide(seen: Observation, grant: Grant) -> Decision:
         lost_after=lost_after(seen, change.group, step),
         last_resize=resizes[-1].generation if resizes else seen.internal.last_resize,
         notices=heard,
+        proof=proof,
     )
 
     after = replace(seen, status=status, internal=internal, group=change.group)
@@ -73,7 +82,9 @@ def decide(seen: Observation, grant: Grant) -> Decision:
     if ending:
         return Decision(final_status(after, ending), None, change.removals, (), notices, events, None)
     status = live_status(after, grant)
-    return Decision(status, roster, change.removals, change.launches, notices, events, _next_deadline(after))
+    launches = tuple(replace(one, alternatives=grant.alternatives) for one in change.launches)
+    recheck, allowed = _next_deadline(after), budget(after, grant, launches)
+    return Decision(status, roster, change.removals, launches, notices, events, recheck, probes, allowed)
 
 
 def leftovers(pods: Iterable[WorkerPod], internal: InternalStatus) -> tuple[WorkerPod, ...]:
@@ -87,7 +98,12 @@ def _next_deadline(seen: Observation) -> float | None:
     """When time alone will change the decision."""
     moments = [seen.internal.failures.retry_at, *(setback.until for setback in seen.internal.setbacks.values())]
     for pod in seen.group.pods.values():
-        moments += [pod.deadline or 0, (pod.unschedulable_since or 0) + UNSCHEDULABLE_SECONDS]
+        moments += [pod.deadline or 0, overdue_at(pod) or 0, given_up_at(pod) or 0]
+    moments += [*drain_deadlines(seen), *strategy_of(seen.job.spec).deadlines(seen)]
+    if refusals := seen.internal.refusals:
+        moments.append(retry_at(refusals, seen))
+    if seen.internal.proof:
+        moments.append(seen.internal.proof.until)
     if seen.internal.waiting_since:
         moments.append(seen.internal.waiting_since + STARVING_SECONDS)
     if seen.internal.turned_away:

@@ -1,6 +1,6 @@
 """Which of a job's ended pods spend its retries, and which nodes it keeps off. Pure."""
 
-from collections.abc import Mapping
+import math
 from dataclasses import replace
 
 from steadystep.contract.messages import Exit
@@ -11,10 +11,12 @@ from steadystep_operator.kube.objects.nodes import StoredNode
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.policy.joiners import is_spared
 from steadystep_operator.kube.policy.observation import PodGroup
+from steadystep_operator.kube.policy.placement.waits import given_up_at
 from steadystep_operator.kube.policy.strategies import strategy_of
 
-UNSCHEDULABLE_SECONDS = 15  # before a pod is tried on another node
 SETBACK_SECONDS = 60  # longer than Kubernetes takes to call a dead node NotReady
+_MOST_DOUBLINGS = 6  # of that, for each further pod that fails to run there
+_NODES_REMEMBERED = 100
 
 
 def with_failures(internal: InternalStatus, group: PodGroup, step: int, now: float) -> InternalStatus:
@@ -41,19 +43,18 @@ def with_failures(internal: InternalStatus, group: PodGroup, step: int, now: flo
             failures = before.after(fault, started=started, ended=_end_time(pod, now), step=reached)
             out_of_memory = lacked_memory if failures.count > before.count else out_of_memory
     return replace(
-        internal,
+        _with_setbacks(internal, group, now),
         failures=failures,
         out_of_memory=out_of_memory,
         ended=tuple(ended),
         blamed=tuple(blamed),
-        setbacks=_setbacks(internal.setbacks, group, now),
     )
 
 
 def is_misplaced(pod: WorkerPod, node: StoredNode | None, setback: Setback | None, now: float) -> bool:
     """A node that has died looks ready for most of a minute, and may have been given this pod meanwhile."""
     is_down = not (node and node.empty.ready) or (setback is not None and setback.reason == Reason.AGENT_SILENT)
-    return is_down or (pod.unschedulable_since is not None and now - pod.unschedulable_since >= UNSCHEDULABLE_SECONDS)
+    return is_down or now >= (given_up_at(pod) or math.inf)
 
 
 def _fault(group: PodGroup, pod: WorkerPod, step: int) -> Exit | None:
@@ -82,17 +83,21 @@ def _end_time(pod: WorkerPod, now: float) -> float:
     return (pod.termination and pod.termination.time) or now
 
 
-def _setbacks(before: Mapping[str, Setback], group: PodGroup, now: float) -> dict[str, Setback]:
+def _with_setbacks(internal: InternalStatus, group: PodGroup, now: float) -> InternalStatus:
     """Keep the job off nodes on which a pod could not run, so that its replacement goes elsewhere."""
-    setbacks = {node: setback for node, setback in before.items() if setback.until > now}
+    setbacks = {node: setback for node, setback in internal.setbacks.items() if setback.until > now}
+    proven = {group.pods[member.name].node for member in group.seated if member.holds_state} - setbacks.keys()
+    failed = {node: names for node, names in internal.failed_to_run.items() if node not in proven}
     for name, pod in group.pods.items():
-        if pod.node not in setbacks and (problem := _node_problem(pod, group.members[name])):
+        if pod.node not in setbacks and (problem := _node_problem(pod, group.members[name], now)):
+            earlier = [other for other in failed.get(pod.node, ()) if other != name][-_MOST_DOUBLINGS:]
+            failed[pod.node], until = (*earlier, name), now + (SETBACK_SECONDS << len(earlier))
             message = f"pod {name} on node {pod.node}: {problem.message}"
-            setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=now + SETBACK_SECONDS)
-    return setbacks
+            setbacks[pod.node] = Setback(reason=problem.reason, message=message, until=until)
+    return replace(internal, setbacks=setbacks, failed_to_run=dict(list(failed.items())[-_NODES_REMEMBERED:]))
 
 
-def _node_problem(pod: WorkerPod, member: Member) -> Problem | None:
+def _node_problem(pod: WorkerPod, member: Member, now: float) -> Problem | None:
     if (ending := pod.exit or member.exit) and ending.no_gpu:
         return Problem(Reason.NO_GPU, ending.message)
     if pod.termination:
@@ -101,4 +106,4 @@ def _node_problem(pod: WorkerPod, member: Member) -> Problem | None:
     # Also while it is terminating: on a dead node it stays so.
     if member.lost and not member.exit:
         return Problem(Reason.AGENT_SILENT, "its agent does not answer; the node may be down, or the network closed")
-    return pod.problem if pod.unschedulable_since is not None and pod.live and not member.wanted else None
+    return pod.problem if pod.is_bound and now >= (given_up_at(pod) or math.inf) else None

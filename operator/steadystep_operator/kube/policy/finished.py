@@ -11,15 +11,18 @@ from steadystep_operator.coordination.failures import Failures
 from steadystep_operator.coordination.roster import Roster
 from steadystep_operator.kube.objects.jobs import InternalStatus, StoredJob
 from steadystep_operator.kube.objects.pods import WorkerPod
-from steadystep_operator.kube.policy.conditions import updated_conditions
+from steadystep_operator.kube.policy.conditions import health, updated_conditions
 from steadystep_operator.kube.policy.edits import digests_of, pending_edits
 
 
-def resting_status(stored: StoredJob) -> JobStatus:
+def resting_status(stored: StoredJob, now: float) -> JobStatus:
     # `kubectl wait` does not believe the conditions of an earlier generation.
     status = replace(stored.status, observed_generation=stored.generation)
     if not isinstance(stored.job, TrainingJob):
         return status
+    if status.phase and not status.condition("Ready"):  # an earlier release has finished it
+        findings = health(status.phase, Problem(status.reason or status.phase, status.message or ""))
+        status = replace(status, world_size=0, conditions=updated_conditions(status, findings, now))
     spec = stored.job.spec
     if stored.internal.in_force:
         return replace(status, pending_edits=pending_edits(stored.internal, digests_of(spec)))
@@ -46,6 +49,8 @@ def reopened_status(
         preempted_from=None,
         recreation=None,
         turned_away=None,
+        refusals=None,
+        proof=None,
     )
     phase: JobPhase = "Pending"
     findings = dict.fromkeys(("Allocated", "Running", "Suspended", "Succeeded", "Failed"), (False, Problem(phase)))
@@ -54,7 +59,7 @@ def reopened_status(
         phase=phase,
         reason=None,
         message=None,
-        conditions=updated_conditions(status, findings, now),
+        conditions=updated_conditions(status, findings | health(phase, None), now),
         observed_generation=job.metadata.generation,
         pending_edits=[],
         failures=0,

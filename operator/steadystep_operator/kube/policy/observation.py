@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from steadystep_operator.allocation.snapshot import Grant
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import JobStatus
@@ -11,8 +12,10 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.membership import is_settled, training_finished
 from steadystep_operator.coordination.roster import Member, Roster
 from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate
-from steadystep_operator.kube.objects.pods import WorkerPod
+from steadystep_operator.kube.objects.pods import Probe, WorkerPod
 from steadystep_operator.kube.objects.priorities import PriorityClass
+from steadystep_operator.kube.objects.volumes import VolumeClaim
+from steadystep_operator.kube.objects.workloads import Workload
 
 STARVING_SECONDS = 300  # of waiting for its minimum, before nodes are set aside for a job
 
@@ -26,6 +29,8 @@ class PodGroup:
     pods: Mapping[str, WorkerPod]  # oldest first, as are the members
     members: Mapping[str, Member]
     limit: int | None = None  # on its size, after a joiner was turned away
+    draining: frozenset[str] = frozenset()  # the pods whose nodes are being drained
+    evicted: frozenset[str] = frozenset()  # the pods whose quota Kueue has taken back
 
     @property
     def on_roster(self) -> dict[str, Member]:
@@ -49,9 +54,19 @@ class PodGroup:
         ]
 
     @property
+    def outgoing(self) -> list[WorkerPod]:
+        """The pods on draining nodes that it has beyond its wish. They train on until their replacements do."""
+        if not self.draining or not self.wanted or self.spec.recreates:
+            return []
+        held = self.held
+        moving = [pod for pod in held if pod.name in self.draining and pod.name in self.roster.members]
+        return moving[: max(0, len(held) - self.wanted)]
+
+    @property
     def kept(self) -> list[WorkerPod]:
         """A job that wants fewer pods than it holds gives up those that have not joined yet before any that trains."""
-        held = self.held
+        outgoing = self.outgoing
+        held = [pod for pod in self.held if pod not in outgoing]
         joining = [pod.name for pod in held if pod.name not in self.roster.members]
         joining.sort(key=lambda name: not self.members[name].in_phase("ready"))
         surplus = set(joining[max(0, self.wanted - (len(held) - len(joining))) :])
@@ -78,6 +93,32 @@ class PodGroup:
 
 
 @dataclass(frozen=True)
+class Surroundings:
+    """What the cluster has to say about the job's next pod."""
+
+    template: ResolvedTemplate | None = None  # to make it from: the one in force, with defaults and Kueue's additions
+    admitted: Json | None = None  # its spec as admission would leave it; None if that is not known
+    volumes: Sequence[VolumeClaim] = ()
+    volume_nodes: tuple[str, ...] = ()  # where other pods hold a volume of its that only one node can mount
+    other_gpus: str = ""  # the device classes that it could ask for, if no node has its resource
+    is_repelled: bool = False  # another pod's anti-affinity may bear on it
+    probes: Sequence[Probe] = ()
+    can_probe: bool = True
+    changed_at: float = 0  # when the cluster last changed in a way that could turn a refusal
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What Kueue lets the job have."""
+
+    workloads: Sequence[Workload]
+    prefix: str  # of the names of those that describe its present pods
+    gang: Workload | None  # the one for its minimum
+    next: Workload | None  # an admitted one like those that new pods are to be counted under
+    evicted: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Observation:
     job: TrainingJob
     created: float
@@ -88,6 +129,8 @@ class Observation:
     obstacle: Problem | None  # why no pod may be made
     now: float
     pending_edits: Sequence[str] = ()
+    surroundings: Surroundings = Surroundings()
+    admission: Admission | None = None  # None unless the job is Kueue's
 
     @property
     def may_grow(self) -> bool:
@@ -98,6 +141,10 @@ class Observation:
         """Whether it waits for something that no watch would tell of, such as a claim."""
         reasons = (pod.problem.reason for pod in self.group.pods.values() if pod.problem)
         return self.obstacle is not None or Reason.CLAIM_NOT_BOUND in reasons
+
+    @property
+    def lacks_pods(self) -> bool:
+        return len(self.group.held) < self.group.wanted + len(self.group.draining) and not self.group.finished
 
 
 def with_template(

@@ -45,7 +45,7 @@ def with_figures(status: JobStatus, source: JobStatus | Progress, last_checkpoin
 def without_progress(status: JobStatus) -> JobStatus:
     """What is left is worth a write at once. Notices go with the progress, so that a pod cannot force writes."""
     internal = {**(status.internal or {}), "notices": None, "pace": None}
-    return replace(with_figures(status, _BLANK, None), warnings=[], internal=internal)
+    return replace(with_figures(status, _BLANK, None), warnings=[], internal=internal, queue_position=None)
 
 
 def is_only_progress(old: JobStatus, new: JobStatus) -> bool:

@@ -10,13 +10,15 @@ from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.status import JobPhase, JobStatus
 from steadystep_operator.kube.manifests.pod_template import output_path, output_place
 from steadystep_operator.kube.objects.jobs import StoredJob
-from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, updated_conditions
+from steadystep_operator.kube.policy.conditions import MAX_MESSAGE, Findings, health, updated_conditions
 from steadystep_operator.kube.policy.joiners import turned_away_problem
 from steadystep_operator.kube.policy.observation import Observation, PodGroup
+from steadystep_operator.kube.policy.placement.kueue import queue_problem
 from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.stall import overdue, stall, unconnected
 from steadystep_operator.kube.policy.strategies import strategy_of
 
+_WAITING = (Reason.INSUFFICIENT_CAPACITY, Reason.PREEMPTED)
 NO_CLAIM = Problem(
     Reason.NO_CLAIM,
     "without spec.checkpoint.claimName or uri the output goes with the pods, and the job cannot be paused",
@@ -46,7 +48,10 @@ def live_status(seen: Observation, grant: Grant) -> JobStatus:
         "Failed": (False, state),
     }
     status = _described(seen, phase, problem, findings)
-    return replace(status, replicas=replicas, world_size=replicas * group.spec.workers_per_replica)
+    place = grant.place if problem and problem.reason in _WAITING else None
+    return replace(
+        status, queue_position=place, replicas=replicas, world_size=replicas * group.spec.workers_per_replica
+    )
 
 
 def conclusion(seen: Observation, step: int) -> Problem | None:
@@ -68,7 +73,9 @@ def conclusion(seen: Observation, step: int) -> Problem | None:
 
 def final_status(seen: Observation, why: Problem) -> JobStatus:
     phase: JobPhase = "Succeeded" if why.reason == Reason.COMPLETED else "Failed"
-    return replace(_described(seen, phase, why, _final_findings(phase, why)), replicas=0)
+    return replace(
+        _described(seen, phase, why, _final_findings(phase, why)), replicas=0, world_size=0, queue_position=None
+    )
 
 
 def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobStatus:
@@ -77,7 +84,7 @@ def unreadable_status(stored: StoredJob, problem: Problem, now: float) -> JobSta
     status = replace(stored.status, reason=problem.reason, message=message, observed_generation=stored.generation)
     if stored.internal.next_serial or stored.unread_status is not None:
         return status
-    conditions = updated_conditions(status, _final_findings("Failed", problem), now)
+    conditions = updated_conditions(status, _final_findings("Failed", problem) | health("Failed", problem), now)
     return replace(status, phase="Failed", conditions=conditions, replicas=0)
 
 
@@ -118,12 +125,18 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
         count = f"failure {internal.failures.count} of {spec.backoff_limit} allowed"
         return Problem(reason, f"{count}: {internal.failures.message}")
     storage = storage_problem(seen.status) if group.seated else None
+    if problem := strategy_of(spec).problem(seen):
+        return problem
     if problem := unconnected(seen) or overdue(seen) or storage or _newer_agent(group) or stall(seen):
         return problem
     # A node with no GPU is told of even if another has taken its place: nothing else would show it.
     if setbacks := [one for one in internal.setbacks.values() if grant.shortfall or one.reason == Reason.NO_GPU]:
         setback = max(setbacks, key=lambda setback: setback.until)
         return Problem(setback.reason, setback.message)
+    if (refusals := internal.refusals) and refusals.caps and grant.shortfall:
+        return Problem(Reason.UNSCHEDULABLE, f"the scheduler says: {refusals.message} The job {grant.shortfall}")
+    if grant.probes:
+        return Problem(Reason.AWAITING_ROOM, "the scheduler is asked whether its pods would fit, before room is made")
     awaited = grant.size - len(group.held) - len(grant.additions)
     if awaited > 0 and not grant.shortfall and len(group.held) == len(group.pods):
         return Problem(Reason.AWAITING_ROOM, f"{awaited} of its {grant.size} replicas start when other pods have gone")
@@ -144,11 +157,25 @@ def _shortfall(seen: Observation, grant: Grant) -> Problem | None:
         change = shrunk if grant.size else "paused for a more urgent job, until there is room again"
         return Problem(Reason.PREEMPTED, f"{change}; it {grant.shortfall}")
     if not grant.shortfall:
-        return turned_away_problem(seen)
+        return queue_problem(seen) or _unshared_volume(seen) or turned_away_problem(seen)
     spec, wanted = seen.job.spec, seen.group.wanted
     sizes = strategy_of(spec).sizes(spec, wanted)
     rule = f"; under Recreate the number of workers must divide spec.batch.globalSize, {spec.batch.global_size}"
-    return Problem(Reason.INSUFFICIENT_CAPACITY, grant.shortfall + ("" if sizes is None or wanted in sizes else rule))
+    message = grant.shortfall + ("" if sizes is None or wanted in sizes else rule)
+    for claim in (one for one in seen.surroundings.volumes if one.is_for_one_node):
+        message += f"; the claim {claim.name} is ReadWriteOnce, so all pods must be on one node"
+    if classes := seen.surroundings.other_gpus:
+        message += f"; GPUs are offered by Dynamic Resource Allocation, for a spec.deviceClassName of {classes}"
+    return Problem(Reason.INSUFFICIENT_CAPACITY, message)
+
+
+def _unshared_volume(seen: Observation) -> Problem | None:
+    claim = next((one for one in seen.surroundings.volumes if one.is_for_one_pod), None)
+    if claim is None or seen.group.wanted <= 1:
+        return None
+    return Problem(
+        Reason.VOLUME_NOT_SHARED, f"the claim {claim.name} is ReadWriteOncePod, so the job can have only one pod"
+    )
 
 
 def _described(seen: Observation, phase: JobPhase, problem: Problem | None, findings: Findings) -> JobStatus:
@@ -163,7 +190,9 @@ def _described(seen: Observation, phase: JobPhase, problem: Problem | None, find
         phase=phase,
         reason=problem.reason if problem else None,
         message=problem.message[:MAX_MESSAGE] if problem else None,
-        conditions=updated_conditions(seen.status, {"DurableOutput": durable, **findings}, seen.now),
+        conditions=updated_conditions(
+            seen.status, {"DurableOutput": durable, **findings, **health(phase, problem)}, seen.now
+        ),
         observed_generation=job.metadata.generation,
         pending_edits=list(seen.pending_edits),
         selector=f"{JOB_LABEL}={job.metadata.name}",

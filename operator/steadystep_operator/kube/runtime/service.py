@@ -21,7 +21,7 @@ from steadystep_operator.kube.options import OperatorOptions, StartupError
 from steadystep_operator.kube.runtime.leader import Leader
 from steadystep_operator.kube.runtime.lease import Lease
 from steadystep_operator.kube.runtime.metrics import Metrics, Reading
-from steadystep_operator.kube.runtime.watches import list_everything, start_watches
+from steadystep_operator.kube.runtime.watches import core_apis, list_everything, optional_apis, start_watches
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,7 @@ class _Service:
         self._leader: Leader | None = None
         self._ready = False
         self._list_due = asyncio.Event()
+        self._cache.on_new_api, self._watched = self._list_due.set, set[str]()
         self._metrics = Metrics(
             statuses=lambda: self._leader.reconciler.statuses() if self._leader else (),
             gpus=lambda: self._leader.reconciler.allocation_loop.gpus() if self._leader else None,
@@ -69,7 +70,7 @@ class _Service:
         try:
             async with self._endpoints():
                 await self._connect()
-                start_watches(self._cache, self._options, on_gap=self._list_due.set)
+                self._watch_new_apis()
                 self._ready = True
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._relist())
@@ -96,6 +97,13 @@ class _Service:
                     raise StartupError("the TrainingJob CRD is not installed" if missing else str(error)) from None
                 log.warning("Waiting for the API server: %s", error)
             await asyncio.sleep(self._options.timeouts.reconnect)
+
+    def _watch_new_apis(self) -> None:
+        """Kueue, for one, may be installed after the operator."""
+        served = [*core_apis(self._cache), *(api for api in optional_apis(self._cache) if api[-1].is_served)]
+        if new := [api for api in served if api[2] not in self._watched]:
+            start_watches(new, self._options, on_gap=self._list_due.set)
+            self._watched.update(api[2] for api in new)
 
     async def _take_turns(self, lease: Lease) -> None:
         while True:
@@ -133,7 +141,8 @@ class _Service:
     async def _list(self) -> None:
         while True:
             try:
-                return await list_everything(self._cache, self._gateway, self._options.namespaces)
+                await list_everything(self._cache, self._gateway, self._options.namespaces)
+                return self._watch_new_apis()
             except Exception as error:
                 log.error("Listing failed: %r", error, exc_info=not isinstance(error, ApiError))
                 self._metrics.list_errors.inc()
@@ -148,7 +157,7 @@ class _Service:
         host, port = self._options.metrics_host, self._options.metrics_port
         try:
             try:
-                await web.TCPSite(runner, host, port).start()
+                await web.TCPSite(runner, host or None, port).start()
             except OSError as error:
                 raise StartupError(f"--metrics-port: cannot listen on {host}:{port}: {error.strerror}") from None
             yield

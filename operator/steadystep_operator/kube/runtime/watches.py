@@ -14,10 +14,21 @@ import kopf
 
 from steadystep_operator.api.names import GROUP, PLURAL, VERSION
 from steadystep_operator.kube.client.cache import Cache, Store
-from steadystep_operator.kube.client.gateway import PAGE_SIZE, ApiError, Gateway, load_configuration
+from steadystep_operator.kube.client.gateway import DRA, PAGE_SIZE, ApiError, Gateway, load_configuration
+from steadystep_operator.kube.objects.workloads import KUEUE, KUEUE_VERSION
 from steadystep_operator.kube.options import OperatorOptions
 
 log = logging.getLogger(__name__)
+
+
+def optional_apis(cache: Cache) -> list[tuple[str, str, str, Store[Any]]]:
+    """Those that a cluster need not have."""
+    return [
+        (DRA, "v1", "deviceclasses", cache.device_classes),
+        (DRA, "v1", "resourceslices", cache.resource_slices),
+        (DRA, "v1", "resourceclaims", cache.resource_claims),
+        (KUEUE, KUEUE_VERSION, "workloads", cache.workloads),
+    ]
 
 
 async def list_everything(cache: Cache, gateway: Gateway, namespaces: tuple[str, ...]) -> None:
@@ -30,6 +41,13 @@ async def list_everything(cache: Cache, gateway: Gateway, namespaces: tuple[str,
         if error.status != HTTPStatus.FORBIDDEN or not namespaces:
             raise
         await _list(cache.pods, gateway, "pods", namespaces)
+    for _, _, plural, store in optional_apis(cache):
+        try:
+            await _list(store, gateway, plural, namespaces if plural == "workloads" else ())
+            store.is_served = True
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                raise
     await _list(cache.jobs, gateway, PLURAL, namespaces)
 
 
@@ -45,7 +63,19 @@ async def _list(store: Store[Any], gateway: Gateway, plural: str, namespaces: tu
     store.prune(listed, min(versions))
 
 
-def start_watches(cache: Cache, options: OperatorOptions, on_gap: Callable[[], None]) -> None:
+def core_apis(cache: Cache) -> list[tuple[str, str, str, Store[Any]]]:
+    return [
+        (GROUP, VERSION, PLURAL, cache.jobs),
+        ("", "v1", "pods", cache.pods),
+        ("", "v1", "nodes", cache.nodes),
+        ("", "v1", "resourcequotas", cache.quotas),
+        ("scheduling.k8s.io", "v1", "priorityclasses", cache.priority_classes),
+    ]
+
+
+def start_watches(
+    apis: list[tuple[str, str, str, Store[Any]]], options: OperatorOptions, on_gap: Callable[[], None]
+) -> None:
     """For the rest of the process's life. `on_gap` is called when a watch starts afresh, blind to earlier deletions.
 
     They get a thread and a loop of their own, since kopf takes over the signals and, when it stops, cancels every task.
@@ -67,13 +97,7 @@ def start_watches(cache: Cache, options: OperatorOptions, on_gap: Callable[[], N
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
-    for group, version, plural, store in (
-        (GROUP, VERSION, PLURAL, cache.jobs),
-        ("", "v1", "pods", cache.pods),
-        ("", "v1", "nodes", cache.nodes),
-        ("", "v1", "resourcequotas", cache.quotas),
-        ("scheduling.k8s.io", "v1", "priorityclasses", cache.priority_classes),
-    ):
+    for group, version, plural, store in apis:
         kopf.on.event(group, version, plural, id=plural, param=store, registry=registry)(hand_over)
     threading.Thread(target=_keep_watching, args=(registry, options), name="watches", daemon=True).start()
 

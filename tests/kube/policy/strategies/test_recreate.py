@@ -105,3 +105,16 @@ def test_a_preemption_names_the_size_that_the_job_had(strategy):
     assert decided(*map(pod, range(4)), grant=grant, resizeStrategy=strategy).status.message.startswith(
         "shrunk from 4 to 2"
     )
+
+
+@pytest.mark.parametrize(
+    ("first_done", "spec", "limit"), [(0, {}, 300), (1, {}, 3600), (0, {"stepTimeoutSeconds": 50}, 50)]
+)
+def test_a_pod_that_goes_on_after_its_peer_is_done_is_told_of_and_then_given_up(first_done, spec, limit):
+    def after(seconds):
+        pods = [ended(serial, 0) if serial == first_done else pod(serial) for serial in range(2)]
+        return decide(observe(*pods, now=NOW + seconds, resizeStrategy="Recreate", **spec), Grant(2))
+
+    assert (after(1).status.reason, after(1).recheck_seconds) == (None, 14)
+    assert (after(limit - 1).status.reason, after(limit - 1).removals) == ("PeersNotDone", ())
+    assert (after(limit).status.failures, len(after(limit).removals)) == (1, 2)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.model import Json
+from steadystep_operator.api.reasons import Problem
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import ResizeRecord
 from steadystep_operator.api.trainingjob import TrainingJob
@@ -53,6 +54,14 @@ class Strategy(Protocol):
     def left_early(self, member: Member) -> bool:
         """Whether its exit with 0 came before its work was done."""
         return False
+
+    def problem(self, seen: Observation) -> Problem | None:
+        """One that only this strategy can have."""
+        return None
+
+    def deadlines(self, seen: Observation) -> list[float]:
+        """When time alone changes what it does."""
+        return []
 
     def success(self, group: PodGroup, step: int) -> str | None:
         """The evidence, if the job has succeeded."""

@@ -13,7 +13,7 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.membership import Members, has_succeeded, next_roster, removable
 from steadystep_operator.coordination.roster import Member, Target
 from steadystep_operator.kube.manifests.pods import Launch, pod_env, pod_manifest, pod_name, pod_settings
-from steadystep_operator.kube.objects.jobs import InternalStatus, ResolvedTemplate
+from steadystep_operator.kube.objects.jobs import Event, InternalStatus, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import AGENT_PROGRAM, WorkerPod
 from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_waiting
 from steadystep_operator.kube.policy.strategies.base import Ask, Regrouping, Strategy
@@ -38,7 +38,9 @@ class Elastic(Strategy):
             env.REPORT_FILE: str(template.spec["containers"][template.trainer]["terminationMessagePath"]),
         }
         host = {"name": env.HOST, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-        return pod_manifest(job, template, revision, launch, [*pod_env(job, launch, settings, plumbing), host])
+        return pod_manifest(
+            job, template, revision, launch, [*pod_env(job, template, launch, settings, plumbing), host]
+        )
 
     def members(self, pods: list[WorkerPod], internal: InternalStatus, misplaced: set[str], ask: Ask) -> Members:
         return ask()
@@ -55,11 +57,20 @@ class Elastic(Strategy):
         removals = _removals(group, target.size)
         # A leaver that is still finishing its step counts: there are never more pods than were asked for.
         missing = group.wanted - sum(pod.live and pod not in removals for pod in group.pods.values())
-        nodes = grant.additions[: max(0, missing)] if seen.now >= seen.internal.failures.retry_at else ()
+        spares = grant.spares if len(group.held) == len(group.roster.members) or group.outgoing else ()
+        nodes = (*grant.additions[: max(0, missing)], *spares) if seen.now >= seen.internal.failures.retry_at else ()
         serial = max([seen.internal.next_serial, *(pod.serial + 1 for pod in group.pods.values())])
-        rank = len(group.held)
-        launches = tuple(Launch(serial + index, node, grant.size, rank + index) for index, node in enumerate(nodes))
-        return Regrouping(group, replace(with_waiting(seen, released, grant), next_serial=serial), removals, launches)
+        places = enumerate(nodes, start=len(group.held))
+        launches = tuple(
+            Launch(serial + at, node, max(grant.size, rank + 1), rank) for at, (rank, node) in enumerate(places)
+        )
+        moving = [pod for pod in group.kept if pod.name in group.draining]
+        events = tuple(
+            Event("Moving", f"node {pod.node} is being drained, so pod {pod.name} goes once its replacement trains")
+            for pod in moving[: len(spares) if nodes else 0]
+        )
+        internal = replace(with_waiting(seen, released, grant), next_serial=serial)
+        return Regrouping(group, internal, removals, launches, events=events)
 
 
 def _released(group: PodGroup, grant: Grant) -> tuple[PodGroup, Target]:
@@ -69,11 +80,15 @@ def _released(group: PodGroup, grant: Grant) -> tuple[PodGroup, Target]:
         if left[pod.node]:
             left[pod.node] -= 1
             released.add(pod.name)
+    outgoing = [pod.name for pod in group.outgoing]
+    trained = sum(member.willing and member.holds_state for member in group.seated) if group.settled else 0
+    moved = outgoing if grant.size < len(group.kept) else outgoing[: max(0, trained - group.wanted)]
+    released.update(moved)
 
     # A joiner that has a seat may still be turned away.
     willing = [member for member in group.seated if member.willing]
     holders = [member.name for member in willing if member.holds_state] or [member.name for member in willing]
-    size = grant.size
+    size = grant.size + len(outgoing) - len(moved)
     if holders and not group.pausable and released.issuperset(holders):
         # The run would go with them, so one stays until a joiner has its state.
         released.remove(holders[0])
@@ -81,7 +96,11 @@ def _released(group: PodGroup, grant: Grant) -> tuple[PodGroup, Target]:
     cause: Cause | None = None
     if not released.isdisjoint(group.roster.members):
         cause = grant.cause or ("scale" if all(member.wanted for member in group.seated) else None)
+    if outgoing and not grant.cause and (not moved or group.roster.cause == "move"):
+        cause = "move"
     members = {name: replace(one, wanted=False) if name in released else one for name, one in group.members.items()}
+    if not group.evicted.isdisjoint(group.roster.members):
+        cause = "preemption"
     target = Target(size, group.spec.min_replicas, group.spec.batch.max_micro_size, cause=cause)
     return replace(group, members=members), target
 

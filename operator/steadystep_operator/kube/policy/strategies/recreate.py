@@ -4,24 +4,25 @@ from dataclasses import replace
 
 from steadystep.contract import env
 from steadystep.contract.batch import exact_sizes
-from steadystep.contract.messages import Cause, Report
+from steadystep.contract.messages import Cause, Exit, Report
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.model import Json, timestamp
 from steadystep_operator.api.names import JOB_LABEL
-from steadystep_operator.api.reasons import Reason
+from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import ResizeRecord
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.coordination.failures import was_killed
 from steadystep_operator.coordination.membership import Members
 from steadystep_operator.coordination.roster import Member, Roster
-from steadystep_operator.kube.manifests import pods as manifests
+from steadystep_operator.kube.manifests.names import owned_metadata, unique_name
 from steadystep_operator.kube.manifests.pods import Launch, pod_env, pod_manifest, pod_name, pod_settings
 from steadystep_operator.kube.objects.jobs import Event, InternalStatus, Recreation, ResolvedTemplate
 from steadystep_operator.kube.objects.pods import WorkerPod
 from steadystep_operator.kube.policy.observation import Observation, PodGroup, with_waiting
 from steadystep_operator.kube.policy.strategies.base import Ask, Regrouping, Strategy
 
+_UNTOLD_SECONDS, _PEER_SECONDS, _FIRST_POD_SECONDS = 15, 300, 3600
 _OUTPUT_LOST = Event(
     Reason.RESTARTED_FROM_ZERO,
     "the pods are being replaced, and without spec.checkpoint.claimName their output goes with them: "
@@ -39,7 +40,7 @@ class Recreate(Strategy):
         limit = min(filter(None, [*limits, spec.batch.max_micro_size])) if limits else None
         first = f"{pod_name(job, launch.serial - rank)}.{_service_name(job)}"
         plumbing = env.torchrun_env(launch.replicas, spec.workers_per_replica, rank, first, env.TORCHRUN_PORT)
-        variables = pod_env(job, launch, pod_settings(job, template, spec.experiment(limit), limit), plumbing)
+        variables = pod_env(job, template, launch, pod_settings(job, template, spec.experiment(limit), limit), plumbing)
         pod = pod_manifest(job, template, revision, launch, variables)
         pod["spec"] |= {"hostname": pod_name(job, launch.serial), "subdomain": _service_name(job)}
         return pod
@@ -47,7 +48,7 @@ class Recreate(Strategy):
     def services(self, job: TrainingJob) -> list[Json]:
         """One that gives the first pod a name that the others can be told before it has an address."""
         spec = {"clusterIP": "None", "selector": {JOB_LABEL: job.metadata.name}, "publishNotReadyAddresses": True}
-        metadata = manifests.owned_metadata(job, _service_name(job))
+        metadata = owned_metadata(job, _service_name(job))
         return [{"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}]
 
     def members(self, pods: list[WorkerPod], internal: InternalStatus, misplaced: set[str], ask: Ask) -> Members:
@@ -76,8 +77,28 @@ class Recreate(Strategy):
         done = [name in group.pods and _is_done(group.pods[name]) for name in group.roster.members]
         return "every pod exited with 0" if done and all(done) else None
 
+    def deadlines(self, seen: Observation) -> list[float]:
+        """For telling of pods that go on after a peer is done, and for giving them up."""
+        pods = [pod for name in seen.group.roster.members if (pod := seen.group.pods.get(name))]
+        done = [pod.termination.time or pod.created for pod in pods if pod.termination and _is_done(pod)]
+        if not 0 < len(done) < len(pods):
+            return []
+        # The first pod often has more to do than the others, such as an evaluation.
+        longest = seen.job.spec.step_timeout_seconds or (_PEER_SECONDS if _is_done(pods[0]) else _FIRST_POD_SECONDS)
+        return [min(done) + min(_UNTOLD_SECONDS, longest), min(done) + longest]
+
+    def problem(self, seen: Observation) -> Problem | None:
+        if not (deadlines := self.deadlines(seen)) or seen.now < deadlines[0]:
+            return None
+        names = ", ".join(name for name, pod in seen.group.pods.items() if pod.live)
+        message = f"a pod has exited with 0, but {names} has not; the limit for that is {timestamp(deadlines[1])}"
+        return Problem(Reason.PEERS_NOT_DONE, message)
+
     def regroup(self, seen: Observation, grant: Grant) -> Regrouping:
         internal = with_waiting(seen, seen.group, grant)
+        if (problem := self.problem(seen)) and seen.now >= self.deadlines(seen)[1]:
+            failures = internal.failures.after(Exit(code=1, message=problem.message), started=0, ended=seen.now, step=0)
+            return _stop(seen, replace(internal, failures=failures), "failure")
         if not seen.group.roster.members:
             return _start(seen, internal, grant)
         cause = _cause_to_stop(seen.group, grant, internal.duration_revision)
@@ -128,6 +149,8 @@ def _cause_to_stop(group: PodGroup, grant: Grant, duration_revision: int) -> Cau
     names, seated = group.roster.members, group.seated
     if any(group.pods[member.name].revision < duration_revision for member in seated):
         return "reconfigure"
+    if not group.evicted.isdisjoint(names):
+        return "preemption"
     if len(seated) < len(names) or not all(member.wanted for member in seated):
         return "drain" if any(_was_taken_away(group.pods.get(name)) for name in names) else "failure"
     if group.wanted and any(_is_done(group.pods[name]) for name in names):
@@ -153,4 +176,4 @@ def _was_taken_away(pod: WorkerPod | None) -> bool:
 
 
 def _service_name(job: TrainingJob) -> str:
-    return f"tj-{manifests.unique_name(job)}"  # it must begin with a letter
+    return f"tj-{unique_name(job)}"  # it must begin with a letter
