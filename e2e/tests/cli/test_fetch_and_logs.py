@@ -36,7 +36,7 @@ class User:
 
 
 @pytest.fixture(scope="module")
-def namespace(access, tmp_path_factory, pytestconfig):
+def restricted(access, tmp_path_factory, pytestconfig):
     name = f"steadystep-e2e-{secrets.token_hex(3)}"
     with reading_proxy(access, POLLED_PATHS.format(name), tmp_path_factory.mktemp("namespace")) as proxy:
         access.kubectl("create", "namespace", name)
@@ -51,45 +51,45 @@ def namespace(access, tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(scope="module")
-def users(namespace, tmp_path_factory):
+def users(restricted, tmp_path_factory):
     def with_role(role):
-        namespace.kubectl("create", "serviceaccount", role)
-        account = f"--serviceaccount={namespace.name}:{role}"
-        namespace.kubectl("create", "rolebinding", role, f"--clusterrole={role}", account)
-        config = json.loads(namespace.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
-        config["users"][0]["user"] = {"token": namespace.kubectl("create", "token", role).strip()}
-        config["contexts"][0]["context"]["namespace"] = namespace.name
+        restricted.kubectl("create", "serviceaccount", role)
+        account = f"--serviceaccount={restricted.name}:{role}"
+        restricted.kubectl("create", "rolebinding", role, f"--clusterrole={role}", account)
+        config = json.loads(restricted.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
+        config["users"][0]["user"] = {"token": restricted.kubectl("create", "token", role).strip()}
+        config["contexts"][0]["context"]["namespace"] = restricted.name
         (path := tmp_path_factory.mktemp(role) / "kubeconfig").write_text(json.dumps(config))
-        return User(Access(path, namespace.access.prefix))
+        return User(Access(path, restricted.access.prefix))
 
     return with_role("edit"), with_role("view")
 
 
-def start(namespace, name, command, **spec):
+def start(restricted, name, command, **spec):
     pod = {"containers": [{"name": "trainer", "command": command}]}
     spec = {"batch": {"globalSize": 8}, "duration": {"steps": STEPS}, "template": {"spec": pod}, **spec}
-    namespace.create(
+    restricted.create(
         {"apiVersion": "steadystep.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": name}, "spec": spec}
     )
-    return Job(namespace, name)
+    return Job(restricted, name)
 
 
 def steps_in(text):
     return [int(line.split()[-1]) for line in text.splitlines() if "] step " in line]
 
 
-def await_no_reader(namespace):
-    wait_for("the readers to go", lambda: not namespace.get("jobs,pods", "-l", "steadystep.dev/reader")["items"])
+def await_no_reader(restricted):
+    wait_for("the readers to go", lambda: not restricted.get("jobs,pods", "-l", "steadystep.dev/reader")["items"])
 
 
-def test_a_job_is_fetched_and_its_logs_read_while_it_runs_is_paused_and_has_finished(namespace, users, tmp_path):
+def test_a_job_is_fetched_and_its_logs_read_while_it_runs_is_paused_and_has_finished(restricted, users, tmp_path):
     (editor, viewer), copy = users, tmp_path / "lm"
     checkpoint = {"claimName": "runs", "path": "lm", "everySteps": 2, "keep": 2}
-    job = start(namespace, "lm", ["python", "-c", (IN_POD / "talkative.py").read_text()], checkpoint=checkpoint)
+    job = start(restricted, "lm", ["python", "-c", (IN_POD / "talkative.py").read_text()], checkpoint=checkpoint)
     job.wait_until("it has a checkpoint", lambda status: status.get("lastCheckpoint"))
     assert "Its newest checkpoint is of step" in editor("fetch", "lm", copy).stdout
     assert torch.load(max(copy.glob("checkpoints/*/state.pt")))["parts"]["model"]["weight"].shape == (1024, 1024)
-    assert not namespace.get("events", "--field-selector=involvedObject.kind=Job")["items"], "it took no reader"
+    assert not restricted.get("events", "--field-selector=involvedObject.kind=Job")["items"], "it took no reader"
 
     job.scale(0)
     paused = job.wait_until("it is paused", lambda status: status["phase"] == "Suspended" and not job.pods())
@@ -99,14 +99,14 @@ def test_a_job_is_fetched_and_its_logs_read_while_it_runs_is_paused_and_has_fini
     assert (steps_in(kept.stdout), kept.stderr) == (list(range(1, step + 1)), "")
     assert (steps_in(viewed.stdout)[-1], "needs the built-in edit role" in viewed.stderr) == (step, True)
 
-    namespace.kubectl("patch", "tj/lm", "--type=merge", '--patch={"spec": {"checkpoint": {"everySteps": 500}}}')
+    restricted.kubectl("patch", "tj/lm", "--type=merge", '--patch={"spec": {"checkpoint": {"everySteps": 500}}}')
     job.scale(1)
     with spawn(tmp_path / "followed", *editor.command("logs", "lm", "--follow", "--exit-status")) as follower:
         job.wait_until_training(1)
-        namespace.kubectl("delete", "pod", job.pods()[0]["metadata"]["name"])  # as a drain does
+        restricted.kubectl("delete", "pod", job.pods()[0]["metadata"]["name"])  # as a drain does
         job.wait_until_training(1)
         (pod,) = job.pods()
-        namespace.kubectl("exec", pod["metadata"]["name"], "--", "touch", "/steadystep/output/lm/hurry")
+        restricted.kubectl("exec", pod["metadata"]["name"], "--", "touch", "/steadystep/output/lm/hurry")
         job.wait_until_succeeded()
         assert follower.wait(60) == 0
     for text in ((tmp_path / "followed").read_text(), editor("logs", "lm").stdout):
@@ -115,14 +115,16 @@ def test_a_job_is_fetched_and_its_logs_read_while_it_runs_is_paused_and_has_fini
     assert editor("fetch", "lm", copy).stdout.endswith(f"The model is {copy / 'model.pt'}\n")
     assert torch.load(copy / "model.pt")["weight"].shape == (1024, 1024)
     assert len((copy / "steps.jsonl").read_text().splitlines()) == STEPS
-    await_no_reader(namespace)
+    await_no_reader(restricted)
 
 
-def test_the_line_of_a_script_that_keeps_crashing_is_shown_at_every_moment(namespace, users):
+def test_the_line_of_a_script_that_keeps_crashing_is_shown_at_every_moment(restricted, users):
     editor, viewer = users
     command, tries = ["sh", "-c", f"echo {LINE}; exit 3"], 4
     storage = {"bare": {}, "kept": {"claimName": "runs"}}
-    jobs = {name: start(namespace, name, command, backoffLimit=tries - 1, checkpoint=storage[name]) for name in storage}
+    jobs = {
+        name: start(restricted, name, command, backoffLimit=tries - 1, checkpoint=storage[name]) for name in storage
+    }
 
     def poll(user, name):
         """How many of its pods each call shows, from the first call that shows any until the job has failed."""
@@ -145,4 +147,4 @@ def test_the_line_of_a_script_that_keeps_crashing_is_shown_at_every_moment(names
     for lines in (done.stdout.splitlines() for done in (followed, editor("logs", "kept"), viewer("logs", "bare"))):
         assert len(lines) == len({line for line in lines if line.endswith(f"] {LINE}")}) == tries
     assert LINE in jobs["bare"].status()["message"]
-    await_no_reader(namespace)
+    await_no_reader(restricted)
