@@ -170,7 +170,7 @@ def test_scale_keeps_to_the_minimum_but_may_pause(server):
 
 
 def test_scale_can_be_read_before_any_status(server, jobs):
-    server.request("POST", jobs, job_document())
+    server.request("POST", jobs, job_document(replicas=1))
     assert server.request("GET", f"{jobs}/lm/scale")["spec"] == {"replicas": 1}
 
 

@@ -29,16 +29,27 @@ def allow(**verbs):
     return {(resource.replace("_", "/"), verb) for resource, words in verbs.items() for verb in words.split()}
 
 
-EVERYWHERE = allow(nodes="list watch", pods="list watch", resourcequotas="list watch", priorityclasses="list watch")
+WATCHED = ("nodes", "pods", "resourcequotas", "priorityclasses", "deviceclasses", "resourceslices", "resourceclaims")
+EVERYWHERE = allow(
+    **dict.fromkeys(WATCHED, "list watch"),
+    persistentvolumes="get",
+    resourceflavors="get",
+    workloadpriorityclasses="get",
+)
 WHERE_JOBS_RUN = allow(
     pods_status="update",
     trainingjobs="get list watch delete",
     trainingjobs_status="update",
+    trainingjobs_scale="update",
     trainingjobs_finalizers="update",
     pods="get create delete",
     services="create",
     persistentvolumeclaims="get",
-    events="create",
+    events="create list",
+    poddisruptionbudgets="create patch",
+    resourceclaimtemplates="get create",
+    workloads="get list watch create delete",
+    workloads_status="update",
 )
 
 

@@ -8,7 +8,7 @@ from support.fault_proxy import Fault
 from support.operator_rig import condition, name_of, uids
 from support.scripted_agent import progress
 
-WATCHES = 5  # jobs, pods, nodes, quotas and priority classes
+WATCHES = 8  # jobs, pods, nodes, quotas, priority classes, and the three kinds of DRA
 
 
 def is_pod_creation(call):

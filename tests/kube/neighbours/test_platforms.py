@@ -90,7 +90,9 @@ def test_a_cluster_that_allows_only_its_own_groups_gets_none_from_us(scene):
 
 
 def test_namespaces_take_turns_and_each_job_sees_its_place_but_no_other_names(scene):
-    with contextlib.closing(Scene(scene.server, scene.operator)) as other:
+    with contextlib.ExitStack() as stack:
+        other = stack.enter_context(contextlib.closing(Scene(scene.server, scene.operator)))
+        stack.callback(scene.server.request, "DELETE", scene.jobs)  # closing waits until no GPU is wanted
         scene.add_node("a", 1)
         for number in range(4):
             scene.apply(f"sweep-{number}")
@@ -109,7 +111,6 @@ def test_namespaces_take_turns_and_each_job_sees_its_place_but_no_other_names(sc
         scene.vanish(first)
         other.train(1, "late")
         scene.status("sweep-1", queuePosition=1)
-        scene.server.request("DELETE", scene.jobs)
 
 
 def test_an_empty_metrics_host_is_every_address(start_operator):

@@ -50,7 +50,8 @@ def test_no_pod_is_made_before_its_jobs_network_policy(bare_scene, start_operato
     pods = scene.pods(3, "llama3.1")
     path = f"/apis/networking.k8s.io/v1/namespaces/{scene.namespace}/networkpolicies"
     (policy,) = scene.server.request("GET", path)["items"]
-    own = {"podSelector": {"matchLabels": pods[0]["metadata"]["labels"]}}
+    labels = {key: value for key, value in pods[0]["metadata"]["labels"].items() if key != "steadystep.dev/member"}
+    own = {"podSelector": {"matchLabels": labels}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "system"}},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "steadystep"}},

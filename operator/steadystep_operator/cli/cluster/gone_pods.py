@@ -11,7 +11,8 @@ from steadystep_operator.cli.cluster.job_output import NoRight, open_output
 from steadystep_operator.cli.cluster.kept_logs import kept_parts, read_kept
 from steadystep_operator.cli.cluster.log_lines import Line, after_given, without_given
 from steadystep_operator.cli.runs.source import explained, missing_credentials
-from steadystep_operator.kube.manifests.pods import pod_name, unique_name
+from steadystep_operator.kube.manifests.names import unique_name
+from steadystep_operator.kube.manifests.pods import pod_name
 from steadystep_operator.kube.objects.jobs import LastOutput, StoredJob
 
 _ONLY_STATUS = "only the last lines of the newest are shown, from the job's status"

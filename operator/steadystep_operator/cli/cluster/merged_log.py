@@ -28,7 +28,10 @@ _RECENT_LINES = 500  # of each pod, to find where its kept log goes on
 class MergedLog:
     """A pod that is still there is read from its kubelet, and any other from what is kept of it."""
 
-    def __init__(self, cluster: Cluster, job: StoredJob, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, job: StoredJob, warn: Callable[[str], None], unwanted: Iterable[str] = ()
+    ) -> None:
+        """What is kept of the `unwanted` pods is not fetched."""
         self.unread: set[str] = set()  # pods whose log failed
         self.outcome: JobPhase | None = None  # how the job ended, once it has been followed to there
         self._cluster = cluster
@@ -43,7 +46,7 @@ class MergedLog:
         self._gone = GonePods(cluster, self._warn)
         self._whole: set[str] = set()  # pods whose kubelet has sent all that they printed
         self._vanished: set[str] = set()  # pods whose kubelet has dropped their log
-        self._settled: set[str] = set()  # pods that are gone, and of which no more is to be had
+        self._settled = set(unwanted)  # pods that are gone, and of which no more is to be had
 
     @property
     def is_partial(self) -> bool:

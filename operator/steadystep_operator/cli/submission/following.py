@@ -21,7 +21,7 @@ _LOOK_SECONDS = 1
 def follow_to_end(cluster: Cluster, name: str, earlier_pods: Collection[str], say: Say) -> JobPhase:
     """The logs of `earlier_pods` are not shown: their traceback would look like that of the mended code."""
     with _problems_told(cluster, name, say):
-        log = MergedLog(cluster, _once_begun(cluster, name), lambda text: say(f"warning: {text}"))
+        log = MergedLog(cluster, _once_begun(cluster, name), lambda text: say(f"warning: {text}"), earlier_pods)
         for line in log.follow():
             if line.pod not in earlier_pods:
                 print(printable(f"[{line.pod}] {line.text}"), flush=True)

@@ -10,7 +10,7 @@ from steadystep_operator.api.model import Json
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.client.gateway import ApiError, Gateway
-from steadystep_operator.kube.manifests.defaults import with_group, with_requests
+from steadystep_operator.kube.manifests.defaults import group_choices, with_requests
 from steadystep_operator.kube.manifests.pod_template import wanted_claims
 from steadystep_operator.kube.manifests.pods import Launch
 from steadystep_operator.kube.manifests.workloads import PRIORITY_LABEL
@@ -163,8 +163,9 @@ class Lookups:
                 return DryRun(source, job.metadata.generation, template, refusal=refusal)
             return DryRun(source, job.metadata.generation, template, _for_scheduling(admitted["spec"]))
 
-        found = await attempt(grouped) if (grouped := with_group(job, source, is_bundled=is_bundled)) else None
-        found = await attempt(source) if found is None or found.refusal else found
+        for choice in group_choices(job, source):
+            if not (found := await attempt(choice)).refusal:
+                break
         if is_bundled and found.admitted and not pod_needs(found.admitted).keys() & {"cpu", "memory"}:
             found = other if (other := await attempt(with_requests(job, found.template))).admitted else found
         return found, found.refusal is None

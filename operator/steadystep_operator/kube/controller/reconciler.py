@@ -88,8 +88,12 @@ class Reconciler:
             status = unreadable_status(stored, stored.job, self._clock())
             if status != stored.status and await self._save(stored, status):
                 await self._post(stored.ref, events_between(stored.status, status))
-        elif not (stored.lacks_replicas and await self._gateway.write_replicas(stored, stored.job.spec.replicas)):
-            await self._advance(stored, stored.job)  # otherwise that write brings another reconcile
+        else:
+            if uid not in self._tracked:
+                # Before any request, or its place among jobs of the same second would go by how long that takes.
+                self._submit(self._observe(stored, stored.job))
+            if not (stored.lacks_replicas and await self._gateway.write_replicas(stored, stored.job.spec.replicas)):
+                await self._advance(stored, stored.job)  # otherwise that write brings another reconcile
 
     async def _reopen(self, stored: StoredJob, job: TrainingJob) -> None:
         pods = self._cache.workers(stored.ref.uid)
@@ -112,11 +116,8 @@ class Reconciler:
             log.info("%s: deleted, as its ttlSecondsAfterFinished has passed", stored.ref)
 
     async def _advance(self, stored: StoredJob, job: TrainingJob) -> None:
-        uid, is_new = stored.ref.uid, stored.ref.uid not in self._tracked
-        seen = self._observe(stored, job)
+        uid, seen = stored.ref.uid, self._observe(stored, job)
         lookups = self._tracked[uid].observer.lookups
-        if is_new:
-            self._submit(seen)  # or its place among jobs of the same second would go by how long its lookups take
         if await lookups.refresh(seen):
             self._queue.add(uid)
             return

@@ -2,22 +2,29 @@
 
 import copy
 
+from steadystep_operator.api.model import Json
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 
-_GROUP = 65532  # the bundled image's
+# So that an image's user, whoever that is, may write to the claim. The number is the bundled image's.
+GROUP = {"fsGroup": 65532, "fsGroupChangePolicy": "OnRootMismatch"}
 
 
-def with_group(job: TrainingJob, template: ResolvedTemplate, *, is_bundled: bool) -> ResolvedTemplate | None:
-    """So that an image's user, whoever that is, may write to the claim. OpenShift allows only a group of its own."""
+def group_choices(job: TrainingJob, template: ResolvedTemplate) -> list[ResolvedTemplate]:
+    """To be tried in this order, since OpenShift allows only a group of its own."""
+
+    def with_context(context: Json) -> ResolvedTemplate:
+        return template.model_copy(update={"spec": {**template.spec, "securityContext": context}})
+
     context = template.spec.get("securityContext", {})
     contexts = (context, template.spec["containers"][template.trainer].get("securityContext", {}))
+    if context == GROUP:
+        return [template, with_context({})]
     if not all(isinstance(one, dict) for one in contexts) or "fsGroup" in context:
-        return None
-    if any(one.get("runAsUser") == 0 for one in contexts) or not (job.spec.checkpoint.claim_name or is_bundled):
-        return None
-    context = {"fsGroup": _GROUP, "fsGroupChangePolicy": "OnRootMismatch", **context}
-    return template.model_copy(update={"spec": {**template.spec, "securityContext": context}})
+        return [template]
+    if any(one.get("runAsUser") == 0 for one in contexts) or not job.spec.checkpoint.claim_name:
+        return [template]
+    return [with_context(GROUP | context), template]
 
 
 def with_requests(job: TrainingJob, template: ResolvedTemplate) -> ResolvedTemplate:

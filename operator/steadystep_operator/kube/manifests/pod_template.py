@@ -10,6 +10,7 @@ from steadystep_operator.api.names import CODE_CONTAINER, PRODUCT_LABEL
 from steadystep_operator.api.reasons import Problem, Reason
 from steadystep_operator.api.template import PodTemplate, text_problem
 from steadystep_operator.api.trainingjob import TrainingJob
+from steadystep_operator.kube.manifests.defaults import GROUP
 from steadystep_operator.kube.manifests.gpus import Claims, ask_for_gpus, claim_templates
 from steadystep_operator.kube.objects.jobs import ResolvedTemplate
 from steadystep_operator.kube.objects.quotas import pod_footprint
@@ -143,6 +144,7 @@ def _use_bundled_image(spec: Json, trainer: Json, options: OperatorOptions) -> N
     trainer["image"] = options.trainer_image
     if options.trainer_image_pull_policy:
         trainer.setdefault("imagePullPolicy", str(options.trainer_image_pull_policy))
+    spec.setdefault("securityContext", dict(GROUP))
     _restrict(spec, trainer)
     others = [one for one in spec.get("initContainers", ()) if one["name"] != CODE_CONTAINER]
     if len(spec["containers"]) == 1 and not others and "serviceAccountName" not in spec:
