@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import random
@@ -23,18 +24,28 @@ from support.training import Lab, mishap, script
 STEPS, FAULTS, BATCH, MICRO = 200, 10, 29, 6
 JOB = {"duration": {"steps": STEPS}, "reproducibility": "Bitwise", "checkpoint": {"everySteps": 4}, "backoffLimit": 99}
 SCRIPT = script("Noisy", 100, scheduler="one_cycle", evaluate_at=list(range(0, STEPS, 3)))
+# An odd number of them, so that each meets both kinds of storage.
+KINDS = {
+    "mixture": {"data": "mixture"},
+    "plain": {},
+    **{name: {"data": name} for name in ("stream", "by length", "weighted", "sequential", "whole")},
+}
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        option, storages = metafunc.config.option, itertools.cycle(["folder", "s3"])
-        jobs = [(f"{option.chaos_seed}.{job}", next(storages)) for job in range(option.chaos_jobs)]
-        metafunc.parametrize(("seed", "storage"), jobs)
+        option, storages, kinds = metafunc.config.option, itertools.cycle(["folder", "s3"]), itertools.cycle(KINDS)
+        jobs = [(f"{option.chaos_seed}.{job}", next(storages), next(kinds)) for job in range(option.chaos_jobs)]
+        metafunc.parametrize(("seed", "storage", "kind"), jobs)
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, python):
-    return Lab(tmp_path_factory.mktemp("undisturbed"), python).run(SCRIPT, BATCH, MICRO, **JOB)
+def undisturbed_run(tmp_path_factory, python):
+    @functools.cache
+    def run(kind):
+        return Lab(tmp_path_factory.mktemp("undisturbed"), python).run(SCRIPT | KINDS[kind], BATCH, MICRO, **JOB)
+
+    return run
 
 
 class Mischief:
@@ -200,11 +211,13 @@ class Mischief:
 
 
 @pytest.mark.usefixtures("short_timeouts")
-def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, storage, undisturbed, capfd, request):
+def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, storage, kind, undisturbed_run, capfd, request):
+    undisturbed = undisturbed_run(kind)
     draw, folder, s3 = random.Random(seed), lab.output, request.getfixturevalue("s3") if storage == "s3" else None
     lab.output = locate(s3.new_uri()) if s3 else folder
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
     paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate], "takes_orders": True, "no_space": {"in": "fsync"}}
+    paced |= KINDS[kind]
     spec = load_job(
         lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), stepTimeoutSeconds=3, **JOB)
     ).spec

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import kinds_of_data
 import problems
 import psutil
 import simulated_device
@@ -20,6 +21,7 @@ import torch
 from tqdm import tqdm
 
 import steadystep
+from steadystep.data import Stream
 from steadystep.training.base import torch_private
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.checks.probe import Prober
@@ -185,6 +187,8 @@ torch.set_num_threads(script.get("threads", 1))
 if script.get("other_data"):
     stock_sample = type(problem.dataset).__getitem__
     type(problem.dataset).__getitem__ = lambda dataset, index: stock_sample(dataset, (index + 1) % len(dataset))
+if script.get("other_shards"):
+    kinds_of_data.shards_of = lambda numbers, stock=kinds_of_data.shards_of: [part[::-1] for part in stock(numbers)]
 if script.get("shuffled"):
     problem.dataset.reverse()
 
@@ -226,10 +230,12 @@ if script.get("compile"):
     model = torch.compile(model, backend=compiler)
 if script.get("other_hardware"):
     torch.backends.cpu.get_cpu_capability = lambda: "Abacus"
+dataset, order = kinds_of_data.DATA[script["data"]](script["samples"]) if "data" in script else (problem.dataset, None)
 run = steadystep.Run(
     model,
     problem.optimizer,
-    problem.dataset,
+    dataset,
+    order=order,
     scheduler=problems.SCHEDULERS.get(script.get("scheduler")),
     max_grad_norm=problem.max_grad_norm,
     state=problem.state,
@@ -285,7 +291,9 @@ for step in steps:
     if action == "clamp":
         next(model.parameters()).data.clamp_(-0.1, 0.1)
     if action == "evaluate" or step.number in script.get("evaluate_at", []):
-        note("metrics", step=step.number, **run.evaluate(problem.dataset[:-3], metric_fn))
+        held_out = problem.dataset[:-3]
+        held_out = Stream(kinds_of_data.shards_of(held_out), iter) if script.get("data") == "stream" else held_out
+        note("metrics", step=step.number, **run.evaluate(held_out, metric_fn))
     current_step += 1
 mishap("below the loop")
 note("after", is_main=run.is_main, saved=(notes.parent / "output/model.pt").exists())

@@ -36,7 +36,8 @@ def reserved(folder: Location, experiment: Experiment) -> Iterator[None]:
         with contextlib.suppress(OSError, ValidationError), open_step_log(folder) as log:
             if log.read(1):
                 stored = RunInfo.model_validate_json((folder / RUN).read_bytes()).experiment
-                check_resumable(stored, experiment, max(list_checkpoints(folder), default=0))
+                wanted = Experiment.model_validate(dict(experiment) | {"order": stored.order})  # only the script knows
+                check_resumable(stored, wanted, max(list_checkpoints(folder), default=0))
         yield
 
 

@@ -1,5 +1,6 @@
 import torch
 
+from steadystep.contract.settings import Experiment
 from steadystep.training.data.fetching import Fetcher, FetchRequest
 from steadystep.training.data.loading import Loader, LoaderOptions
 
@@ -20,7 +21,8 @@ OTHERS = {
 
 def test_a_batch_arrives_from_a_loader_process_as_it_was_made():
     made = SMALL | OTHERS
-    loader = Loader(Fetcher([0], lambda _: made, seed=0), LoaderOptions(1), pin_memory=False)
+    fetcher = Fetcher([0], lambda _: made, 0, (Experiment(global_batch_size=1, samples=1, steps=1), ()))
+    loader = Loader(fetcher, LoaderOptions(1), pin_memory=False)
     loader.start()
     loader.serve(iter([FetchRequest(1, range(1))]))
     arrived = loader.take().batch

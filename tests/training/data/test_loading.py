@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 import steadystep
+from steadystep.contract.settings import Experiment
 from steadystep.training.data.fetching import Fetcher, FetchRequest
 from steadystep.training.data.loading import Loader, LoaderOptions
 
@@ -120,7 +121,8 @@ def test_a_loaders_own_set_up_gets_the_users_dataset():
         get_worker_info().dataset.handle = 7 + number
 
     options = LoaderOptions.of(DataLoader(Opened(), num_workers=1, worker_init_fn=open_it), sets_epoch=False)
-    with contextlib.closing(Loader(Fetcher(Opened(), None, seed=0), options, pin_memory=False)) as loader:
+    fetcher = Fetcher(Opened(), None, 0, (Experiment(global_batch_size=2, samples=4, steps=1), ()))
+    with contextlib.closing(Loader(fetcher, options, pin_memory=False)) as loader:
         loader.start()
         loader.serve(iter([FetchRequest(1, range(2))]))
         assert loader.take().batch.tolist() == [7, 7]

@@ -82,7 +82,7 @@ class Stop(JsonModel):
 
 class Progress(JsonModel):
     step: Count
-    total_steps: Count
+    total_steps: Count  # 0 if it is not known, as of a stream's epochs
     samples: Count  # seen since step 1
     world_size: Count
     micro_batch_size: Count = 0  # until a step has been made

@@ -56,8 +56,13 @@ class EpochOrder:
     def _permute(self, value: int) -> int:
         left, right = divmod(value, self._side)
         for key in self._keys:
-            left, right = right, (left + _mix(right ^ key)) % self._side
+            left, right = right, (left + mix(right ^ key)) % self._side
         return left * self._side + right
+
+
+def shuffled(count: int, key: int) -> list[int]:
+    """A permutation that is stored, which for a short one is quicker."""
+    return sorted(range(count), key=lambda place: mix(mix(place) ^ key))
 
 
 def data_digest(indexes: Iterable[int]) -> str:
@@ -69,7 +74,7 @@ def packed_indexes(indexes: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(indexes)}Q", *indexes)
 
 
-def _mix(value: int) -> int:
+def mix(value: int) -> int:
     """The SplitMix64 finalizer."""
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK

@@ -1,5 +1,6 @@
 """The names and formats in a job's output folder, other than the step log."""
 
+import math
 import re
 from typing import Literal, NamedTuple, Self
 
@@ -13,6 +14,7 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 RUN = "run.json"
 COMPLETED = "completed.json"
+ORDER = "order.bin"  # the weights or lengths that the data order depends on
 LOGS = "logs"
 LOG_HEADER = b"# steadystep log, version 1\n"  # each later line is a time, a space and the worker's text
 UNFINISHED = "unfinished"  # marks a checkpoint from a loop's body that was left, until the script has ended cleanly
@@ -21,6 +23,7 @@ WRITERS = ".writers"
 _LOG_NAME = re.compile(r"([0-9]{8}T[0-9.]{13}Z)_([a-z0-9-]+)_(0|[1-9][0-9]{0,3})_([0-9]{6}|[1-9][0-9]{6,15})\.log")
 
 _DEFINING = {
+    "order": "the script's data",
     "samples": "spec.data.samples",
     "seed": "spec.data.seed",
     "global_batch_size": "spec.batch.globalSize",
@@ -76,14 +79,21 @@ def check_resumable(stored: Experiment, wanted: Experiment, steps_made: int) -> 
     """Refuse to continue a run as another experiment. Raises SettingError with both values."""
     _check_alike(stored, wanted, "the output folder holds", "another folder")
     filled_in = Experiment.model_validate(dict(wanted) | {"samples": stored.samples})
+    before: float | None
     before, now = known_total_steps(stored), known_total_steps(filled_in)
-    if before == now or before is None or now is None:
+    if before is None or now is None:  # a stream's epochs, which can only have a constant rate
+        before, now = stored.epochs or math.inf, wanted.epochs or 0
+        if now >= before:
+            return
+    elif before == now:
         return
     unit = "epochs" if wanted.epochs else "steps"
     lengths = f"the output folder holds a run with {_duration(stored)}, but this one has {_duration(wanted)}"
     if now < before:
         problem = "A run can only be made longer"
-    elif wanted.learning_rate and _rates_differ(wanted, before, now, before if wanted.adaptive else steps_made):
+    elif wanted.learning_rate and _rates_differ(
+        wanted, int(before), now, int(before) if wanted.adaptive else steps_made
+    ):
         problem = "Steps that are already made would have had another learning rate"
     else:
         return

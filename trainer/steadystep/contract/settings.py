@@ -43,6 +43,21 @@ class Adaptive(JsonModel):
     scaling: ScalingRule | None = None  # None: the form of AdaScale that suits the optimizer
 
 
+class SourceShape(JsonModel):
+    """A stream, or a map-style dataset in a mixture."""
+
+    shards: int | None = None
+    samples: int | None = None
+    shuffle_buffer: int = 0
+    weight: float = 1
+
+
+class DataOrder(JsonModel):
+    kind: Literal["Sequential", "Weighted", "ByLength", "Stream", "Mix"]
+    digest: str = ""  # of the weights or the lengths
+    sources: tuple[SourceShape, ...] = ()
+
+
 class Experiment(JsonModel):
     """The settings that decide the result, and so may not change when a run resumes."""
 
@@ -56,6 +71,7 @@ class Experiment(JsonModel):
     learning_rate: LearningRate | None = None
     reproducibility: Reproducibility = "Rounding"
     adaptive: Adaptive | None = None
+    order: DataOrder | None = None  # the script's choice. None: a map-style dataset, shuffled for each epoch
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -20,6 +20,10 @@ class StepRecord(JsonModel):
     world_size: int
     time: float
     skipped: SkipReason | None = None  # why the weights were not updated; absent if they were
+    sources: tuple[int, ...] | None = None  # the samples that each of a mixture's gave
+    # From these a stream's order can be worked out again:
+    shard_ends: tuple[tuple[int, int, int, int], ...] | None = None  # a source, its epoch, a shard, and its length
+    position: str | None = None  # now and then, as JSON
     # Only under an adaptive batch:
     progress: float | None = None  # after this step, in steps at the base batch
     global_batch_size: int | None = None

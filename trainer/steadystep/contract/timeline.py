@@ -17,6 +17,8 @@ class StepSpan:
 class Timeline:
     """Steps and epochs count from 1."""
 
+    is_open_ended = False  # then the number of its steps is only an upper bound
+
     def __init__(self, experiment: Experiment, samples: int) -> None:
         self.samples = samples
         self._batch = experiment.global_batch_size
@@ -46,6 +48,10 @@ class Timeline:
         epochs_done, index = divmod(step - 1, self.steps_per_epoch)
         start = index * self._batch
         return StepSpan(epochs_done + 1, start, min(self._batch, self._epoch_samples - start))
+
+    def pass_of(self, step: int) -> int:
+        """What a framework takes for the step's epoch."""
+        return (step - 1) // self.steps_per_epoch + 1
 
     def samples_after(self, steps: int) -> int:
         epochs_done, index = divmod(steps, self.steps_per_epoch)

@@ -16,6 +16,7 @@ from steadystep.integrations._core.session import Session
 from steadystep.training.base.errors import Refusal
 from steadystep.training.data.fetching import Collate
 from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.data.orders import Order
 from steadystep.training.link.opening import refusals_reported
 from steadystep.training.loop.exits import StepIterator, body
 from steadystep.training.optim.update import SchedulerFactory
@@ -36,6 +37,7 @@ class Run:
         optimizer: torch.optim.Optimizer,
         dataset: Any,
         *,
+        order: Order | None = None,
         collate_fn: Collate | None = None,
         scheduler: SchedulerFactory | None = None,
         state: Mapping[str, Any] | None = None,
@@ -61,7 +63,9 @@ class Run:
         with refusals_reported():
             loader = LoaderOptions(loader_workers or 0, sets_epoch=True)
         self._accelerator, self._stopping = accelerator, False
-        self._session = session = Session(dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader)
+        self._session = session = Session(
+            dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader, order
+        )
         accelerator.gradient_accumulation_steps = session.feed.accumulation_steps
         # Or a prepared DataLoader that was left at its last batch would make every later micro-batch end a step.
         accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False

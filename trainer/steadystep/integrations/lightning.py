@@ -19,13 +19,15 @@ from torch.utils.data import DataLoader
 from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations._core.feed import ProcessRank
-from steadystep.integrations._core.samplers import check_sampler
+from steadystep.integrations._core.samplers import order_of
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.training.base.errors import Refusal
-from steadystep.training.base.validation import check_launch, dataset_length
+from steadystep.training.base.validation import check_launch
 from steadystep.training.data.fetching import MicroBatch
 from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.data.orders import Order
+from steadystep.training.data.training_data import TrainingData
 from steadystep.training.link.opening import refusals_reported
 from steadystep.training.optim.losses import as_sum_and_count
 
@@ -104,13 +106,12 @@ def _is_whole_epoch(batches: object) -> bool:
     return isinstance(batches, float) and batches == 1
 
 
-def _check_loader(loader: Any) -> None:
+def _check_loader(loader: Any) -> Order | None:
     if not isinstance(loader, DataLoader):
         raise Refusal(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
-    dataset_length(loader.dataset)
     if loader.batch_size is None:
         raise Refusal("The training DataLoader needs a batch_size, and no batch_sampler: the job forms the batches.")
-    check_sampler(loader)
+    return order_of(loader)
 
 
 class _LightningHooks(pl.Callback):
@@ -130,19 +131,22 @@ class _LightningHooks(pl.Callback):
     def dataloader(self) -> EpochLoader:
         trainer, stock = self._trainer, self._stock()
         with refusals_reported():
-            _check_loader(stock)
+            order = _check_loader(stock)
+            samples = TrainingData(stock.dataset, order).samples
         self.session = session = Session(
             stock.dataset,
             stock.collate_fn,
             ProcessRank(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
-            {} if env.SETTINGS in os.environ else self._experiment(stock),
+            {} if env.SETTINGS in os.environ else self._experiment(stock, samples),
             output_dir=None if env.OUTPUT_DIR in os.environ else trainer.log_dir,
             loader=LoaderOptions.of(stock, sets_epoch=False),
+            order=order,
+            from_sampler=True,
         )
         timeline = session.timeline
         trainer.accumulate_grad_batches = session.feed.accumulation_steps
         trainer.fit_loop.epoch_loop.max_steps = timeline.total_steps
-        trainer.fit_loop.max_epochs = timeline.span(timeline.total_steps).epoch
+        trainer.fit_loop.max_epochs = timeline.pass_of(timeline.total_steps)
         # The default stays as it is, since ModelCheckpoint tells by it that it may wait for the epoch's end.
         if trainer._val_check_time_interval is None and not _is_whole_epoch(trainer.val_check_interval):
             trainer.val_check_interval = self._steps_between_validations() * session.feed.accumulation_steps
@@ -234,10 +238,12 @@ class _LightningHooks(pl.Callback):
         steps = max(1, interval // self._stock_accumulation if isinstance(interval, int) else int(interval * epoch))
         return steps if trainer.check_val_every_n_epoch is None else min(steps, epoch)
 
-    def _experiment(self, stock: Any) -> dict[str, Any]:
+    def _experiment(self, stock: Any, samples: int | None) -> dict[str, Any]:
         trainer, batch = self._trainer, stock.batch_size * self._stock_accumulation * self._trainer.world_size
-        steps_per_epoch = steps_in_epoch(len(stock.dataset), batch, drop_last=stock.drop_last)
-        epochs = trainer.max_epochs or 0
+        if samples is None and trainer.max_steps <= 0:
+            raise Refusal("max_steps must be set for a stream, whose length is not known.")
+        steps_per_epoch = steps_in_epoch(samples or 0, batch, drop_last=stock.drop_last)
+        epochs = (samples and trainer.max_epochs) or 0
         ends_by_epochs = epochs > 0 and not 0 < trainer.max_steps < epochs * steps_per_epoch
         if not ends_by_epochs and trainer.max_steps <= 0:
             raise Refusal("Outside a job, set max_epochs or max_steps: a run needs a length.")

@@ -13,13 +13,14 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
-from steadystep.integrations._core.samplers import check_sampler
+from steadystep.integrations._core.samplers import dataset_of, order_of
 from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric
 from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.integrations.accelerate import check_data_parallel, rank_of
 from steadystep.training.base.errors import Refusal
 from steadystep.training.data.fetching import MicroBatch
 from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.data.training_data import TrainingData
 from steadystep.training.link.opening import refusals_reported
 from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import JobSchedule, step_scheduler
@@ -77,15 +78,18 @@ class Trainer(transformers.Trainer):
             return stock
         self._awaits_data = False
         with refusals_reported():
-            self._sampler_warning = check_sampler(stock)
+            dataset, order = dataset_of(stock), order_of(stock)
+            samples = TrainingData(dataset, order).samples
             loader = LoaderOptions.of(stock, sets_epoch=True)
         self._session = session = Session(
-            stock.dataset,
+            dataset,
             stock.collate_fn,
             rank_of(self.accelerator),
-            {} if env.SETTINGS in os.environ else self._experiment(len(stock.dataset)),
+            {} if env.SETTINGS in os.environ else self._experiment(samples),
             output_dir=None if env.OUTPUT_DIR in os.environ else args.output_dir,
             loader=loader,
+            order=order,
+            from_sampler=True,
         )
         args.per_device_train_batch_size = self._train_batch_size = session.feed.plan(1).micro_batch_size
         args.gradient_accumulation_steps = session.feed.accumulation_steps
@@ -133,10 +137,12 @@ class Trainer(transformers.Trainer):
         self._session.conclude()  # the run's checkpoint must hold the weights of its step
         super()._load_best_model()
 
-    def _experiment(self, samples: int) -> dict[str, Any]:
+    def _experiment(self, samples: int | None) -> dict[str, Any]:
         args = self.args
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        steps_per_epoch = steps_in_epoch(samples, batch, drop_last=args.dataloader_drop_last)
+        steps_per_epoch = steps_in_epoch(samples or 0, batch, drop_last=args.dataloader_drop_last)
+        if samples is None and args.max_steps <= 0:
+            raise Refusal("max_steps must be set for a stream, whose length is not known.")
         return {
             "global_batch_size": batch,
             "max_micro_batch_size": args.per_device_train_batch_size,
@@ -174,8 +180,6 @@ class _TransformersHooks(transformers.TrainerCallback):
             half_precision=args.fp16 or args.bf16,
             has_start_hooks=any(not hook.__module__.startswith(("transformers.", "steadystep.")) for hook in hooks),
         )
-        if trainer._sampler_warning:
-            session.warn("SamplerNotUsed", trainer._sampler_warning)
         state.global_step = trainer._initial_global_step = session.steps_done
         state.epoch = state.global_step / session.timeline.steps_per_epoch
         args.eval_on_start &= not session.steps_done  # or each resize would cost early stopping some patience

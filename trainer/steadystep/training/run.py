@@ -13,13 +13,15 @@ from torch import nn
 from steadystep.contract import env
 from steadystep.contract.settings import Reproducibility, Verification
 from steadystep.contract.steplog import SkipReason
-from steadystep.contract.timeline import Timeline
 from steadystep.training.base.device import ComputeDevice, Precision, choose_device, pin_arithmetic
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.options import resolve_options
-from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
-from steadystep.training.data.fetching import Collate, Fetcher
+from steadystep.training.base.validation import check_model, check_optimizer
+from steadystep.training.data.fetching import Collate
 from steadystep.training.data.loading import Loader, LoaderOptions
+from steadystep.training.data.orders import Order
+from steadystep.training.data.streams.timeline import STREAM_LENGTH
+from steadystep.training.data.training_data import TrainingData
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
@@ -57,6 +59,7 @@ class Run:
         optimizer: torch.optim.Optimizer,
         dataset: Any,
         *,
+        order: Order | None = None,
         collate_fn: Collate | None = None,
         scheduler: SchedulerFactory | None = None,
         max_grad_norm: float | None = None,
@@ -89,11 +92,15 @@ class Run:
         with self._refusals_reported():
             check_model(model)
             check_optimizer(optimizer)
-            samples = dataset_length(dataset)
-            options = resolve_options(arguments, output_dir, samples)
+            data, loader = TrainingData(dataset, order), LoaderOptions(0 if loader_workers is None else loader_workers)
+            options = resolve_options(arguments, output_dir, data.samples, data.order, data.values)
             experiment, extras = options.experiment, state or {}
-            tuner = BatchSizeTuner(experiment, samples, optimizer) if experiment.adaptive else None
-            timeline = tuner.timeline if tuner else Timeline(experiment, samples)
+            tuner = (
+                BatchSizeTuner(experiment, data.samples, optimizer) if experiment.adaptive and data.samples else None
+            )
+            timeline = tuner.timeline if tuner else data.timeline(experiment, loader_workers)
+            if scheduler and timeline.is_open_ended:
+                raise Refusal(f"scheduler needs the run's length, and a stream's is not known. {STREAM_LENGTH}.")
             if options.output_dir and env.AGENT not in os.environ:  # in a job, one odd joiner must not fail it
                 check_folder(options.output_dir, experiment, options.job.start_from)
             if experiment.bitwise:
@@ -103,17 +110,18 @@ class Run:
             built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
             updater = Updater(optimizer, built, max_grad_norm, compute)
             parts = updater.stateful_parts | ({"adaptive batch": timeline} if tuner else {})
+            parts |= {} if data.samples else {"stream": timeline}
             self._context = LoopContext(
                 options=options,
                 timeline=timeline,
                 device=compute.device,
                 model=model,
                 dataset=dataset,
-                fetcher=Fetcher(dataset, collate_fn, experiment.seed),
+                fetcher=data.fetcher(experiment, timeline, collate_fn),
                 compute=compute,
                 updater=updater,
                 state=TrainingState(model, optimizer, parts, extras),
-                loader=LoaderOptions(0 if loader_workers is None else loader_workers),
+                loader=loader if data.samples else LoaderOptions(),
                 tuner=tuner,
             )
 
@@ -169,6 +177,9 @@ class Run:
             loader = Loader(self._context.fetcher, self._context.loader, pin_memory=self.device.type == "cuda")
             cleanup.callback(loader.close)
             loader.start()
+            if streams := self._context.streams:
+                cleanup.callback(streams.pool.close)
+                streams.pool.start()
             self._link = open_link()
             cleanup.callback(self._link.restore_signals)
             self._loop = Loop(self._context, loss_fn, loader, self._link)

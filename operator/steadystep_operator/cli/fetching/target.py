@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from steadystep.contract.output import CHECKPOINTS, COMPLETED, MODEL, RUN
+from steadystep.contract.output import CHECKPOINTS, COMPLETED, MODEL, ORDER, RUN
 from steadystep.contract.steplog import STEP_LOG
 from steadystep.store import list_checkpoints
 from steadystep_operator.cli.base.arguments import writing
@@ -37,7 +37,7 @@ class Target:
         self._place = place
         before = read_stored(folder / FETCHED, Fetched)
         self._known = before.sha256 if before and before.source == place else {}
-        names = [RUN, STEP_LOG, MODEL, COMPLETED]
+        names = [RUN, ORDER, STEP_LOG, MODEL, COMPLETED]
         names += [str(path.relative_to(folder)) for path in folder.glob(f"{CHECKPOINTS}/step-*/*")]
         if foreign := [name for name in names if os.path.lexists(folder / name) and name not in self._known]:
             whose = f"a copy of {before.source}" if before and before.source != place else "not from this run"

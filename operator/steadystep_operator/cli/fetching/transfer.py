@@ -1,5 +1,6 @@
 """What a fetch takes, and in which order, so that the copy is a whole run even while the source trains."""
 
+import contextlib
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import CHECKPOINTS, COMPLETED, LOGS, MANIFEST, MODEL, RUN, Manifest
+from steadystep.contract.output import CHECKPOINTS, COMPLETED, LOGS, MANIFEST, MODEL, ORDER, RUN, Manifest
 from steadystep.contract.steplog import STEP_LOG
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.fetching.target import Target, is_plain_name
@@ -57,6 +58,8 @@ class Transfer:
             if completion is None or extent is not Extent.RESULT:
                 self._take_checkpoints(only_newest=extent is Extent.RESULT)
             self._take_step_log()
+            with contextlib.suppress(FileNotFoundError):
+                self._take(ORDER, ORDER)
             self._target.stage(RUN, [info])
         if extent is Extent.EVERYTHING:
             self._take_the_rest()
@@ -121,7 +124,7 @@ class Transfer:
             self._target.stage(STEP_LOG, _whole_lines(self._track(STEP_LOG, size, pieces)))
 
     def _take_the_rest(self) -> None:
-        own = (RUN, STEP_LOG, MODEL, COMPLETED) if self._outcome.has_run else ()
+        own = (RUN, ORDER, STEP_LOG, MODEL, COMPLETED) if self._outcome.has_run else ()
         for name in self._source.files():
             if name in own or (own and name.startswith(f"{CHECKPOINTS}/step-")):
                 continue

@@ -38,7 +38,7 @@ class PlainDisplay:
         is_due = time.monotonic() >= self._next_line or progress.step == progress.total_steps
         if is_due and progress.step != self._shown_step and progress.learning_rate is not None:
             self._shown_step, self._next_line = progress.step, time.monotonic() + _LINE_SECONDS
-            self.say(f"step {progress.step}/{progress.total_steps}  {_figures(progress)}")
+            self.say(f"step {progress.step}/{progress.total_steps or '?'}  {_figures(progress)}")
 
 
 class LiveDisplay(PlainDisplay):
@@ -55,7 +55,7 @@ class LiveDisplay(PlainDisplay):
 
     def progress(self, progress: Progress) -> None:
         self._bar.update(
-            self._task, total=progress.total_steps, completed=progress.step, description=_figures(progress)
+            self._task, total=progress.total_steps or None, completed=progress.step, description=_figures(progress)
         )
 
 

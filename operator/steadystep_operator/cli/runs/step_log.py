@@ -11,7 +11,7 @@ from steadystep.contract.steplog import STEP_LOG, StepRecord
 from steadystep.store import Location, open_step_log
 from steadystep_operator.cli.base.errors import UsageError, first_problem
 
-_MAX_LINE_BYTES = 64 * 1024
+_MAX_LINE_BYTES = 2**22  # a step of a stream lists the shards that ended in it
 
 
 class Quantities(NamedTuple):

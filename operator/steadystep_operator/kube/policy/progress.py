@@ -67,7 +67,7 @@ def reported_status(seen: Observation, loss: ProgressLoss | None) -> JobStatus:
         status = replace(
             status,
             step=progress.step,
-            total_steps=progress.total_steps,
+            total_steps=progress.total_steps or None,
             # Counters, to Prometheus: they must not fall when the job goes back to a checkpoint.
             samples=max(progress.samples, seen.status.samples or 0),
             non_finite_steps=max(progress.non_finite_steps, seen.status.non_finite_steps or 0),

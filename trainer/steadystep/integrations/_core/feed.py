@@ -11,8 +11,9 @@ from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.timeline import Timeline
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.options import RunOptions
-from steadystep.training.data.fetching import Collate, Fetcher, FetchRequest, MicroBatch
+from steadystep.training.data.fetching import Fetcher, FetchRequest, MicroBatch
 from steadystep.training.data.loading import Loader, LoaderOptions, set_epoch
+from steadystep.training.data.streams.timeline import StreamTimeline
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ class MicroBatchFeed:
         self,
         options: RunOptions,
         timeline: Timeline,
-        dataset: Any,
-        collate: Collate | None,
+        fetcher: Fetcher,
         process: ProcessRank,
         loader: LoaderOptions,
     ) -> None:
@@ -49,8 +49,12 @@ class MicroBatchFeed:
         experiment = options.experiment
         own = options.job.device_micro_batch_size or experiment.max_micro_batch_size or experiment.global_batch_size
         self._limit = _least_of_all(own, process)
-        self.accumulation_steps = self.plan(1).accumulation_steps
-        self._fetcher = Fetcher(dataset, collate, experiment.seed)
+        self.accumulation_steps = plan_batch(timeline.batch, process.world_size, self._limit).accumulation_steps
+        self._fetcher = fetcher
+        self._pool = timeline.pool if isinstance(timeline, StreamTimeline) else None
+        if self._pool:
+            self._pool.start()
+            self._options = loader = LoaderOptions()
         self._loader = Loader(self._fetcher, loader, pin_memory=process.device.type == "cuda")
 
     def plan(self, step: int) -> BatchPlan:
@@ -78,10 +82,12 @@ class MicroBatchFeed:
 
     def fetch_apart(self, positions: range) -> MicroBatch:
         """Of the first epoch, without disturbing what is prefetched."""
-        return self._fetcher.in_training_order(FetchRequest(1, positions))
+        return self._fetcher.for_probe(positions)
 
     def close(self) -> None:
         self._loader.close()
+        if self._pool:
+            self._pool.close()
 
     def _micro_batches(self, step: int) -> list[tuple[range, bool]]:
         plan = self.plan(step)
@@ -89,7 +95,7 @@ class MicroBatchFeed:
         return [(offsets, False) for offsets in own] + [(filler, True)] * (self.accumulation_steps - len(own))
 
     def _requests(self, first_step: int) -> Iterator[FetchRequest]:
-        epoch_end = self._timeline.span(first_step).epoch * self._timeline.steps_per_epoch
+        epoch_end = self._timeline.pass_of(first_step) * self._timeline.steps_per_epoch
         for step in range(first_step, min(epoch_end, self._timeline.total_steps) + 1):
             for offsets, _ in self._micro_batches(step):
                 yield FetchRequest.within(self._timeline.span(step), offsets)

@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from steadystep.contract.messages import Report
 from steadystep.contract.steplog import StepRecord
-from steadystep.contract.timeline import Timeline
 from steadystep.integrations._core.drift import StepFacts, drift
 from steadystep.integrations._core.feed import FedMicroBatch, MicroBatchFeed, ProcessRank
+from steadystep.integrations._core.samplers import began_with_plain_order
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.watchdog import Watchdog
 from steadystep.store import Location
@@ -24,13 +24,16 @@ from steadystep.training.base.errors import Refusal
 from steadystep.training.base.memory_layout import separate_gradients
 from steadystep.training.base.options import RunOptions, resolve_options
 from steadystep.training.base.torch_private import NormWithStatistics
-from steadystep.training.base.validation import check_model, check_optimizer, dataset_length
+from steadystep.training.base.validation import check_model, check_optimizer
 from steadystep.training.checks.hangs import Stage
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.intent import Action, declare
 from steadystep.training.data.fetching import Collate, MicroBatch
 from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.data.orders import Order
 from steadystep.training.data.seeding import CPU
+from steadystep.training.data.streams.timeline import STREAM_LENGTH, StreamTimeline
+from steadystep.training.data.training_data import TrainingData
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.elastic.worker import Worker
@@ -58,14 +61,19 @@ class Session:
         arguments: Mapping[str, Any],
         output_dir: str | os.PathLike[str] | None,
         loader: LoaderOptions,
+        order: Order | None = None,
+        *,
+        from_sampler: bool = False,
     ) -> None:
         """`arguments` are the experiment outside a job. Collective."""
         self._link: Link | None = None
         self.dataset, self._process = dataset, process
         with self.refusals_reported():
             require_gpu()
-            samples = dataset_length(dataset)
-            self.options = resolve_options(arguments, output_dir, samples)
+            # A run that an earlier release began has passed the sampler over, and keeps its order.
+            self.ignores_sampler = bool(order and from_sampler and began_with_plain_order(output_dir))
+            data = TrainingData(dataset, None if self.ignores_sampler else order)
+            self.options = resolve_options(arguments, output_dir, data.samples, data.order, data.values)
             _check_job(self.options, process)
             if (folder := self.options.output_dir) and folder in _COMPLETED:
                 self._link = _COMPLETED[folder]  # an agent hears a process only once
@@ -73,8 +81,11 @@ class Session:
                     f"This script has already trained to the end in {folder}, and would only load that result. "
                     "Each run needs an output folder of its own, and a job has only one."
                 )
-            self.timeline = Timeline(self.options.experiment, samples)
-            self.feed = MicroBatchFeed(self.options, self.timeline, dataset, collate, process, loader)
+            self.timeline = data.timeline(self.options.experiment, loader.num_workers or None)
+            if self.timeline.is_open_ended:
+                raise Refusal(f"A framework needs the run's length, and a stream's is not known. {STREAM_LENGTH}.")
+            self._fetcher = data.fetcher(self.options.experiment, self.timeline, collate)
+            self.feed = MicroBatchFeed(self.options, self.timeline, self._fetcher, process, loader)
         self.finished = False
         self._waiting: deque[FedMicroBatch] = deque()  # handed out, and not yet begun
         self._begun = 0
@@ -118,18 +129,29 @@ class Session:
             check_optimizer(rates.optimizer)
             self._rates, self._scaler = rates, scaler
             parts = rates.stateful_parts | ({"loss_scale": scaler} if scaler else {})
+            parts |= {"stream": self.timeline} if isinstance(self.timeline, StreamTimeline) else {}
             self._state = TrainingState(model, rates.optimizer, parts, extras, rates.off_step)
             self._link = open_link((self._process.rank, self._process.world_size))
             self._reporter = Reporter(self._link, self.timeline)
             context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device)
             autocast = torch.bfloat16 if half_precision else None
-            prober = Prober(self._state, self._process.device, self.feed.fetch_apart, loss, autocast, collective=True)
+            prober = Prober(
+                self._state,
+                self._process.device,
+                self.feed.fetch_apart,
+                loss,
+                autocast,
+                True,
+                self._fetcher.forget_probe,
+            )
             self._worker = Worker(context, self._reporter, CPU, prober)
             self._worker.membership.undo_step = self._restore_modes
             self.exit = LoopExit(self._worker, self._link)
             self._watchdog = Watchdog(self._link, self._worker.membership, self._process.device)
         self._sees_loss, self._watch = loss is not None, self._worker.membership.watch
         self._carry_on()
+        if self.ignores_sampler and self._worker.is_main:
+            self._reporter.warn("SamplerNotUsed", "The run began without the DataLoader's sampler, and goes on so.")
         # Those hooks ran in the process that saved this state, and are about to run again.
         runs_again = has_start_hooks and self.steps_done and self._state.epoch_begun in (None, self._next_epoch)
         self._taken_up = self._state.snapshot(copy_tensors=True) if runs_again and not self.finished else None
@@ -228,7 +250,7 @@ class Session:
 
     @property
     def _next_epoch(self) -> int:
-        return self.timeline.span(self.steps_done + 1).epoch
+        return self.timeline.pass_of(self.steps_done + 1)
 
     def _restore_modes(self) -> None:
         """For a save in the middle of an evaluation."""

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from steadystep.contract import env
-from steadystep.contract.settings import Experiment, JobSettings, Verification
+from steadystep.contract.settings import DataOrder, Experiment, JobSettings, Verification
 from steadystep.store import Location, job_output, locate
 from steadystep.training.base.errors import Refusal
 
@@ -20,6 +21,7 @@ class RunOptions:
     job: JobSettings  # its experiment has `samples` filled in
     output_dir: Location | None
     overridden: tuple[str, ...]  # the script's arguments that lost to the job's
+    order_values: "array[int] | None" = None  # which the output folder keeps
 
     @property
     def experiment(self) -> Experiment:
@@ -35,16 +37,23 @@ class RunOptions:
 
 
 def resolve_options(
-    arguments: Mapping[str, Any], output_dir: str | os.PathLike[str] | None, samples: int
+    arguments: Mapping[str, Any],
+    output_dir: str | os.PathLike[str] | None,
+    samples: int | None,
+    order: DataOrder | None = None,
+    order_values: "array[int] | None" = None,
 ) -> RunOptions:
-    """`arguments` are named like the fields of Experiment, or are `verification`; None means not given."""
+    """`arguments` are named like the fields of Experiment, or are `verification`; None means not given.
+
+    A stream has no `samples`, unless the job gives them.
+    """
     given = {name: value for name, value in arguments.items() if value is not None}
     verification = given.pop("verification", None)
     if verification not in (None, *get_args(Verification)):
         raise Refusal(f"verification must be one of {', '.join(get_args(Verification))}, not {verification!r}.")
     if env.SETTINGS not in os.environ:
         folder = output_dir or os.environ.get(env.OUTPUT_DIR)
-        experiment = _validated({**given, "samples": samples})
+        experiment = _validated({**given, "samples": samples, "order": order})
         path = locate(folder, "output_dir").absolute() if folder else None
         alone = JobSettings(
             job_id=uuid.uuid4().hex,
@@ -53,12 +62,16 @@ def resolve_options(
             balance=False,
             verification=verification,
         )
-        return RunOptions(alone, path, ())
+        return RunOptions(alone, path, (), order_values)
 
     job = env.job_settings(os.environ)
-    if job.experiment.samples not in (None, samples):
+    if samples and job.experiment.samples not in (None, samples):
         raise Refusal(f"spec.data.samples is {job.experiment.samples}, but the dataset has {samples} samples.")
-    settings = {**job.experiment.model_dump(by_alias=False), "samples": samples}
+    settings = {
+        **job.experiment.model_dump(by_alias=False),
+        "samples": samples or job.experiment.samples,
+        "order": order,
+    }
     if settings["max_micro_batch_size"] is None:
         settings["max_micro_batch_size"] = given.get("max_micro_batch_size")
     overridden = [
@@ -74,7 +87,7 @@ def resolve_options(
         locate(os.environ[env.OUTPUT_DIR]),
     ):
         overridden.append(f"output_dir={os.fspath(output_dir)!r} (the job has {str(job_folder)!r})")
-    return RunOptions(job.with_experiment(_validated(settings)), job_folder, tuple(overridden))
+    return RunOptions(job.with_experiment(_validated(settings)), job_folder, tuple(overridden), order_values)
 
 
 def _validated(settings: Mapping[str, Any]) -> Experiment:

@@ -19,10 +19,7 @@ def dataset_length(dataset: object) -> int:
     if isinstance(dataset, torch.utils.data.DataLoader):
         raise Refusal("Pass the dataset itself, not a DataLoader: Steadystep forms the batches.")
     if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
-        raise Refusal(
-            f"Iterable datasets are not supported: {type(dataset).__name__} must be a map-style dataset, "
-            "with __len__ and __getitem__, so that any worker can fetch any sample."
-        )
+        raise Refusal(f"A dataset needs __len__ and __getitem__, or __iter__; a {type(dataset).__name__} will not do.")
     if not len(dataset):
         raise Refusal("The dataset is empty.")
     return len(dataset)

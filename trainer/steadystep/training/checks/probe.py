@@ -36,6 +36,7 @@ class Prober:
     loss: Callable[[MicroBatch], tuple[torch.Tensor, float]] | None  # its sum and its count
     autocast: torch.dtype | None = None
     collective: bool = False  # the loss may itself call on all workers, as a framework's can
+    forget: Callable[[], None] = lambda: None  # what `fetch` has kept of an earlier probe
 
     def probe(self, samples: int, dataset_length: int) -> Probe:
         """Of the first samples that have a finite loss: one that is not would agree with any other."""

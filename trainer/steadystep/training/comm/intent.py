@@ -54,7 +54,7 @@ def _merge(parts: Sequence[_Intents]) -> _Intents:
 def _describe(intent: tuple[Action, int, int]) -> str:
     return {
         Action.STEP: "went on to the next step",
-        Action.EVALUATE: f"called evaluate on {intent[2]} samples",
+        Action.EVALUATE: f"called evaluate on {f'{intent[2]} samples' if intent[2] else 'a stream'}",
         Action.FINISH: "called stop",
         Action.LEAVE: "left the loop with break or an exception",
         Action.VERIFY: "went on to the next step",

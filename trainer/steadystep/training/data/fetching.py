@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from steadystep.contract.order import EpochOrder, sample_seed
+from steadystep.contract.data.orders import Order, epoch_order
+from steadystep.contract.order import sample_seed
+from steadystep.contract.settings import Experiment
 from steadystep.contract.timeline import StepSpan
 from steadystep.training.data.seeding import CPU, generator_states, generators_preserved, seed_generators
 
@@ -34,8 +36,13 @@ class MicroBatch(NamedTuple):
 class Fetcher:
     """Reads samples from a dataset, each under its own seed, and collates them."""
 
-    def __init__(self, dataset: Any, collate: Collate | None, seed: int) -> None:
+    def __init__(
+        self, dataset: Any, collate: Collate | None, seed: int, order: tuple[Experiment, Sequence[int]] | None = None
+    ) -> None:
+        """`order` is what `epoch_order` needs, for the training data."""
         self.dataset, self._collate, self._seed = dataset, collate, seed
+        self._order_of = order
+        self._order: tuple[int, Order] | None = None  # of the epoch that was last asked for
         # A subclass that overrides only __getitem__ does not mean to be passed over.
         nearest: Mapping[str, Any] = next(
             (vars(kind) for kind in type(dataset).__mro__ if _GETTERS & vars(kind).keys()), {}
@@ -48,13 +55,32 @@ class Fetcher:
         return Fetcher(dataset, self._collate, self._seed)
 
     def in_training_order(self, request: FetchRequest) -> MicroBatch:
-        order = EpochOrder(len(self.dataset), self._seed, request.epoch)
-        return self.fetch([order[position] for position in request.positions], request.epoch)
+        assert self._order_of is not None
+        (experiment, values), epoch = self._order_of, request.epoch
+        if request.positions and (self._order is None or self._order[0] != epoch):
+            self._order = epoch, epoch_order(experiment, epoch, values)
+        indexes = [self._order[1][position] for position in request.positions] if self._order else []
+        # A sample that is drawn twice is augmented in two ways.
+        is_drawn = experiment.order is not None and experiment.order.kind == "Weighted"
+        return self.fetch(indexes, epoch, request.positions if is_drawn else indexes)
 
-    def fetch(self, indexes: Sequence[int], epoch: int) -> MicroBatch:
+    def for_probe(self, positions: range) -> MicroBatch:
+        return self.in_training_order(FetchRequest(1, positions))
+
+    def forget_probe(self) -> None:
+        """The next one reads its samples anew."""
+
+    def sample(self, index: int, epoch: int) -> Any:
+        seed_generators(sample_seed(self._seed, epoch, index))
+        return self.dataset[index]
+
+    def fetch(self, indexes: Sequence[int], epoch: int, seeds: Sequence[int] | None = None) -> MicroBatch:
+        """Each sample is read under its own of the `seeds`, by default its index."""
         if not indexes:
             return MicroBatch(indexes, None, 0)
-        samples = self._read(indexes, epoch)
+        return self.collated(indexes, self._read(indexes, epoch, seeds or indexes))
+
+    def collated(self, indexes: Sequence[int], samples: Any) -> MicroBatch:
         if self._collate is None:
             return MicroBatch(indexes, default_collate(samples), len(indexes))
         is_list = isinstance(samples, list)
@@ -65,9 +91,9 @@ class Fetcher:
             return MicroBatch(indexes, None, 0)
         return MicroBatch(indexes, batch, self._kept(self._collate, given, batch) if given else len(indexes))
 
-    def _read(self, indexes: Sequence[int], epoch: int) -> Any:
+    def _read(self, indexes: Sequence[int], epoch: int, seeds: Sequence[int]) -> Any:
         if self._reads_batches and not self._draws:
-            seed_generators(sample_seed(self._seed, epoch, indexes[0]))
+            seed_generators(sample_seed(self._seed, epoch, seeds[0]))
             before = generator_states(CPU)
             samples = self.dataset.__getitems__(list(indexes))
             # What is drawn for a sample must not depend on its neighbours, which change with the job's size.
@@ -75,8 +101,8 @@ class Fetcher:
             if not self._draws:
                 return samples
         samples = []
-        for index in indexes:
-            seed_generators(sample_seed(self._seed, epoch, index))
+        for index, seed in zip(indexes, seeds, strict=True):
+            seed_generators(sample_seed(self._seed, epoch, seed))
             samples += self.dataset.__getitems__([index]) if self._reads_batches else [self.dataset[index]]
         return samples
 

@@ -128,14 +128,14 @@ class _Pickled:
 
 def _set_up_process(users_own: Callable[[int], object] | None, number: int) -> None:
     send_small_tensors_inline()
-    _follow_parent()
+    follow_parent()
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.fetcher.dataset)  # the user's, as they expect
     if users_own:
         users_own(number)
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
     """Outlive a SIGTERM to the parent's process group, as its last step needs data; never outlive the parent."""
     os.setpgid(0, 0)
     # Errors in the dataset travel to the parent. What is left to print here is only that the parent has died.

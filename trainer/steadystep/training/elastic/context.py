@@ -11,6 +11,7 @@ from steadystep.training.base.device import ComputeDevice
 from steadystep.training.base.options import RunOptions
 from steadystep.training.data.fetching import Fetcher
 from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.data.streams.timeline import StreamTimeline
 from steadystep.training.optim.adaptive_batch import BatchSizeTuner
 from steadystep.training.optim.update import Updater
 from steadystep.training.state.training_state import TrainingState
@@ -25,6 +26,10 @@ class RunContext:
     dataset: Any
     state: TrainingState
     device: torch.device
+
+    @property
+    def streams(self) -> StreamTimeline | None:
+        return self.timeline if isinstance(self.timeline, StreamTimeline) else None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from steadystep.training.comm.group import Group
+from steadystep.training.data.streams.identity import names_digest
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.state.snapshot import tensor_bytes
 
@@ -23,8 +24,12 @@ class Fingerprint:
     def __init__(self, context: RunContext) -> None:
         settings = context.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
         settings["verification"] = context.options.job.verification or "Enforce"
+        if context.streams:
+            data = ["a stream", f"shards whose names hash to {names_digest(context.streams.sources)}"]
+        else:
+            data = [f"{context.timeline.samples} samples", f"contents that hash to {_probe(context.dataset)}"]
         self._lines = {
-            "datasets": [f"{context.timeline.samples} samples", f"contents that hash to {_probe(context.dataset)}"],
+            "datasets": data,
             "settings": [f"{name}={value}" for name, value in settings.items()],
             "models": context.state.layout(),
             "devices": ["a GPU" if context.device.type == "cuda" else "no GPU that torch can use"],

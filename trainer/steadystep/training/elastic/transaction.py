@@ -36,18 +36,21 @@ class StepTransaction:
         self.holds_gradient = False  # the whole of it, from the vote to the commit: a peer may have applied it
         self.late = False  # the result came from a peer, which has been through this step's body already
         self._indexes: Sequence[int] = ()
+        self._offset = 0
+        self._fetched: dict[int, Sequence[int]] = {}  # by offset: each once, however many backward passes it has
         self._sums: list[torch.Tensor] | None = None  # for its digest
         self._weighed: list[tuple[Sequence[int], torch.Tensor, float]] = []  # samples, summed loss, count
 
     def begin_micro_batch(self, offset: int, indexes: Sequence[int]) -> None:
         """`offset` is that of its first sample in the step. One with no `indexes` stays out of the vote."""
-        self._indexes = indexes
+        self._offset, self._indexes = offset, indexes
         seed = micro_batch_seed(self._context.options.experiment.seed, self.number, offset)
         seed_generators(seed, self._context.device)
 
     def weigh(self, total: torch.Tensor, count: float, scale: float) -> torch.Tensor:
         """The micro-batch's part of the step's mean loss, times `scale`."""
         if self._indexes:
+            self._fetched[self._offset] = self._indexes
             self._weighed.append((self._indexes, total.detach(), count))
         # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
         return total.double() * scale / self.span.size
@@ -81,8 +84,7 @@ class StepTransaction:
             seconds=stopwatch.seconds,
             micro_sizes=[len(indexes) for indexes, _, _ in self._weighed],
             losses=losses,
-            # Each once, however many backward passes it had.
-            indexes=list(dict.fromkeys(index for indexes, _, _ in self._weighed for index in indexes)),
+            indexes=[index for indexes in self._fetched.values() for index in indexes],
             digest=self._digests.of_sums(list(copies)) if self._digests else 0,
             tolerance=self._digests.tolerance if self._digests else 0,
             non_finite=verifies and (bool(spoilt) or not finite),
@@ -131,6 +133,7 @@ class StepTransaction:
             world_size=tally.world_size,
             time=time.time(),
             skipped=self.skipped or ("overflow" if overflowed else None),
+            **(streams.commit() if (streams := self._context.streams) else {}),
         )
 
 

@@ -151,6 +151,7 @@ class Verifier:
             self._reporter.warn("LossesDiffer", f"{problem} So the result depends on the job's size. {_ADVICE}")
 
     def _is_repeatable(self, group: Group, source: int, first: Probe) -> bool:
+        self._prober.forget()
         repeats = (
             [self._probe(group) for _ in range(_REPEATS)] if self._prober.collective or group.rank == source else []
         )

@@ -6,13 +6,15 @@ from typing import NoReturn
 import torch
 
 from steadystep.contract.goodput.steptime import Placement
-from steadystep.contract.messages import Generation, Report
+from steadystep.contract.messages import MAX_TEXT, Generation, Report
 from steadystep.contract.steplog import StepRecord
 from steadystep.training.base.errors import Fenced, GroupBroken, LeftAlone, Refusal
+from steadystep.training.checks.hangs import Stage
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.intent import Action, declare
 from steadystep.training.comm.vote import Tally
+from steadystep.training.data.streams.timeline import StreamTimeline
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.elastic.transaction import StepTransaction
@@ -76,6 +78,8 @@ class Worker:
                 elif generation.hold_after is not None and self._state.step >= generation.hold_after:
                     if membership.verify(group):
                         membership.hold()
+                elif (streams := self._context.streams) and not streams.is_shared(self._state.step + 1, group):
+                    self._share_samples(streams, group)  # which may find that there are no more
                 else:
                     self.step = self._begin_step(group)
                     return self.step
@@ -180,6 +184,18 @@ class Worker:
         self.membership.close_group()
         if self._output:
             self._output.close()
+
+    def _share_samples(self, streams: StreamTimeline, group: Group) -> None:
+        number, watch = self._state.step + 1, self.membership.watch
+        with watch.during(Stage.AWAITING_BODIES, number, group):
+            declare(group, Action.STEP, self._state.step)
+        with watch.during(Stage.COMPUTING if self.is_main else Stage.AWAITING_GRADIENTS, number, group):
+            streams.share(number, group, self._warn_of_data)
+
+    def _warn_of_data(self, reason: str, message: str) -> None:
+        self._reporter.warn(reason, message)
+        if reason == "ShardChanged":
+            self._link.update(Report(resume_differs=message[:MAX_TEXT]))
 
     def _begin_step(self, group: Group) -> StepTransaction:
         number, verifier = self._state.step + 1, self.membership.verifier

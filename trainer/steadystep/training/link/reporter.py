@@ -61,7 +61,7 @@ class Reporter:
         self.link.update(Report(phase="forming", generation=generation.number))
 
     def resumed(self, step: int, world_size: int) -> None:
-        total, samples = self._timeline.total_steps, self._timeline.samples_after(step)
+        total, samples = self._known_total, self._timeline.samples_after(step)
         progress = Progress(step=step, total_steps=total, samples=samples, world_size=world_size)
         self.link.update(Report(progress=progress, resumed_from=step))
 
@@ -95,13 +95,13 @@ class Reporter:
         timeline, seconds_left = self._timeline, None
         if tally.samples >= timeline.batch:  # an epoch's short step says nothing of the limit
             self._micro_limit = tally.micro_batch_size if tally.accumulation_steps > 1 else None
-        if model:
+        if model and not timeline.is_open_ended:
             shape = split_batch(timeline.batch, placement.workers, self._micro_limit)
             seconds = model.step_seconds(placement, shape.micro_size, shape.accumulation_steps)
             seconds_left = min(round(seconds * (timeline.total_steps - record.step)), 2**62)
         progress = Progress(
             step=record.step,
-            total_steps=timeline.total_steps,
+            total_steps=self._known_total,
             samples=timeline.samples_after(record.step),
             world_size=record.world_size,
             micro_batch_size=tally.micro_batch_size,
@@ -111,7 +111,7 @@ class Reporter:
             global_batch_size=record.global_batch_size,
             noise_scale=tally.noise_scale,
             step_time=model,
-            work_left=timeline.base_steps - timeline.progress_after(record.step),
+            work_left=None if timeline.is_open_ended else timeline.base_steps - timeline.progress_after(record.step),
             seconds_left=seconds_left,
             non_finite_steps=non_finite_steps,
         )
@@ -126,6 +126,10 @@ class Reporter:
             self.warn_once("NonFinite", f"{problem}. It was applied even so, as verification is Warn. {samples}")
         elif tally.second_try:
             self.warn("NonFiniteOnce", f"{problem}, but only at its first try. If this recurs, suspect a device.")
+
+    @property
+    def _known_total(self) -> int:
+        return 0 if self._timeline.is_open_ended else self._timeline.total_steps
 
     def _measure_from(self, moment: float, members: str, world_size: int, cause: Cause | None = None) -> None:
         self.link.last_step = LastStep(time=moment, members=members, world_size=world_size, cause=cause)

@@ -1,28 +1,34 @@
 """Scores a dataset, each sample once, on one worker or across all."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from steadystep.contract.batch import cut_share, plan_batch
+from steadystep.contract.data.streams import Pick, ShardKey
 from steadystep.contract.order import derive_seed
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import dataset_length
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.intent import Action, declare
 from steadystep.training.comm.vote import Loss, sum_losses
-from steadystep.training.data.fetching import Fetcher
+from steadystep.training.data.fetching import Fetcher, MicroBatch
 from steadystep.training.data.seeding import generators_preserved, seed_generators
+from steadystep.training.data.streams.codec import decode, encode
+from steadystep.training.data.streams.fetching import batch_of, in_shard_order
+from steadystep.training.data.streams.sources import Mix, Source, is_stream
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.optim.losses import as_sum_and_count
 
 MetricFunction = Callable[[Any, Any], Mapping[str, Any]]
+Fetch = Callable[[range], MicroBatch]
 Scores = list[tuple[str, Loss]]
 
 _EPOCH = 0  # not an epoch of training, and the same at every evaluation
@@ -32,13 +38,22 @@ def evaluate(
     context: LoopContext, dataset: Any, metric_fn: MetricFunction, limit: int, group: Group | None
 ) -> dict[str, float]:
     """The batches are the same at any size and their sum is exact, so the result does not depend on the group."""
-    samples, rank, size = dataset_length(dataset), group.rank if group else 0, group.size if group else 1
+    samples, rank, size = (
+        0 if is_stream(dataset) else dataset_length(dataset),
+        group.rank if group else 0,
+        group.size if group else 1,
+    )
     if group:
         declare(group, Action.EVALUATE, context.state.step, samples)
     fetcher = context.fetcher.over(dataset)
     with generators_preserved(context.compute.device), _in_eval_mode(context.model), torch.no_grad():
-        batches = plan_batch(samples, size, limit, fixed_cuts=True).micro_batches(rank)
-        scores = [score for indexes in batches for score in _score(context, fetcher, indexes, metric_fn)]
+        batches: Iterable[tuple[Fetch, range]]
+        if samples:
+            cuts = plan_batch(samples, size, limit, fixed_cuts=True).micro_batches(rank)
+            batches = ((lambda part: fetcher.fetch(part, _EPOCH), indexes) for indexes in cuts)
+        else:
+            batches = _of_stream(fetcher, context.options.experiment.seed, limit, group)
+        scores = [score for fetch, indexes in batches for score in _score(context, fetch, indexes, metric_fn)]
     if group:
         scores = [score for text in group.gather_bytes(json.dumps(scores).encode()) for score in json.loads(text)]
     by_name = defaultdict(list)
@@ -48,10 +63,29 @@ def evaluate(
     return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
 
 
-def _score(context: LoopContext, fetcher: Fetcher, indexes: range, metric_fn: MetricFunction) -> Scores:
+def _of_stream(fetcher: Fetcher, seed: int, limit: int, group: Group | None) -> Iterator[tuple[Fetch, range]]:
+    """This worker's batches. The main one reads a batch for each worker at a time, and sends them to all."""
+    if isinstance(fetcher.dataset, Mix):
+        raise Refusal("evaluate needs a dataset that ends, and a Mix does not. Evaluate each of its sources.")
+    rank, size = (group.rank, group.size) if group else (0, 1)
+    samples = in_shard_order([Source(fetcher.dataset)], 0, seed, 1, limit)
+    for first in itertools.count(0, limit * size):
+        turn = [(*pick.key, pick.offset, data) for pick, data in itertools.islice(samples, limit * size * (rank == 0))]
+        if group and size > 1:
+            turn = decode(group.broadcast_bytes(memoryview(bytearray(encode(turn))) if rank == 0 else None, 0))
+        if not (turn or first):
+            raise Refusal("The stream to evaluate is empty.")
+        picked = dict(enumerate(((Pick(ShardKey(*one[:3]), one[3]), one[4]) for one in turn), first))
+        if own := range(first + rank * limit, first + min((rank + 1) * limit, len(turn))):
+            yield (lambda part, picked=picked: batch_of(fetcher, [picked[at] for at in part], [], seed)), own  # type: ignore[misc]
+        if len(turn) < limit * size:
+            return
+
+
+def _score(context: LoopContext, fetch: Fetch, indexes: range, metric_fn: MetricFunction) -> Scores:
     compute = context.compute
     try:
-        _, batch, size = fetcher.fetch(indexes, _EPOCH)
+        _, batch, size = fetch(indexes)
         if not size:
             return []
         batch = compute.place(batch)
@@ -67,7 +101,7 @@ def _score(context: LoopContext, fetcher: Fetcher, indexes: range, metric_fn: Me
         pairs = {name: as_sum_and_count(value, size, f"The metric {name!r}") for name, value in metrics.items()}
         return [(name, (total.item(), count)) for name, (total, count) in pairs.items()]
     halves = cut_share(indexes, -(-len(indexes) // 2))
-    return [score for half in halves for score in _score(context, fetcher, half, metric_fn)]
+    return [score for half in halves for score in _score(context, fetch, half, metric_fn)]
 
 
 @contextlib.contextmanager

@@ -67,19 +67,23 @@ class StepExecutor:
         try:
             with generators_preserved(self._device):
                 for size in sizes:
-                    self._rehearse(min(size, self._context.timeline.samples))
+                    self._rehearse(size if self._context.streams else min(size, self._context.timeline.samples))
         except torch.OutOfMemoryError:
             self._drop_gradient()
         self._buffers.restore()
         self._state.set_memory_aside()
 
     def prober(self) -> Prober:
+        fetcher, dtype = self._context.fetcher, self._context.compute.dtype
+
         def fetch(positions: range) -> MicroBatch:
+            if self._context.streams:
+                return fetcher.for_probe(positions)
             self._loader.serve(iter([FetchRequest(1, positions)]))
             self._prefetched_for = None
             return self._loader.take()
 
-        return Prober(self._state, self._device, fetch, self._loss, self._context.compute.dtype)
+        return Prober(self._state, self._device, fetch, self._loss, dtype, forget=fetcher.forget_probe)
 
     def restore_buffers(self) -> None:
         """In the middle of a step, to what they were before it."""
@@ -147,7 +151,7 @@ class StepExecutor:
     def _rehearse(self, size: int) -> None:
         """Through the reduction too, so that its buckets exist."""
         self._reduction.begin(Group.alone(self._device), plan_batch(size, 1, None))
-        total, _ = self._forward(self._context.fetcher.in_training_order(FetchRequest(1, range(size))))
+        total, _ = self._forward(self._context.fetcher.for_probe(range(size)))
         self._reduction.backward(total.double(), last=True)
         self._reduction.finish()
         self._clear_gradients()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -11,10 +12,12 @@ from typing import BinaryIO, TypeVar
 from pydantic import ValidationError
 
 from steadystep.contract import env
+from steadystep.contract.data.orders import write_values
 from steadystep.contract.messages import Report
 from steadystep.contract.output import (
     COMPLETED,
     MODEL,
+    ORDER,
     RUN,
     UNFINISHED,
     Completion,
@@ -54,6 +57,7 @@ class OutputFolder:
         self._writing: Future[None] | None = None
         self._lock: BinaryIO | None = None
         self._saved_step: int | None = None
+        self._has_written_order = False
         self._saved_at, self._is_overdue = time.monotonic(), False
         if isinstance(folder, ObjectPath):
             state.hold_more_lines()
@@ -107,13 +111,14 @@ class OutputFolder:
     def _go_on_from(self, manifest: Manifest, snapshot: Snapshot) -> None:
         length = known_total_steps(manifest.experiment)
         is_longer = length != known_total_steps(self._options.experiment)
+        is_longer |= length is None and manifest.experiment.epochs != self._options.experiment.epochs
         if is_longer:
             extend(snapshot, self._folder, self._state.rescheduler)
         self._state.load(snapshot)
         self._saved_step = self._state.step
         self._reporter.link.update(Report(last_checkpoint=self._saved_step))
         # A script that stopped early would have done so in a longer run too.
-        if is_longer and progress_of(snapshot) == length:
+        if is_longer and length in (None, progress_of(snapshot)):
             for name in (COMPLETED, MODEL):
                 self._writers[-1].remove(self._folder / name)
 
@@ -292,8 +297,16 @@ class OutputFolder:
         self._write_run_info(writer, origin)
 
     def _write_run_info(self, writer: Writer, origin: StartFrom | None) -> None:
+        if (values := self._options.order_values) and not (self._state.step and (self._folder / ORDER).exists()):
+            self._write_order(writer, values)
         info = RunInfo(experiment=self._options.experiment, origin=origin)
         writer.write_text(RUN, info.model_dump_json(indent=2, exclude=None if origin else {"origin"}))
+
+    def _write_order(self, writer: Writer, values: "array[int]") -> None:
+        if not self._has_written_order:
+            with writer.creating(ORDER) as file:
+                write_values(file, values)
+            self._has_written_order = True
 
     def _snapshot(self) -> Snapshot:
         if self._options.verifies and (name := self._state.first_non_finite()):

@@ -1,0 +1,1 @@
+"""Streams and mixtures. The main worker reads the shards, and sends each step's samples to all."""
