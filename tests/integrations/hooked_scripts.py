@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset
 
 script = json.loads(os.environ["SCRIPT"])
 notes = Path(script["notes"])
@@ -87,10 +87,6 @@ def transformers_with_hooks():
             return {"loss": super().forward(point).square().mean()}
 
     class Own(Trainer):
-        def _get_train_sampler(self, *arguments):
-            weighted = WeightedRandomSampler([1] * 2 + [0] * 22, 24)
-            return weighted if script.get("weighted") else super()._get_train_sampler(*arguments)
-
         def compute_loss(self, model, inputs, **options):
             loss = super().compute_loss(model, inputs, **options)
             return (loss - reference(**inputs)["loss"].detach() / 2).square() if script.get("reference") else loss

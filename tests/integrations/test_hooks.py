@@ -73,13 +73,6 @@ def test_a_dataset_hears_of_each_epoch_under_transformers(lab, loaders):
     assert "steadystep: warning" not in run.text
 
 
-def test_a_sampler_that_weighs_samples_is_refused(lab):
-    assert (
-        "WeightedRandomSampler would not be used"
-        in lab.run({**TRANSFORMERS, "weighted": True}, 8, expect=2, **JOB).text
-    )
-
-
 def test_a_reference_model_that_a_relaunch_loses_is_told_of(lab):
     run = lab.run({**TRANSFORMERS, "reference": True}, 8, 2, resize="5:2", **JOB)
     assert run.text.count("does not compute what it did when step 5 was saved: the loss differs") == 1

@@ -1,18 +1,10 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import steadystep
 from support.training import script
-
-
-class Stream(IterableDataset):
-    def __len__(self):
-        return 8
-
-    def __iter__(self):
-        return iter(range(8))
 
 
 class Unsafe:
@@ -33,8 +25,8 @@ def make_run(model=None, optimizer=torch.optim.SGD, dataset=None, **arguments):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"dataset": Stream()}, "Iterable datasets are not supported"),
-        ({"dataset": iter([1])}, "Iterable datasets are not supported"),
+        ({"dataset": iter([1])}, "An iterator can be read only once"),
+        ({"dataset": {1, 2}}, "needs __len__ and __getitem__, or __iter__"),
         ({"dataset": DataLoader([1])}, "not a DataLoader"),
         ({"dataset": []}, "empty"),
         ({"model": nn.Sequential(nn.SyncBatchNorm(2))}, "'0' is a SyncBatchNorm"),

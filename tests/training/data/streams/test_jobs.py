@@ -86,7 +86,7 @@ def test_a_joiner_with_other_shards_is_turned_away(lab):
 def test_a_resume_says_that_a_shard_has_changed_and_refuses_another_order(lab):
     lab.run(script(data="stream"), 8, duration={"steps": 9}, resize="3:0")
 
-    other = lab.run(script(data="mixture"), 8, duration={"steps": 9}, expect=1)
+    other = lab.run(script(data="mixture"), 8, duration={"steps": 9}, expect=2)
     assert "the script's data: the output folder holds a run with order" in other.text
     changed = lab.run(script(data="stream", other_shards=True), 8, duration={"steps": 9})
     assert "The stream has changed since step 3: shard" in changed.text
