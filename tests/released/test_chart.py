@@ -57,7 +57,8 @@ def test_its_values_give_the_same_objects(release, edit, tmp_path):
     old, new = (objects["Deployment/steadystep"]["spec"] for objects in (before, now))
     assert new["selector"] == old["selector"], "Kubernetes refuses an upgrade that changes it"
     (old_operator,), (new_operator,) = (spec["template"]["spec"]["containers"] for spec in (old, new))
-    assert set(old_operator["args"]) <= set(new_operator["args"])
+    widened = {"--metrics-host=0.0.0.0": "--metrics-host="}  # to IPv6 as well
+    assert {widened.get(flag, flag) for flag in old_operator["args"]} <= set(new_operator["args"])
     assert new_operator["resources"] == old_operator["resources"]
 
 
@@ -69,6 +70,8 @@ def test_the_fields_of_the_crd(release):
             one["name"]: [one["served"], one["subresources"], fields(one["schema"]["openAPIV3Schema"])]
             for one in spec["versions"]
         }
+        for *_, known in versions.values():
+            known[".spec.replicas"].pop("default")  # it is minReplicas, whose default is the same 1
         return {"names": spec["names"], "group": spec["group"], "versions": versions}
 
     assert_kept(served(release), served(TODAY))

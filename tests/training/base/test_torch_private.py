@@ -33,15 +33,18 @@ def test_no_other_file_of_the_library_uses_a_private_name():
         elif isinstance(node, ast.ImportFrom):
             yield from (*node.module.split("."), *(alias.name for alias in node.names))
 
+    def defined_names(node):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
     own = Path(torch_private.__file__)
-    found = {
-        name
-        for path in set(own.parents[1].rglob("*.py")) - {own}
-        for node in ast.walk(ast.parse(path.read_text()))
-        for name in private_names(node)
-        if name.startswith("_") and not name.endswith("__")
-    }
-    assert found == {"_exit", "_current_frames"}, "of os and sys"
+    trees = [ast.parse(path.read_text()) for path in set(own.parents[1].rglob("*.py")) - {own}]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    used = {name for node in nodes for name in private_names(node) if name.startswith("_") and not name.endswith("__")}
+    found = used - {name for node in nodes for name in defined_names(node)}
+    assert found == {"_exit", "_current_frames", "_ex_iterable"}, "of os, sys and Hugging Face's datasets"
 
 
 def test_the_base_classes_of_the_norm_layers():
