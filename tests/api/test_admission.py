@@ -36,6 +36,8 @@ WRONG = [
     ({"placement": {"within": ""}}, "spec.placement.within", "should match"),
     ({"startFrom": {"path": "a"}, "resizeStrategy": "Recreate"}, "spec.startFrom", "does not go with Recreate"),
     ({"startFrom": {"path": "a", "step": 5, "skipSteps": [5]}}, "spec.startFrom.skipSteps", "must come after step"),
+    ({"startFrom": {"path": "a", "skipSteps": [101]}}, "spec.startFrom.skipSteps", "after the run's last step"),
+    ({"startFrom": {"path": "a", "step": 100}}, "spec.startFrom.step", "no step is left to make"),
     ({"deviceClassName": "gpu.example.com", "gpusPerReplica": 0}, "spec.deviceClassName", "needs a gpusPerReplica"),
     ({"replicas": 1, "minReplicas": 2}, "spec.minReplicas", "minReplicas must not be above replicas"),
     ({"attempt": 0}, "spec.attempt", "should be greater than or equal to 1"),

@@ -16,6 +16,7 @@ from steadystep.contract.order import EpochOrder
 
 SCHEDULERS = {
     "halving": lambda optimizer, total: lr_scheduler.StepLR(optimizer, 10, 0.5),
+    "quartering": lambda optimizer, total: lr_scheduler.StepLR(optimizer, 10, 0.25),
     "cosine": lambda optimizer, total: lr_scheduler.CosineAnnealingLR(optimizer, total),
     "one_cycle": lambda optimizer, total: lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=total),
     "numpy_lambda": lambda optimizer, total: lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / total)),

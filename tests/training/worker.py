@@ -224,6 +224,7 @@ transaction.hold_vote = vote_that_may_not_arrive
 model = problem.model
 if script["problem"] == "Wide":
     model[0].weight.register_hook(lambda gradient: mishap("first layer"))
+problem.optimizer.param_groups[0].update(script.get("optimizer", {}))
 if script.get("count_sums"):
     Group.start_sum = lambda *arguments, start_sum=Group.start_sum: note("sums") or start_sum(*arguments)
 if script.get("compile"):
@@ -261,6 +262,7 @@ for step in steps:
     current_step = step.number
     mishap("before the body")
     problem.after_step(step.number)
+    problem.optimizer.param_groups[0].update(script.get("set_in_loop", {}).get(str(step.number), {}))
     children = [child.pid for child in psutil.Process().children()] if script.get("watch") else None
     sockets = psutil.Process().net_connections() if script.get("watch") else []
     usage = psutil.Process() if script.get("measure") else None

@@ -519,6 +519,18 @@ spec:
                 skipped > self.startFrom.step)'
               message: each of skipSteps must come after step
               fieldPath: .startFrom.skipSteps
+            - rule: '!has(self.startFrom) || !has(self.startFrom.step) || !has(self.duration.steps) && !(has(self.duration.epochs)
+                && has(self.data.samples)) || self.startFrom.step < (has(self.duration.steps) ? self.duration.steps : self.duration.epochs
+                * ((self.data.samples + (self.batch.dropLast ? 0 : self.batch.globalSize - 1)) / self.batch.globalSize))'
+              message: step must come before the run's last, or no step is left to make; duration counts the source's steps
+                too
+              fieldPath: .startFrom.step
+            - rule: '!has(self.startFrom) || !has(self.startFrom.skipSteps) || !has(self.duration.steps) && !(has(self.duration.epochs)
+                && has(self.data.samples)) || self.startFrom.skipSteps.all(skipped, skipped <= (has(self.duration.steps) ?
+                self.duration.steps : self.duration.epochs * ((self.data.samples + (self.batch.dropLast ? 0 : self.batch.globalSize
+                - 1)) / self.batch.globalSize)))'
+              message: none of skipSteps may come after the run's last step
+              fieldPath: .startFrom.skipSteps
             - rule: '!has(self.learningRate) || !has(self.learningRate.warmupSteps) || !has(self.learningRate.warmupFraction)'
               message: set at most one of warmupSteps and warmupFraction
               fieldPath: .learningRate.warmupFraction

@@ -174,6 +174,20 @@ RULES = (
         lambda spec: not (own := spec.start_from) or all(one > (own.step or 0) for one in own.skip_steps or ()),
     ),
     Rule(
+        "startFrom.step",
+        "step must come before the run's last, or no step is left to make; duration counts the source's steps too",
+        f"!has(self.startFrom) || !has(self.startFrom.step) || {_LENGTH_UNKNOWN} || "
+        f"self.startFrom.step < {_TOTAL_STEPS}",
+        lambda spec: not (own := spec.start_from) or _within_run(spec, (own.step or 0) + 1),
+    ),
+    Rule(
+        "startFrom.skipSteps",
+        "none of skipSteps may come after the run's last step",
+        f"!has(self.startFrom) || !has(self.startFrom.skipSteps) || {_LENGTH_UNKNOWN} || "
+        f"self.startFrom.skipSteps.all(skipped, skipped <= {_TOTAL_STEPS})",
+        lambda spec: not (own := spec.start_from) or _within_run(spec, max(own.skip_steps or (), default=0)),
+    ),
+    Rule(
         "learningRate.warmupFraction",
         "set at most one of warmupSteps and warmupFraction",
         "!has(self.learningRate) || !has(self.learningRate.warmupSteps) || !has(self.learningRate.warmupFraction)",

@@ -5,6 +5,7 @@ from pathlib import Path
 from steadystep.contract.settings import SettingError
 from steadystep.contract.uris import beside, is_uri
 from steadystep.store import Location, list_checkpoints, locate
+from steadystep.store.missing import why_no_checkpoint
 
 _FIELD = "spec.startFrom.path"
 
@@ -26,5 +27,5 @@ def source_folder(path: str, output: Location) -> Location:
     if len(found) > 1:
         raise SettingError(_FIELD, f"both {found[0]} and {found[1]} hold a run; give an absolute path")
     if not found and not list_checkpoints(output):  # a branch that has a checkpoint no longer needs its source
-        raise SettingError(_FIELD, f"there is no checkpoint in {' or '.join(map(str, places))}")
+        raise SettingError(_FIELD, "\n".join(map(why_no_checkpoint, places)))
     return (found or places)[0]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from support.training import FRAMEWORK_WORKER, Lab, assert_same_experiment, batches_of, cosine, plain_loop, script
 
@@ -98,7 +99,7 @@ def test_a_source_that_does_not_fit_is_refused_by_name(new_lab):
     path = str(new_lab().run(script(), 8, **steps(4)).output)
 
     for batch, start, words in [
-        (8, {"path": f"{path}-not"}, "spec.startFrom.path: there is no checkpoint in"),
+        (8, {"path": f"{path}-not"}, f"spec.startFrom.path: {path}-not does not exist; did you mean output?"),
         (8, {"path": path, "step": 3}, "has no checkpoint of step 3, but of 4"),
         (8, {"path": path, "skipSteps": [4]}, "spec.startFrom.skipSteps: step 4 is in the checkpoint"),
         (9, {"path": path}, "spec.batch.globalSize: spec.startFrom names a run with global_batch_size 8"),
@@ -106,6 +107,59 @@ def test_a_source_that_does_not_fit_is_refused_by_name(new_lab):
         refused = new_lab().run(script(), batch, expect=2, startFrom=start, **steps(8))
         assert words in refused.text
         assert refused.log == []
+
+
+def last_settings(run):
+    newest = max(run.output.glob("checkpoints/*/state.pt"))
+    return torch.load(newest)["parts"]["optimizer"]["param_groups"][0]
+
+
+@pytest.mark.parametrize(("own", "rate"), [({}, None), ({}, DECAYING), ({"scheduler": "one_cycle"}, None)])
+def test_a_branch_takes_the_settings_that_its_script_has_changed_and_keeps_those_of_the_loop(new_lab, own, rate):
+    trained, job = script(set_in_loop={"2": {"eps": 0.01}}, **own), steps(8, learningRate=rate, **BITWISE)
+    source = new_lab().run(trained, 8, 4, **job)
+    job["startFrom"] = {"path": str(source.output), "step": 4}
+
+    branch = new_lab().run(trained | {"optimizer": {"weight_decay": 0.5}}, 8, 4, **job)
+
+    assert last_settings(branch) == last_settings(source) | {"weight_decay": 0.5, "eps": 0.01}
+    assert branch.column("lr") == source.column("lr")
+    assert branch.column("loss")[:5] == source.column("loss")[:5]
+    assert branch.column("loss")[5] != source.column("loss")[5]
+    assert "warning" not in branch.text
+    assert_identical(new_lab().run(trained, 8, 4, **job), source)
+
+
+def test_a_branch_takes_a_scheduler_that_differs_only_later(new_lab):
+    job = steps(12, checkpoint={"everySteps": 4})
+    source = new_lab().run(script(scheduler="halving"), 8, **job)
+    origin = {"path": str(source.output), "step": 4}
+    branch = new_lab().run(script(scheduler="quartering"), 8, startFrom=origin, **job)
+
+    assert branch.column("lr") == [0.1] * 10 + [0.025] * 2
+
+
+def test_a_resume_names_a_changed_setting_that_it_does_not_take(lab):
+    lab.run(script(), 8, resize="4:0", **steps(8))
+    resumed = lab.run(script(optimizer={"weight_decay": 0.5}), 8, **steps(8))
+
+    assert "The script has changed weight_decay, but the run goes on with its checkpoint's" in resumed.text
+    assert last_settings(resumed)["weight_decay"] == 0.01
+
+
+@pytest.mark.parametrize("data", [{}, {"data": "stream"}], ids=["a length", "a stream"])
+def test_a_branch_with_no_step_to_make_or_to_skip_says_so(new_lab, data):
+    origin = {"path": str(new_lab().run(script(**data), 8, duration={"epochs": 1}).output)}
+
+    idle = new_lab().run(script(**data), 8, expect=2, startFrom=origin, duration={"epochs": 1})
+    assert "spec.duration: the run ends at step 7" in idle.text
+    assert not (idle.output / "completed.json").exists()
+
+    late = {"startFrom": origin | {"skipSteps": [15]}, "duration": {"epochs": 2}}
+    said = new_lab().run(script(**data), 8, expect=0 if data else 2, **late).text
+    assert (
+        "skipSteps has 15; the run ended at 14" if data else "skipSteps: step 15 comes after the run's last"
+    ) in said
 
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])

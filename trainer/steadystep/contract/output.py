@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Literal, NamedTuple, Self
 
 from steadystep.contract.model import JsonModel
@@ -113,12 +114,17 @@ def check_origin(stored: StartFrom | None, wanted: StartFrom | None) -> None:
     raise SettingError("spec.startFrom", f"{problem}. Use the same value, or another folder")
 
 
-def check_branch(source: Experiment, wanted: Experiment, step: int) -> None:
-    """Refuse a branch that would lose its place in the data."""
+def check_branch(source: Experiment, wanted: Experiment, step: int, skip_steps: Collection[int]) -> None:
+    """Refuse a branch that would lose its place in the data, or not do what it is asked."""
     free = {name: getattr(wanted, name) for name in ("learning_rate", "reproducibility", "max_micro_batch_size")}
     _check_alike(Experiment.model_validate(dict(source) | free), wanted, "spec.startFrom names", "no startFrom")
-    if (total := known_total_steps(wanted)) is not None and total < step:
-        raise SettingError("spec.duration", f"the run ends at step {total}, before step {step} that it starts from")
+    if (total := known_total_steps(wanted)) is None:
+        return
+    if total <= step:
+        problem = f"the run ends at step {total} and starts from step {step}, so it has no step to make"
+        raise SettingError("spec.duration", f"{problem}. A branch's duration counts its source's steps too")
+    if (last := max(skip_steps, default=0)) > total:
+        raise SettingError("spec.startFrom.skipSteps", f"step {last} comes after the run's last, which is {total}")
 
 
 def _check_alike(stored: Experiment, wanted: Experiment, whose: str, alternative: str) -> None:

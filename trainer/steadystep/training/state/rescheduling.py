@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from steadystep.training.optim.update import JobSchedule, learning_rate, step_scheduler
+from steadystep.training.state.optimizer_settings import settings_of
 
 
 class Rescheduler:
@@ -20,6 +21,7 @@ class Rescheduler:
             name: part for name, part in parts.items() if name.startswith("scheduler") and name not in off_step
         }
         self._first_groups = self._groups()
+        self.first_settings = settings_of(self._first_groups)
         self._first_states = copy.deepcopy({name: one.state_dict() for name, one in self._schedulers.items()})
 
     @property

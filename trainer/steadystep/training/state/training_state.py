@@ -13,6 +13,7 @@ from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like
 from steadystep.training.state.attributes import Attributes
 from steadystep.training.state.findings import Findings
+from steadystep.training.state.optimizer_settings import Settings, settings_of
 from steadystep.training.state.optimizer_state import put_in_order, undo_casts
 from steadystep.training.state.rescheduling import Rescheduler
 from steadystep.training.state.snapshot import plain
@@ -53,6 +54,7 @@ class TrainingState:
         self._attributes = Attributes({**self.modules, "optimizer": optimizer}, device)
         self.structure = Structure(self.model, optimizer)
         self._never_finite = set(_non_finite(self._tensors()))  # such as a mask, or an observer's first minimum
+        self._first_settings: Settings | None = settings_of(optimizer.param_groups)  # when the run began
         self.findings = Findings()
         self.step = 0
         self.spare: list[torch.Tensor] = []
@@ -91,6 +93,7 @@ class TrainingState:
             "groups": [[name_of[id(p)] for p in group["params"]] for group in self._optimizer.param_groups],
             "attributes": plain(self._attributes.state_dict(), "attributes", copy_tensors=copy_tensors),
             "epoch_begun": self.epoch_begun,
+            "first_settings": self._first_settings,
             "findings": self.findings.model_dump_json(),
             "parts": {name: plain(p.state_dict(), name, copy_tensors=copy_tensors) for name, p in self._parts.items()},
         }
@@ -122,6 +125,7 @@ class TrainingState:
         self._attributes.load_state_dict(snapshot.get("attributes", {}))
         self.findings = Findings.model_validate_json(snapshot.get("findings", "{}"))
         self.step, self.epoch_begun = snapshot["step"], snapshot.get("epoch_begun")
+        self._first_settings = snapshot.get("first_settings")
 
     def tensors_of(self, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         """A parameter, and what the optimizer keeps for it."""

@@ -10,8 +10,10 @@ from steadystep.contract.settings import Experiment, SettingError, StartFrom
 from steadystep.contract.steplog import StepRecord
 from steadystep.contract.timeline import known_total_steps
 from steadystep.store import Location, list_checkpoints, locate, open_step_log
+from steadystep.store.missing import why_no_checkpoint
 from steadystep.training.state.rescheduling import Rescheduler
 from steadystep.training.state.training_state import Snapshot
+from steadystep.training.storage.changed_settings import Warn, changes_a_rate, take_up_settings
 from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
 
 _BRANCH_INSTEAD = "To go on under another schedule, start a new job with spec.startFrom"
@@ -30,23 +32,25 @@ def extend(snapshot: Snapshot, folder: Location, rescheduler: Rescheduler) -> No
     _reschedule(snapshot, rescheduler)
 
 
-def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler) -> Snapshot:
+def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler, warn: Warn) -> Snapshot:
     """Only reads the source."""
     folder = source_folder(source)
     manifest, snapshot = _read_source(source)
-    check_branch(manifest.experiment, experiment, manifest.step)
+    check_branch(manifest.experiment, experiment, manifest.step, source.skip_steps)
     is_alike = known_total_steps(manifest.experiment) == known_total_steps(experiment)
     is_alike &= manifest.experiment.learning_rate == experiment.learning_rate
     # With no scheduler, only the first rate is the script's own: its body may have changed the later ones.
     through = manifest.step if rescheduler.has_scheduler and not experiment.adaptive else 1
-    if is_alike and (rescheduler.follows_the_job or not _first_other_rate(folder, through, rescheduler)):
-        return snapshot
-    if rescheduler.off_step:
+    is_alike = is_alike and (rescheduler.follows_the_job or not _first_other_rate(folder, through, rescheduler))
+    if rescheduler.off_step and (not is_alike or changes_a_rate(snapshot, rescheduler)):
         problem = "the script has a scheduler that does not move with each step, so it cannot be put at a step"
         raise SettingError("spec.startFrom", f"{problem}. Keep the source's duration and learning rate")
-    if rescheduler.has_scheduler or _first_other_rate(folder, 1, rescheduler) or manifest.experiment.learning_rate:
+    had_schedule = manifest.experiment.learning_rate
+    if not is_alike and (rescheduler.has_scheduler or had_schedule or _first_other_rate(folder, 1, rescheduler)):
         _reschedule(snapshot, rescheduler)
-    return snapshot
+    else:
+        take_up_settings(snapshot, rescheduler, progress_of(snapshot), warn, is_adaptive=bool(experiment.adaptive))
+    return snapshot | {"first_settings": rescheduler.first_settings}
 
 
 def source_folder(source: StartFrom) -> Location:
@@ -65,7 +69,7 @@ def _read_source(source: StartFrom) -> tuple[Manifest, Snapshot]:
     except (FileNotFoundError, PermissionError) as error:
         raise SettingError("spec.startFrom.path", f"{source.path} cannot be read: {error.strerror}") from None
     if not checkpoints:
-        raise SettingError("spec.startFrom.path", f"{source.path} holds no checkpoint")
+        raise SettingError("spec.startFrom.path", why_no_checkpoint(source_folder(source)))
     step = max(checkpoints) if source.step is None else source.step
     if step not in checkpoints:
         steps = ", ".join(map(str, sorted(checkpoints)[-20:]))

@@ -34,6 +34,7 @@ from steadystep.training.state.snapshot import weights_sha256
 from steadystep.training.state.training_state import Snapshot, TrainingState
 from steadystep.training.storage.branching import branch, extend, progress_of, source_folder
 from steadystep.training.storage.buffered_log import BufferedStepLog
+from steadystep.training.storage.changed_settings import warn_of_kept_settings
 from steadystep.training.storage.checkpoints import save_tensors, write_checkpoint
 from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.folder_writer import FolderWriter, lock_folder
@@ -57,6 +58,7 @@ class OutputFolder:
         self._writing: Future[None] | None = None
         self._lock: BinaryIO | None = None
         self._saved_step: int | None = None
+        self._branched_at: int | None = None
         self._has_written_order = False
         self._saved_at, self._is_overdue = time.monotonic(), False
         if isinstance(folder, ObjectPath):
@@ -114,6 +116,7 @@ class OutputFolder:
         is_longer |= length is None and manifest.experiment.epochs != self._options.experiment.epochs
         if is_longer:
             extend(snapshot, self._folder, self._state.rescheduler)
+        warn_of_kept_settings(snapshot, self._state.rescheduler, self._reporter.warn_once)
         self._state.load(snapshot)
         self._saved_step = self._state.step
         self._reporter.link.update(Report(last_checkpoint=self._saved_step))
@@ -124,7 +127,8 @@ class OutputFolder:
 
     def _branch(self, source: StartFrom) -> None:
         writer = self._writers[-1]
-        self._state.load(branch(source, self._options.experiment, self._state.rescheduler))
+        self._state.load(branch(source, self._options.experiment, self._state.rescheduler, self._reporter.warn_once))
+        self._branched_at = self._state.step
         self._write_run_info(writer, StartFrom.model_validate(dict(source) | {"step": self._state.step}))
         copy_log(source_folder(source), self._state.step, writer)
         self._is_overdue = True  # the source may not keep its checkpoint for long
@@ -206,8 +210,19 @@ class OutputFolder:
 
     def prepare_completion(self) -> tuple[tuple[str, str], ...]:
         """Save the checkpoint and the model. Returns the renames that make the run complete."""
+        self._check_end_of_branch()
         self.save()
         return self._until_written("The model", self._write_model)
+
+    def _check_end_of_branch(self) -> None:
+        """With a stream or an adaptive batch, only now is the run's length known."""
+        step, source = self._state.step, self._options.job.start_from
+        if step == self._branched_at:
+            raise Refusal(
+                f"spec.duration: the run ends at step {step}, which it starts from, so it has no step to make."
+            )
+        if source and (last := max(source.skip_steps, default=0)) > step:
+            self._reporter.warn_once("SkipNotReached", f"spec.startFrom.skipSteps has {last}; the run ended at {step}.")
 
     def _write_model(self) -> tuple[tuple[str, str], ...]:
         writer, weights = self._writers[-1], self._state.weights()
