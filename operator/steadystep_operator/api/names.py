@@ -17,3 +17,4 @@ _SUBDOMAIN_PART = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"  # Kubernetes limits only t
 DNS_SUBDOMAIN = rf"{_SUBDOMAIN_PART}(?:\.{_SUBDOMAIN_PART})*"
 LABEL_VALUE = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 LABEL_KEY = rf"(?:{DNS_SUBDOMAIN}/)?{LABEL_VALUE}"
+CODE_ANNOTATION = f"{GROUP}/code"  # of the pods of a job that was submitted with a folder: its archive's digest

@@ -1,9 +1,9 @@
 """A TrainingJob's spec. The descriptions are what `kubectl explain` shows."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from steadystep.contract import env, settings, uris
 from steadystep.contract.batch import BatchPlan, full_step_plan
@@ -236,14 +236,16 @@ class TrainingJobSpec(ClosedModel):
         description="The pod template. Without one, the bundled trainer runs. An edit takes effect after a pause.",
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _starts_at_its_minimum(cls, fields: Any) -> Any:
+    def _starts_at_its_minimum(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if isinstance(fields, dict) and fields.get("replicas") is None:
             minimum = fields.get("minReplicas")
             if type(minimum) is int and 1 <= minimum <= settings.MAX_REPLICAS:  # or that field is blamed alone
-                return {**fields, "replicas": minimum}
-        return fields
+                spec = validate({**fields, "replicas": minimum})
+                spec.model_fields_set.discard("replicas")  # written out, it would undo a `kubectl scale`
+                return spec
+        return validate(fields)
 
     @property
     def wanted_replicas(self) -> int:

@@ -82,7 +82,7 @@ def test_a_job_that_trains_takes_edits_and_says_which_wait(scene, again, agent):
     said = " ".join(again(replicas=2, stepTimeoutSeconds=9).split())
     assert "Edited lm: spec.replicas from 1 to 2, spec.stepTimeoutSeconds" in said
     assert "Pending spec.stepTimeoutSeconds To apply" in said
-    assert "Pending" not in again()
+    assert "Pending" not in again(replicas=1)
     assert (stored(scene)["spec"]["replicas"], "stepTimeoutSeconds" in stored(scene)["spec"]) == (1, False)
     assert uid(scene) == before["uid"]
 
@@ -101,7 +101,10 @@ def test_a_job_that_trains_takes_other_code_only_in_a_pause(scene, again, agent,
     scene.scale(0)
     scene.clear_leavers(1)
     scene.status(phase="Suspended")
-    assert f"mixes two versions: its steps so far are of the code {code_in(before['spec']['template'])}" in again()
+    said = again()
+    assert f"mixes two versions: its steps so far are of the code {code_in(before['spec']['template'])}" in said
+    assert "lm stays paused, since the file has no spec.replicas. To go on: kubectl scale tj lm --replicas 1" in said
+    scene.scale(1)
     assert (
         code_in(scene.pods(1)[0]) == code_in(stored(scene)["spec"]["template"]) != code_in(before["spec"]["template"])
     )
@@ -146,8 +149,35 @@ def test_a_job_that_has_succeeded_is_left_extended_or_followed_by_a_new_run(scen
 
     write(folder, MENDED)
     said = again(duration={"steps": 200})
-    assert "A new run takes the place of lm, which was Succeeded: the code has changed." in said
+    assert "A new run takes the place of lm, which was Succeeded: the code has changed (edited train.py)." in said
+    assert f"steadystep fetch lm DIR -n {scene.namespace} --path lm-{first}" in said
     assert f"The earlier run's output stays in lm-{first} on the claim runs." in said
+    assert uid(scene) != first
+
+
+def test_a_file_without_a_size_undoes_neither_a_scale_nor_a_pause(scene, again):
+    again(minReplicas=2)
+    first = uid(scene)
+    scene.scale(3)
+    assert "already, with this code and this spec" in again(minReplicas=2)
+    assert stored(scene)["spec"]["replicas"] == 3
+    assert "spec.replicas from 3 to 4" in again(minReplicas=4)
+    scene.scale(0)
+    assert "stays paused, since the file has no spec.replicas" in again(minReplicas=4)
+    again(suspend=True)
+    assert "stays paused, since the file has no spec.suspend" in again()
+    assert (stored(scene)["spec"]["replicas"], stored(scene)["spec"]["suspend"], uid(scene)) == (0, True, first)
+
+
+def test_a_run_that_was_to_be_extended_is_not_replaced_unasked(scene, again, agent, folder):
+    first = uid(scene)
+    scene.succeed(agent)
+    assert "cannot be extended" in again(code=2, duration={"steps": 200}, data={"seed": 1})
+    write(folder, {"plot.png": "a"})
+    said = again(code=2, duration={"steps": 200})
+    assert "the code has changed (added plot.png). To extend it" in said
+    assert uid(scene) == first
+    again("--restart", duration={"steps": 200})
     assert uid(scene) != first
 
 

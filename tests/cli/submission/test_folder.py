@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from cli.submission.folders import shipped, submit, write
+from support.jobs import STEADYSTEP
 
 # In pieces, so that no scanner takes this file for a key.
 HEADER = "-----BEGIN {}" + "PRIVATE KEY-----"
@@ -127,3 +128,12 @@ def test_a_folder_over_a_limit_is_refused_with_its_largest_files(folder, monkeyp
     assert "the limit before compression is 64.0 MiB. The largest files:\n  65536.0 MiB" in submit(folder).err
     monkeypatch.setattr("steadystep_operator.cli.submission.folder.MAX_FILES", 3)
     assert "over 3 files, the limit; many are in data." in submit(write(folder, {"data/b": "", "data/c": ""})).err
+
+
+def test_the_same_is_shipped_in_any_locale(folder):
+    write(folder, {".gitignore": "privé.txt\r\n", "privé.txt": "", "donné.txt": ""})
+    expected = submit(folder, "--dry-run")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [STEADYSTEP, "submit", "job.yaml", "--workdir=.", "--dry-run"]
+    assert subprocess.run(command, cwd=folder, env=ascii_only, capture_output=True, text=True).stdout == expected.out
+    assert set(shipped(expected)) == {".gitignore", "donné.txt", "train.py"}

@@ -97,3 +97,26 @@ def test_a_mistake_is_named(folder, objects, options, words):
 def test_code_is_not_added_twice(folder):
     write(folder, {"again.json": json.dumps(manifests(submit(folder, "--dry-run"))[-1])})
     assert "has its code already" in steadystep("submit", folder / "again.json", "--workdir", folder).err
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("size", [{"minReplicas": 2}, {"minReplicas": 2, "replicas": 2}])
+def test_replicas_is_written_only_if_the_file_has_it(folder, size):
+    *_, job = manifests(submit(folder, "--dry-run", **size))
+    assert job["spec"].get("replicas") == size.get("replicas")
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(("script", "is_warned"), [("train.py", True), ("of_the_image.py", False)])
+def test_a_forgotten_workdir_is_pointed_out(folder, script, is_warned):
+    write(folder, {"job.yaml": json.dumps(job_document(template=template(command=["python", script])))})
+    outcome = steadystep("submit", folder / "job.yaml", "--dry-run")
+    assert (outcome.code, f"add --workdir {folder}" in outcome.err) == (0, is_warned)
+
+
+@pytest.mark.unit
+def test_the_jobs_labels_and_annotations_are_kept(folder):
+    own = {"name": "lm", "labels": {"kueue.x-k8s.io/queue-name": "a"}, "annotations": {"note": "b"}}
+    write(folder, {"job.yaml": json.dumps(job_document() | {"metadata": own})})
+    (job,) = manifests(steadystep("submit", folder / "job.yaml", "--dry-run"))
+    assert job["metadata"] == own

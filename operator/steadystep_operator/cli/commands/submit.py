@@ -37,12 +37,16 @@ def submit(
     job, claims = _read(file)
     namespace = _namespace(job, namespace)
     require_extra("operator", "pathspec")
+    from steadystep_operator.cli.submission.checks import check_forgotten_folder
     from steadystep_operator.cli.submission.manifests import plain
     from steadystep_operator.cli.submission.packing import with_folder
 
     manifests = plain(job, claims, namespace)
     if workdir is not None:
         manifests = with_folder(manifests, workdir, file, _say)
+    else:
+        for warning in check_forgotten_folder(job.spec.trainer_container(), (Path(), file.parent)):
+            _say(f"warning: {warning}")
     if dry_run:
         print(as_yaml([*manifests.claims, *manifests.code, manifests.job]), end="")
         return

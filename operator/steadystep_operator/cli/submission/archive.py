@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import os
 import posixpath
 import tarfile
 from dataclasses import dataclass
@@ -21,11 +22,11 @@ class Archive:
 def pack(selection: Selection) -> Archive:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
-        for name, file in sorted(selection.files.items()):
+        for name, file in sorted((_portable(name), file) for name, file in selection.files.items()):
             entry = tarfile.TarInfo(name)
             entry.size, entry.mode = len(file.content), 0o755 if file.is_executable else 0o644
             tar.addfile(entry, io.BytesIO(file.content))
-        for name, target in sorted(selection.links.items()):
+        for name, target in sorted((_portable(name), _portable(to)) for name, to in selection.links.items()):
             entry = tarfile.TarInfo(name)
             entry.type, entry.linkname = tarfile.SYMTYPE, posixpath.relpath(f"/{target}", posixpath.dirname(f"/{name}"))
             tar.addfile(entry)
@@ -36,3 +37,8 @@ def pack(selection: Selection) -> Archive:
             f"is {size_text(len(packed))} compressed, and the limit is {size_text(MAX_PACKED_BYTES)}", sizes
         )
     return Archive(packed, hashlib.sha256(buffer.getvalue()).hexdigest())
+
+
+def _portable(name: str) -> str:
+    """The same in every locale."""
+    return os.fsencode(name).decode("utf-8", "surrogateescape")

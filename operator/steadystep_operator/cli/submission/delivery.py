@@ -8,14 +8,16 @@ from http import HTTPStatus
 
 from steadystep_operator.api.model import Json
 from steadystep_operator.api.names import API_VERSION, GROUP, KIND, PLURAL
+from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.cluster.job_summary import pending_edits
 from steadystep_operator.cli.cluster.retrying import next_attempt, starting_point
 from steadystep_operator.cli.submission import resubmission
-from steadystep_operator.cli.submission.manifests import Manifests, code_of
-from steadystep_operator.kube.manifests.pod_template import output_place
+from steadystep_operator.cli.submission.changes import changed_files
+from steadystep_operator.cli.submission.manifests import Manifests, code_of, config_maps_of
+from steadystep_operator.kube.manifests.pod_template import output_path, output_place
 from steadystep_operator.kube.manifests.pods import pod_name
 from steadystep_operator.kube.objects.jobs import StoredJob
 
@@ -45,7 +47,7 @@ class Delivery:
         if restart:
             course = resubmission.Course("replace", "--restart")
         else:
-            course = resubmission.choose(stored, self._spec, self._refusal(stored))
+            course = resubmission.choose(stored, self._spec, self._refusal(stored), self._changed_files(stored))
         if course.action == "replace" or not isinstance(stored.job, TrainingJob):
             self._replace(stored, course.cause)
             return set()
@@ -90,10 +92,14 @@ class Delivery:
             and resubmission.has_steps(stored)
         ):
             self._say(f"The earlier run's output stays in {output_place(earlier)}.")
+            if earlier.spec.checkpoint.claim_name == self._spec.checkpoint.claim_name is not None:
+                job = f"{self._name} DIR -n {self._cluster.namespace}"
+                self._say(f"To copy it: steadystep fetch {job} --path {output_path(earlier)}")
         self._create()
 
     def _edit(self, stored: StoredJob, job: TrainingJob, course: resubmission.Course) -> None:
-        patch, fields = self._patch(stored, job), list(resubmission.edited_fields(job.spec, self._spec))
+        edited = TrainingJobSpec.model_validate(resubmission.with_size_kept(job.spec, self._manifests.job["spec"]))
+        patch, fields = self._patch(stored, job), list(resubmission.edited_fields(job.spec, edited))
         earlier = code_of(job.spec) or "of the image"
         if course.action == "retry":
             patch["spec"]["attempt"] = max(next_attempt(stored, job.spec), self._spec.attempt or 1)
@@ -111,8 +117,10 @@ class Delivery:
         if course.changes_code:
             self._say(
                 f"This run now mixes two versions: its steps so far are of the code {earlier} and its template as it "
-                "was. For a run of one version, submit with --restart."
+                f"was, and {course.cause}. For a run of one version, submit with --restart."
             )
+        for line in resubmission.how_to_resume(stored, job.spec, self._spec):
+            self._say(line)
         for line in self._outcome(is_unchanged=course.action == "edit" and not fields):
             self._say(line)
 
@@ -131,7 +139,8 @@ class Delivery:
 
     def _patch(self, stored: StoredJob, job: TrainingJob) -> Json:
         """The uid keeps it off a namesake. `attempt` counts on, whatever the file says."""
-        old, new = job.spec.model_dump(exclude_unset=True), self._manifests.job["spec"]
+        old = job.spec.model_dump(exclude_unset=True) | {"replicas": job.spec.replicas}
+        new = resubmission.with_size_kept(job.spec, self._manifests.job["spec"])
         spec = {key: value for key, value in resubmission.merge_patch(old, new).items() if key != "attempt"}
         given = self._manifests.job["metadata"]
         metadata = {key: dict(given[key]) for key in ("labels", "annotations") if key in given}
@@ -146,6 +155,15 @@ class Delivery:
                 raise
             return _PREAMBLE.sub("", str(error))
         return None
+
+    def _changed_files(self, stored: StoredJob) -> str:
+        if not isinstance(stored.job, TrainingJob) or code_of(stored.job.spec) in (None, code_of(self._spec)):
+            return ""
+        try:
+            before = [self._cluster.read(f"configmaps/{name}") for name in config_maps_of(stored.job.spec)]
+        except ClusterError:
+            return ""
+        return changed_files(before, self._manifests.code)
 
     def _make_claims(self) -> None:
         for claim in self._manifests.claims:

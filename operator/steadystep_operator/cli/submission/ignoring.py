@@ -1,6 +1,8 @@
 """The .gitignore files that apply in a folder, whether or not it is in a repository."""
 
+import codecs
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,12 +42,13 @@ class IgnoreRules:
     def _with(self, file: Path, folder: Path) -> Self:
         if not file.is_file():
             return self
-        patterns = list(_patterns(file.read_text("utf-8-sig", "surrogateescape")))
+        # As the names that they are held against are decoded, whatever the locale.
+        patterns = list(_patterns(os.fsdecode(file.read_bytes().removeprefix(codecs.BOM_UTF8))))
         return type(self)(((folder, GitIgnoreSpec(patterns, backend="simple")), *self.specs))
 
 
 def _patterns(text: str) -> Iterator[GitIgnoreSpecPattern]:
-    for line in text.split("\n"):
+    for line in re.split(r"\r\n?|\n", text):
         pattern = re.sub(r"(?<!\\) +$", "", line)
         name = re.sub(r"(?<=/)\*\*$", "**/*", pattern.removesuffix("/"))
         marked = name + (_FOLDER if pattern.endswith("/") else _EITHER)

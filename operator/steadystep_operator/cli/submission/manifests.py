@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from steadystep_operator.api.model import Json
-from steadystep_operator.api.names import API_VERSION, CODE_CONTAINER, GROUP, JOB_LABEL, KIND
+from steadystep_operator.api.names import API_VERSION, CODE_ANNOTATION, CODE_CONTAINER, JOB_LABEL, KIND
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.template import TRAINER, Container, PodTemplate
 from steadystep_operator.api.trainingjob import TrainingJob
@@ -18,11 +18,11 @@ from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.submission import unpack
 from steadystep_operator.cli.submission.archive import Archive
 
-CODE = f"{GROUP}/code"  # annotation of the pods: the archive's digest
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
 
 _FOLDER = PurePosixPath("/steadystep/job")
 _PARTS = PurePosixPath("/steadystep/archive")
+_ARCHIVE = "steadystep-archive"
 _SCRIPT = "unpack.py"
 _PART_BYTES = 180 * 2**10  # `kubectl apply` copies an object, in base64, into an annotation of at most 256 KiB
 _APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -45,12 +45,19 @@ class Manifests:
 
 def code_of(spec: TrainingJobSpec) -> str | None:
     """The short form of the digest, as it is shown."""
-    return (spec.template or PodTemplate()).metadata.annotations.get(CODE, "")[:12] or None
+    return (spec.template or PodTemplate()).metadata.annotations.get(CODE_ANNOTATION, "")[:12] or None
+
+
+def config_maps_of(spec: TrainingJobSpec) -> list[str]:
+    """The names of those that hold its code."""
+    volumes = (spec.template or PodTemplate()).spec.model_dump().get("volumes") or ()
+    sources = [one for volume in volumes if volume["name"] == _ARCHIVE for one in volume["projected"]["sources"]]
+    return [source["configMap"]["name"] for source in sources]
 
 
 def plain(job: TrainingJob, claims: Iterable[Json], namespace: str | None) -> Manifests:
     """Without what a cluster has added, in case the file came from one."""
-    given = job.metadata.model_extra or {}
+    given = job.metadata.model_dump(exclude_none=True)
     place = {"namespace": namespace} if namespace else {}
     metadata: Json = {"name": job.metadata.name, **place}
     for field in ("labels", "annotations"):
@@ -74,14 +81,14 @@ def with_code(given: Manifests, archive: Archive, *, installs: bool) -> Manifest
         )
     config_maps = _config_maps(job["metadata"], archive)
     template = job["spec"].setdefault("template", {})
-    template.setdefault("metadata", {}).setdefault("annotations", {})[CODE] = archive.digest
+    template.setdefault("metadata", {}).setdefault("annotations", {})[CODE_ANNOTATION] = archive.digest
     pod = template.setdefault("spec", {})
     pod["containers"] = pod.get("containers") or [{}]
     trainer = pod["containers"][PodTemplate.model_validate(template).spec.trainer_index]
     trainer.setdefault("name", TRAINER)
 
     sources = [{"configMap": {"name": one["metadata"]["name"]}} for one in config_maps]
-    _append(pod, "volumes", {"name": "steadystep-archive", "projected": {"sources": sources}})
+    _append(pod, "volumes", {"name": _ARCHIVE, "projected": {"sources": sources}})
     _append(pod, "volumes", {"name": "steadystep-job", "emptyDir": {}})
     _append(trainer, "volumeMounts", {"name": "steadystep-job", "mountPath": str(_FOLDER)})
     # Last, so that the template's own, such as a proxy, are up by then.
@@ -123,7 +130,7 @@ def _unpacker(container: Container, trainer: Json, digest: str) -> Json:
         **copy.deepcopy({key: trainer[key] for key in ("env", "envFrom", "volumeMounts") if key in trainer}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    _append(unpacker, "volumeMounts", {"name": "steadystep-archive", "mountPath": str(_PARTS), "readOnly": True})
+    _append(unpacker, "volumeMounts", {"name": _ARCHIVE, "mountPath": str(_PARTS), "readOnly": True})
     return unpacker
 
 

@@ -1,7 +1,7 @@
 """From a job and a folder to their manifests, with an account of what was shipped and what was not."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from steadystep_operator.cli.submission.archive import MAX_PACKED_BYTES, pack
@@ -25,10 +25,14 @@ def with_folder(given: Manifests, folder: Path, job_file: Path, say: Callable[[s
     return manifests
 
 
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(" ".join(name.split()) for name in names[:_NAMES_SHOWN]) + more
+
+
 def _left_out(reasons: Mapping[str, str]) -> Iterator[str]:
     by_reason = defaultdict(list)
     for name, reason in reasons.items():
-        by_reason[reason].append(" ".join(name.split()))
+        by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        yield f"Left out ({reason}): {', '.join(names[:_NAMES_SHOWN])}{more}"
+        yield f"Left out ({reason}): {some_of(names)}"

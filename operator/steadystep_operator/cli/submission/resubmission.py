@@ -20,12 +20,12 @@ _RESTART = "--restart starts a new run in its place"
 @dataclass(frozen=True)
 class Course:
     action: Literal["edit", "retry", "replace"]
-    cause: str = ""  # of a replacement
+    cause: str = ""  # of a replacement, or of a change of code
     changes_code: bool = False  # of a run that has steps already
 
 
-def choose(stored: StoredJob, wanted: TrainingJobSpec, refusal: str | None) -> Course:
-    """`refusal` is the API server's, if it would not take `wanted` as an edit."""
+def choose(stored: StoredJob, wanted: TrainingJobSpec, refusal: str | None, files: str) -> Course:
+    """`refusal` is the API server's, if it would not take `wanted` as an edit. `files` names those that differ."""
     name, status = stored.ref.name, stored.status
     if not isinstance(stored.job, TrainingJob):
         if status.phase == "Failed" and not has_steps(stored):
@@ -34,21 +34,25 @@ def choose(stored: StoredJob, wanted: TrainingJobSpec, refusal: str | None) -> C
     spec = stored.job.spec
     if code_of(spec) and not code_of(wanted):
         raise UsageError(f"--workdir: required, since {name} was submitted with a folder. Without one, {_RESTART}")
-    change = _change_of_program(spec, wanted)
+    change = _change_of_program(spec, wanted, files)
     same_run: Literal["edit", "retry"] = "retry" if status.phase == "Failed" else "edit"
     if not (cause := change or refusal):
         return Course(same_run)
 
     stands_still = status.phase in ("Failed", "Suspended") or (status.reason in _FAILING and not status.replicas)
     has_succeeded = status.phase == "Succeeded" and stored.is_over
+    if has_succeeded and _is_longer(wanted, spec):
+        remedy = "To extend it, undo that, or list stray files in .gitignore. Or " if change and not refusal else ""
+        raise UsageError(f"{name} cannot be extended to this spec.duration: {refusal or change}. {remedy}{_RESTART}")
     if has_succeeded or not has_steps(stored) or (stands_still and not _can_resume(stored, spec)):
         return Course("replace", cause)
     if refusal:
         raise UsageError(f"{name} cannot take this spec: {refusal}. {_RESTART}")
     if stands_still:
-        return Course(same_run, changes_code=True)
+        return Course(same_run, cause, changes_code=True)
     pause = f"To go on from its checkpoint with the change, run `kubectl scale tj {name} --replicas 0 -n "
-    pause += f"{stored.ref.namespace}`, wait for the phase Suspended, and submit again. Or "
+    then = "and submit again" if "replicas" in wanted.model_fields_set else "submit again, and scale it back"
+    pause += f"{stored.ref.namespace}`, wait for the phase Suspended, {then}. Or "
     raise UsageError(f"{name} is under way, and {change}. {pause if spec.checkpoint.outlives_pods else ''}{_RESTART}")
 
 
@@ -70,6 +74,22 @@ def check_output_is_free(stored: StoredJob, wanted: TrainingJobSpec) -> None:
         raise UsageError(
             f"spec.checkpoint.path: {new.path} {holds}. Name another, or none, so that each run gets its own"
         )
+
+
+def with_size_kept(old: TrainingJobSpec, new: Json) -> Json:
+    """A file that says nothing of the size undoes neither a scale nor a pause."""
+    kept: Json = {"replicas": old.replicas and max(old.replicas, new.get("minReplicas", 1))}
+    return kept | ({} if old.suspend is None else {"suspend": old.suspend}) | new
+
+
+def how_to_resume(stored: StoredJob, old: TrainingJobSpec, new: TrainingJobSpec) -> Iterator[str]:
+    """For a pause that the file leaves as it is."""
+    name, stays = stored.ref.name, f"{stored.ref.name} stays paused, since the file has no"
+    if not old.replicas and "replicas" not in new.model_fields_set:
+        scale = f"kubectl scale tj {name} --replicas {new.min_replicas} -n {stored.ref.namespace}"
+        yield f"{stays} spec.replicas. To go on: {scale}"
+    if old.suspend and "suspend" not in new.model_fields_set:
+        yield f"{stays} spec.suspend. To go on, submit it with `suspend: false`."
 
 
 def merge_patch(old: Json, new: Json) -> Json:
@@ -94,9 +114,14 @@ def _can_resume(stored: StoredJob, spec: TrainingJobSpec) -> bool:
     return is_saved and spec.checkpoint.outlives_pods
 
 
-def _change_of_program(old: TrainingJobSpec, new: TrainingJobSpec) -> str | None:
+def _is_longer(new: TrainingJobSpec, old: TrainingJobSpec) -> bool:
+    lengths = ((new.duration.steps, old.duration.steps), (new.duration.epochs, old.duration.epochs))
+    return any(after and before and after > before for after, before in lengths)
+
+
+def _change_of_program(old: TrainingJobSpec, new: TrainingJobSpec, files: str) -> str | None:
     if code_of(old) != code_of(new):
-        return "the code has changed"
+        return f"the code has changed ({files})" if files else "the code has changed"
     before, after = old.trainer_container(), new.trainer_container()
     for field, attribute in (("image", "image"), ("command", "argv"), ("env", "env")):
         if getattr(before, attribute) != getattr(after, attribute):

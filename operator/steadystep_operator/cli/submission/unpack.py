@@ -23,7 +23,7 @@ CODE = "code"
 STARTUP = "startup"  # for the trainer's PYTHONPATH
 REQUIREMENTS = "requirements.txt"
 PART = "part-"
-_WORDS_KEPT = 1500  # within what a job's status keeps of a failure
+_WORDS_KEPT = 1400  # with the line before them, within what a job's status keeps of a failure
 
 # PYTHONPATH alone would not follow the packages' .pth files, and would take the place of the image's own.
 _SITECUSTOMIZE = """\
@@ -88,12 +88,18 @@ def _install(folder: Path) -> None:
         errors="replace",
     )
     if pip.returncode:
-        raise _Failure(f"{REQUIREMENTS} could not be installed. pip said:\n{pip.stderr.strip()[-_WORDS_KEPT:]}")
+        sys.stderr.write(pip.stderr)
+        raise _Failure(f"{REQUIREMENTS} could not be installed. pip said:\n{_last_lines(pip.stderr.strip())}")
     sys.stderr.write(pip.stderr)
     view.unlink()
     (folder / STARTUP).mkdir(exist_ok=True)
     text = _SITECUSTOMIZE.format(startup=str(folder / STARTUP), packages=str(packages), inherited=inherited)
     (folder / STARTUP / "sitecustomize.py").write_text(text)
+
+
+def _last_lines(text: str) -> str:
+    end = text[-_WORDS_KEPT:]
+    return end if end == text else end.partition("\n")[2] or end
 
 
 if __name__ == "__main__":
