@@ -10,6 +10,7 @@ from steadystep.contract.uris import beside
 from steadystep.store import ObjectPath, create_file, locate
 from steadystep.store.client import Conflict
 from steadystep.store.streams import PART_BYTES
+from support.command_line import steadystep
 
 
 @pytest.mark.unit
@@ -73,3 +74,19 @@ def test_failures_are_those_of_a_file_system(s3, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         with pytest.raises(ConnectionError):
             locate(s3.new_uri()).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "spoilt"),
+    [
+        ("AWS_ENDPOINT_URL", lambda value: value.removeprefix("http://")),
+        ("AWS_ENDPOINT_URL", lambda value: f"{value} "),
+        ("AWS_ACCESS_KEY_ID", lambda value: f"{value}\n"),
+        ("AWS_SECRET_ACCESS_KEY", lambda value: f"{value}\r"),
+    ],
+)
+def test_a_variable_that_cannot_be_sent_is_named_and_not_shown(s3, monkeypatch, tmp_path, name, spoilt):
+    monkeypatch.setenv(name, value := spoilt(s3.variables[name]))
+    outcome = steadystep("fetch", s3.new_uri(), tmp_path / "copy")
+    assert (outcome.code, outcome.err.startswith(f"error: {name}: ")) == (2, True)
+    assert value.strip() not in outcome.err

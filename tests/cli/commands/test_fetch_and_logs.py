@@ -14,7 +14,9 @@ from safetensors.torch import load_file
 
 from steadystep.contract.messages import Exit
 from steadystep.contract.output import LOG_HEADER, LogName
+from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.runs.source import missing_credentials
+from steadystep_operator.kube.manifests.pod_template import OUTPUT_MOUNT
 from support.apiserver import eventually
 from support.command_line import steadystep
 from support.documents import template
@@ -203,3 +205,36 @@ def test_a_reader_that_cannot_start_is_explained(scene, editor, tmp_path, monkey
     scene.add_claim()
     assert "does not start: no pod was made" in refusal("fetch", "lm", tmp_path / "copy")
     assert readers(scene) == []
+
+
+def test_a_plot_names_a_run_in_a_bucket_by_its_uri_beside_a_local_one(s3, tmp_path):
+    (tmp_path / "near").mkdir()
+    line = {"step": 1, "epoch": 1, "lr": 1, "loss": 1, "samples": 1, "dataDigest": "a", "worldSize": 1, "time": 0}
+    (tmp_path / "near/steps.jsonl").write_text(json.dumps(line) + "\n")
+    s3.upload(tmp_path / "near", uri := s3.new_uri())
+    assert steadystep("plot", uri, tmp_path / "near", "-o", tmp_path / "both.svg").code == 0
+    picture = (tmp_path / "both.svg").read_text()
+    assert (uri in picture, "near" in picture, "/near" in picture) == (True, True, False)
+
+
+def test_another_folder_of_the_claim_is_read_on_request(scene, editor, tmp_path, monkeypatch):
+    def execute(_cluster, _pod, _container, command):
+        raise ClusterError(f"would serve {command[-1]}", 400)
+
+    monkeypatch.setattr(Cluster, "execute", execute)
+    scene.add_node("a", gpus=1)
+    scene.add_claim()
+    scene.apply(checkpoint=ON_CLAIM)
+    scene.train(1)
+    assert f"would serve {OUTPUT_MOUNT}/lm-old" in refusal("fetch", "lm", tmp_path / "copy", "--path=lm-old")
+    for job, path in (("lm", "../a"), ("lm", "/a"), ("lm", ".")):
+        assert "--path: takes a job's name" in refusal("fetch", job, tmp_path / "copy", f"--path={path}")
+
+
+def test_logs_do_not_say_that_a_pod_printed_nothing_whose_last_lines_they_show(scene, editor, s3):
+    scene.add_node("a", gpus=1)
+    scene.apply(checkpoint={"uri": s3.new_uri()})
+    pod = crash(scene, output="pip said no\n")
+    outcome = steadystep("logs", "lm")
+    assert f"[{pod}] pip said no\n" in outcome.out
+    assert ("from the job's status" in outcome.err, "printed nothing" in outcome.err) == (True, False)

@@ -122,3 +122,9 @@ def test_following_goes_through_a_torn_line_and_a_resume(tmp_path, monkeypatch):
     assert outcomes[0].code == 0
     assert board(target, "loss") == [(1, 1), (2, 2), (3, 30)]
     assert board(target, "workers") == [(1, 1), (2, 1), (3, 2)]
+
+
+@pytest.mark.parametrize("option", ["--output", "--tensorboard"])
+def test_it_writes_to_no_bucket(tmp_path, option):
+    outcome = steadystep("plot", write(tmp_path, lines([1])), option, "s3://runs/a.png")
+    assert (outcome.code, f"{option}: must be a local path" in outcome.err) == (2, True)

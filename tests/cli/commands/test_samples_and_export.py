@@ -72,3 +72,21 @@ def test_an_export_that_cannot_be_made_says_why_and_leaves_no_file(lab, steadyst
     )
     assert "step-00000016 is damaged" in steadystep("export", damaged, "-o", file, expect=2)
     assert list(tmp_path.iterdir()) == [damaged]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        *((name, "belongs to the run") for name in ("model.pt", "run.json", "checkpoints/step-00000016/manifest.json")),
+        ("../weights.PTH", "end it in .safetensors"),
+    ],
+)
+def test_an_export_replaces_no_file_of_a_run_and_is_not_named_as_torchs(lab, steadystep, name, words):
+    file = lab.output / name
+    before = file.exists() and file.read_bytes()
+    assert words in steadystep("export", lab.output, "-o", file, expect=2)
+    assert (file.exists() and file.read_bytes()) == before
+
+
+def test_an_export_goes_to_no_bucket(lab, steadystep):
+    assert "--output: must be a local path" in steadystep("export", lab.output, "-o", "s3://runs/a", expect=2)

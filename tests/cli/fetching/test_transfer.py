@@ -248,7 +248,9 @@ def test_the_users_own_files_are_never_replaced(remote):
 def test_another_run_is_never_replaced(remote):
     remote.checkpoint(2)
     remote.fetch()
-    remote.refused("a copy of lm on a claim", place="other on a claim")
+    remote.refused(
+        "another run, lm on a claim. Fetch into another folder, or move the whole folder away", place="other on a claim"
+    )
     remote.write("steps.jsonl", b"anew\n")
     remote.refused("has since started over")
     remote.write("steps.jsonl", b"one\n")

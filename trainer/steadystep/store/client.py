@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from steadystep.contract.settings import SettingError
+from steadystep.store.variables import PREFIXES, check_variables
 
 _QUICK_SECONDS, _BULK_SECONDS = 10, 90
 
@@ -20,13 +21,14 @@ class Conflict(OSError):
 
 def client(bucket: str, *, bulk: bool = False) -> Any:
     """`bulk` is for requests of many megabytes. Credentials and the endpoint come from the environment."""
-    variables = frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
+    variables = frozenset(item for item in os.environ.items() if item[0].startswith(tuple(PREFIXES.values())))
     return _client(bucket, _BULK_SECONDS if bulk else _QUICK_SECONDS, variables, os.getpid())
 
 
 @functools.lru_cache(maxsize=16)
-def _client(bucket: str, seconds: int, _variables: object, _process: int) -> Any:
-    """The last two are for the cache: a forked process cannot use its parent's connections."""
+def _client(bucket: str, seconds: int, variables: frozenset[tuple[str, str]], _process: int) -> Any:
+    """The last is for the cache: a forked process cannot use its parent's connections."""
+    check_variables(bucket, dict(variables))
     try:
         from obstore.exceptions import BaseError
         from obstore.store import from_url
@@ -51,6 +53,12 @@ def os_errors(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise _as_os_error(error, name) from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # the client's Rust code exports no such class
+            raise
+        raise SettingError(
+            name, "no request can be made of the store's endpoint, region and keys; check them"
+        ) from None
 
 
 def _as_os_error(error: Exception, name: str) -> Exception:

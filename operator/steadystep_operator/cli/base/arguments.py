@@ -19,7 +19,13 @@ Model = TypeVar("Model", bound=JsonModel)
 _KINDS = (".png", ".svg", ".pdf")
 
 
+def check_local(option: str, path: Path) -> None:
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", str(path)):  # pathlib has dropped a URI's second slash
+        raise UsageError(f"{option}: must be a local path, not a URI")
+
+
 def check_picture(option: str, path: Path) -> None:
+    check_local(option, path)
     if path.suffix.lower() not in _KINDS:
         raise UsageError(f"{option}: {path} must end in one of {', '.join(_KINDS)}")
     if not path.parent.is_dir():

@@ -54,8 +54,7 @@ class GonePods:
             with stops_raised(), open_output(self._cluster, stored, self._warn) as source, explained(source):
                 parts = [part for part in kept_parts(source) if part.replica.startswith(f"{unique_name(job)}-")]
                 if not parts:
-                    why = "they printed nothing, or their image has steadystep 0.1.0"
-                    self._warn(f"{source.place} has no logs of the pods that are gone: {why}")
+                    self._warn(f"{source.place} has no logs of the pods that are gone{_why_none_is_kept(stored, pods)}")
                 return read_kept(source, [part for part in parts if part.replica in pods], self._warn)
         except UsageError as error:
             self._is_barred = isinstance(error, NoRight)
@@ -70,6 +69,12 @@ class GonePods:
         except ClusterError:
             now = job
         return (now if now.ref == job.ref else job).internal.last_output
+
+
+def _why_none_is_kept(stored: StoredJob, pods: Collection[str]) -> str:
+    if any(last.pod in pods for last in stored.internal.last_output):
+        return f", so {_ONLY_STATUS}"
+    return ": they never started, printed nothing, or their image has steadystep 0.1.0"
 
 
 def _check_readable(job: TrainingJob) -> None:

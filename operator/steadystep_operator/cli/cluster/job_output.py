@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 
 from steadystep.store import locate
 from steadystep_operator.api.reasons import Problem
-from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.cluster.client import Cluster, ClusterError
 from steadystep_operator.cli.cluster.pod_command import PodCommand
@@ -27,10 +26,15 @@ class NoRight(UsageError):
 
 
 @contextlib.contextmanager
-def open_output(cluster: Cluster, stored: StoredJob, say: Callable[[str], None]) -> Iterator[Source]:
+def open_output(
+    cluster: Cluster, stored: StoredJob, say: Callable[[str], None], other: PurePosixPath | None = None
+) -> Iterator[Source]:
+    """`other` is a folder on the job's claim, to read in place of its own."""
     name, job = stored.ref.name, stored.job
     if isinstance(job, Problem):
         raise UsageError(f"{name} cannot be read: {job.message}")
+    if other and not job.spec.checkpoint.claim_name:
+        raise UsageError(f"--path: {name} has no claim. A run in a bucket is fetched by its URI")
     if uri := job.spec.checkpoint.uri:
         yield DirectSource(locate(uri, "spec.checkpoint.uri"))
         return
@@ -39,9 +43,10 @@ def open_output(cluster: Cluster, stored: StoredJob, say: Callable[[str], None])
             f"{name} has neither spec.checkpoint.claimName nor uri, so its output is not kept: it goes with its pods. "
             "Give the job storage, and create it again"
         )
-    place = f"{output_path(job)} on the claim {cluster.namespace}/{claim}"
+    path = str(other or output_path(job))
+    place = f"{path} on the claim {cluster.namespace}/{claim}"
     with contextlib.ExitStack() as readers:
-        way = _WayToClaim(cluster, stored, job, claim, say, readers)
+        way = _WayToClaim(cluster, stored, path, claim, say, readers)
         with contextlib.closing(ServedFolder(place, way.connect)) as folder:
             yield folder
 
@@ -53,19 +58,19 @@ class _WayToClaim:
         self,
         cluster: Cluster,
         stored: StoredJob,
-        job: TrainingJob,
+        path: str,
         claim: str,
         say: Callable[[str], None],
         readers: contextlib.ExitStack,
     ) -> None:
-        self._cluster, self._stored, self._job, self._claim, self._say = cluster, stored, job, claim, say
+        self._cluster, self._stored, self._path, self._claim, self._say = cluster, stored, path, claim, say
         self._readers = readers
         self._tried: set[str] = set()
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[Connection]:
         program = Path(__file__).with_name("in_pod.py").read_text()
-        folder = str(PurePosixPath(OUTPUT_MOUNT, output_path(self._job)))
+        folder = str(PurePosixPath(OUTPUT_MOUNT, self._path))
         try:
             command = PodCommand(self._cluster.execute(*self._container(), [*PYTHON, program, folder]))
         except ClusterError as error:

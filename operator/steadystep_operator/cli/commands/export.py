@@ -7,12 +7,16 @@ from typing import Annotated
 
 import typer
 
-from steadystep.contract.output import COMPLETED, MODEL, Completion
+from steadystep.contract.output import CHECKPOINTS, COMPLETED, LOGS, MODEL, ORDER, RUN, Completion
+from steadystep.contract.steplog import STEP_LOG
 from steadystep.store import list_checkpoints, locate
-from steadystep_operator.cli.base.arguments import reading
+from steadystep.store.missing import why_no_checkpoint
+from steadystep_operator.cli.base.arguments import check_local, reading
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.stored import read_stored
+
+_OF_A_RUN = (MODEL, RUN, COMPLETED, ORDER, STEP_LOG, CHECKPOINTS, LOGS)  # and whatever is hidden
 
 
 def export(
@@ -21,18 +25,17 @@ def export(
     step: Annotated[int | None, typer.Option(metavar="K", help="That of a checkpoint. By default the newest.")] = None,
 ) -> None:
     """Write a checkpoint's weights as safetensors."""
+    _check_output(output)
     with reading(folder := locate(place)):
         checkpoints = list_checkpoints(folder)
         if (end := read_stored(folder / COMPLETED, Completion)) and (folder / MODEL).exists():
             checkpoints.setdefault(end.step, folder / MODEL)  # a fetch leaves the last checkpoint out
     if not checkpoints:
-        raise UsageError(f"{folder}: holds no checkpoint")
+        raise UsageError(f"DIR: {why_no_checkpoint(folder)}")
     step = max(checkpoints) if step is None else step
     if step not in checkpoints:
         steps = ", ".join(map(str, sorted(checkpoints)[-20:]))
         raise UsageError(f"--step: {folder} has no checkpoint of step {step}, but of {steps}")
-    if output.is_dir() or not output.absolute().parent.is_dir():
-        raise UsageError(f"--output: {output} must name a file, in a folder that exists")
     require_extra("trainer", "safetensors")
     # In a process of its own, since this package never imports torch.
     command = [sys.executable, "-P", "-m", "steadystep.workloads.export", *map(str, (checkpoints[step], output, step))]
@@ -40,3 +43,16 @@ def export(
     if done.returncode:
         raise UsageError(done.stderr.strip().rpartition("\n")[2] or f"the export ended with code {done.returncode}")
     print(printable(f"Wrote the weights after step {step} to {output}"))
+
+
+def _check_output(output: Path) -> None:
+    check_local("--output", output)
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise UsageError(f"--output: {output} must name a file, in a folder that exists")
+    file = output.parent.resolve() / output.name
+    for part in (file, *file.parents[:2]):
+        is_reserved = part.name.lower() in _OF_A_RUN or part.name.startswith(".")
+        if is_reserved and any((part.parent / name).exists() for name in (RUN, STEP_LOG)):
+            raise UsageError(f"--output: {output} belongs to the run in {part.parent}; name another file")
+    if output.suffix.lower() in (".pt", ".pth"):
+        raise UsageError(f"--output: {output} is named as a file of torch.save would be; end it in .safetensors")

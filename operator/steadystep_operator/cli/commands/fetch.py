@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 import typer
@@ -29,6 +29,9 @@ def fetch(
     everything: Annotated[
         bool, typer.Option("--all", help="Also the checkpoints, the logs and the script's own files.")
     ] = False,
+    path: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Another run's folder on the job's claim, in place of its own.")
+    ] = None,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -37,7 +40,7 @@ def fetch(
     extent = Extent.EVERYTHING if everything else Extent.CHECKPOINTS if checkpoints else Extent.RESULT
     if not isinstance(folder := locate(place), Path):
         raise UsageError(f"DIR: {folder} should be a folder of this machine")
-    opened = _open(job, namespace, kubeconfig, context)
+    opened = _open(job, path, namespace, kubeconfig, context)
     with stops_raised(), opened as source, open_target(folder, source.place) as target, explained(source):
         if missing := missing_credentials(source.place):
             _warn(f"{missing}; asking for this machine's cloud identity")
@@ -50,15 +53,18 @@ def fetch(
 
 
 def _open(
-    job: str, namespace: str | None, kubeconfig: Path | None, context: str | None
+    job: str, path: str | None, namespace: str | None, kubeconfig: Path | None, context: str | None
 ) -> contextlib.AbstractContextManager[Source]:
+    other = None if path is None else PurePosixPath(path)
+    if other and (is_uri(job) or other.is_absolute() or not other.parts or ".." in other.parts):
+        raise UsageError("--path: takes a job's name, and a folder that is relative to its claim, without '..'")
     if is_uri(job):
         return contextlib.nullcontext(DirectSource(locate(job, "JOB")))
     name = job_name(job)
     cluster = connect(kubeconfig, context, namespace)
     from steadystep_operator.cli.cluster.job_output import open_output
 
-    return open_output(cluster, cluster.job(name), _warn)
+    return open_output(cluster, cluster.job(name), _warn, other)
 
 
 def _warn(text: str) -> None:

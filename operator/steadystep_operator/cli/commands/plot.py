@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from steadystep.store import Location, locate
-from steadystep_operator.cli.base.arguments import check_picture, writing
+from steadystep_operator.cli.base.arguments import check_local, check_picture, writing
 from steadystep_operator.cli.base.errors import UsageError, require_extra
 from steadystep_operator.cli.base.terminal import printable
 
@@ -36,11 +36,12 @@ def plot(
         require_extra("plot")
     runs = _named([locate(folder) for folder in folders])
     if tensorboard:
+        check_local("--tensorboard", tensorboard)
         require_extra("tensorboard")
         from steadystep_operator.cli.runs.tensorboard_export import export
 
         with writing("--tensorboard", tensorboard):
-            export(runs, tensorboard, follow=follow)
+            export({name.replace("://", "/"): run for name, run in runs.items()}, tensorboard, follow=follow)
         print(printable(f"Wrote {tensorboard}. To see it: tensorboard --logdir {tensorboard}"))
     if picture:
         from steadystep_operator.cli.runs.curves import read_curves
@@ -53,7 +54,12 @@ def plot(
 
 
 def _named(folders: list[Location]) -> dict[str, Location]:
-    """Each by as much of its path as tells it from the others."""
-    paths = {Path("/", os.path.normpath(str(folder.absolute()).replace("://", "/"))): folder for folder in folders}
-    root = os.path.commonpath([path.parent for path in paths])
-    return {str(path.relative_to(root)): folder for path, folder in paths.items()}
+    """Each by as much of its path as tells it from the others. One in a bucket has its URI, unless all are in that."""
+    is_mixed = len({None if isinstance(folder, Path) else folder.bucket for folder in folders}) > 1
+    paths = {
+        folder: Path("/", os.path.normpath(str(folder.absolute()).replace("://", "/")))
+        for folder in folders
+        if isinstance(folder, Path) or not is_mixed
+    }
+    root = os.path.commonpath([path.parent for path in paths.values()] or [Path("/")])
+    return {str(paths[folder].relative_to(root) if folder in paths else folder): folder for folder in folders}

@@ -14,10 +14,7 @@ def samples(
     place: Annotated[str, typer.Argument(metavar="DIR", help="A run's output folder.")],
     step: Annotated[int, typer.Option(metavar="K", min=1, help="A step in its log.")],
 ) -> None:
-    """Print a step's dataset indexes, one a line. Exits 1 if they are not those of the log.
-
-    A stream's sample is its shard's number and its place there. A mixture's begins with its source's number.
-    """
+    """Print a step's dataset indexes, one a line. Exits 1 if they are not those of the log."""
     record, planned = planned_samples(locate(place), step)
     if data_digest(number for number, _ in planned) != record.data_digest:
         print(f"error: the log's dataDigest of step {step} is not that of the planned samples", file=sys.stderr)

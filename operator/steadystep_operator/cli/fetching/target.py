@@ -20,6 +20,7 @@ from steadystep_operator.local.folder import FETCHED, Fetched
 _STAGING = ".fetching"
 _LOCK = ".lock"  # the one that `steadystep run` holds
 _FIRST_LINE_BYTES = 2**16
+_FOLDER = "the whole folder"
 
 
 def is_plain_name(name: str) -> bool:
@@ -40,8 +41,9 @@ class Target:
         names = [RUN, ORDER, STEP_LOG, MODEL, COMPLETED]
         names += [str(path.relative_to(folder)) for path in folder.glob(f"{CHECKPOINTS}/step-*/*")]
         if foreign := [name for name in names if os.path.lexists(folder / name) and name not in self._known]:
-            whose = f"a copy of {before.source}" if before and before.source != place else "not from this run"
-            raise self._refusal(f"holds {foreign[0]}, which is {whose}")
+            if before and before.source != place:
+                raise self._refusal(f"holds a copy of another run, {before.source}", _FOLDER)
+            raise self._refusal(f"holds {foreign[0]}, which is not from this run", _FOLDER if foreign[1:] else "that")
 
     def staged(self, name: str) -> Path:
         assert is_plain_name(name), name
@@ -76,7 +78,8 @@ class Target:
     def check_not_ahead(self, completion: bytes | None, newest_checkpoint: int) -> None:
         """The folder may have the only copy of a model or a checkpoint that the run has left behind."""
         if (self.folder / MODEL).exists() and not (completion and self.has(COMPLETED, _digest(completion))):
-            raise self._refusal(f"holds the {MODEL} of an earlier end of this run, which has gone on since", COMPLETED)
+            problem = f"holds the {MODEL} of an earlier end of this run, which has gone on since"
+            raise self._refusal(problem, f"that and {COMPLETED}")
         if (self.folder / COMPLETED).exists() and completion is None:
             raise self._refusal(f"holds the {COMPLETED} of an earlier end of this run, which has gone on since")
         if (step := max(list_checkpoints(self.folder), default=0)) > newest_checkpoint and completion is None:
@@ -106,11 +109,11 @@ class Target:
         # A line has the time of its step, so the first tells two runs of one job file apart.
         ours = _first_line(self.folder / STEP_LOG)
         if ours and STEP_LOG in self.arrived and ours != _first_line(self.staged(STEP_LOG)):
-            raise self._refusal(f"holds an earlier run from {self._place}, where training has since started over")
+            problem = f"holds an earlier run from {self._place}, where training has since started over"
+            raise self._refusal(problem, _FOLDER)
 
-    def _refusal(self, problem: str, companion: str = "") -> UsageError:
-        also = f" and {companion}" if companion else ""
-        return UsageError(f"DIR: {self.folder} {problem}. Fetch into another folder, or move that{also} away")
+    def _refusal(self, problem: str, in_the_way: str = "that") -> UsageError:
+        return UsageError(f"DIR: {self.folder} {problem}. Fetch into another folder, or move {in_the_way} away")
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return writing("DIR", self.folder)

@@ -8,7 +8,8 @@ from typing import BinaryIO, NamedTuple
 from pydantic import ValidationError
 
 from steadystep.contract.steplog import STEP_LOG, StepRecord
-from steadystep.store import Location, open_step_log
+from steadystep.store import Location, ObjectPath, open_step_log
+from steadystep_operator.cli.base.arguments import reading
 from steadystep_operator.cli.base.errors import UsageError, first_problem
 
 _MAX_LINE_BYTES = 2**22  # a step of a stream lists the shards that ended in it
@@ -72,6 +73,9 @@ class StepReader:
         try:
             yield
         except (FileNotFoundError, NotADirectoryError):
+            if isinstance(self._folder, ObjectPath):
+                with reading(self._folder):
+                    self._folder.iterdir()  # only a listing tells a missing bucket from a missing object
             raise UsageError(f"{self._path.parent}: not a run's output folder, as it has no {STEP_LOG}") from None
         except OSError as error:
             raise UsageError(f"{self._path}: cannot be read: {error.strerror}") from None
