@@ -293,3 +293,12 @@ def test_room_is_not_made_on_a_node_that_the_scheduler_has_refused():
     grants = allocate(nodes(a=0, b=0), [low, job(2, 2, priority=1, caps={"a": 1, "b": 1})])
     assert sorted(grants["low"].releases) == sorted(grants["job"].awaited) == ["a", "b"]
     assert not allocate(nodes(a=0, b=0), [low, job(2, 2, priority=1, caps={"a": 0, "b": 1})])["low"].releases
+
+
+def test_a_job_that_an_empty_cluster_would_not_hold_is_told_so():
+    cluster = [Node(name, {"gpu": 0}, capacity={"gpu": 2000}) for name in "abc"]
+    assert grant(cluster, job(1, gpus=4000)).shortfall.endswith(
+        "the cluster is too small: a replica takes 4 gpu (gpusPerReplica), and no node has more than 2"
+    )
+    assert grant(cluster, job(8, 8, gpus=1000)).shortfall.endswith("with no other pod, it would hold 6 replicas")
+    assert "too small" not in grant(cluster, job(6, 6, gpus=1000)).shortfall

@@ -83,6 +83,7 @@ class Ledger:
         self.number_of = {node.name: number for number, node in enumerate(self.nodes)}
         self.topology = Topology(self.nodes, config.topology_keys)
         self.steady = np.array([node.steady for node in self.nodes], dtype=bool)
+        self.gpu_resource = config.gpu_resource
         # Fairness is measured in the first resource, which for several kinds of GPU is their sum.
         self._gpu_kinds = {config.gpu_resource, *(one.gpu_resource for one in requests if one.gpu_resource)}
         first = ANY_GPU if len(self._gpu_kinds) > 1 else config.gpu_resource
@@ -93,6 +94,7 @@ class Ledger:
         self.quotas_now, self.quotas = dict(quotas), dict(quotas)
         self._exclusions: dict[Constraints, tuple[Mask, Counter[str]]] = {}
         self._rooms_alone: dict[object, Counts] = {}
+        self._rooms_when_empty: dict[object, int] = {}
 
         row_of, tenants = {name: row for row, name in enumerate(self.resources)}, dict[object, int]()
         self.jobs: list[Job] = []
@@ -191,6 +193,12 @@ class Ledger:
             counts = np.minimum(counts, free[row][open_nodes] // need)
         room[open_nodes] = counts
         return room
+
+    def room_when_empty(self, job: Job) -> int:
+        """How many of its replicas all nodes would take with no pod on them, whatever its constraints."""
+        if (needs := tuple(job.needs)) not in self._rooms_when_empty:
+            self._rooms_when_empty[needs] = int(self._fitting(job, np.ones_like(self.steady), self.without_pods).sum())
+        return self._rooms_when_empty[needs]
 
     def room_alone(self, job: Job) -> Counts:
         """How many of its replicas each node would take if no job held any."""

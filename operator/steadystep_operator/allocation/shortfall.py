@@ -40,7 +40,18 @@ def shortfall(ledger: Ledger, job: Job, closed: Mask | None) -> str | None:
         return f"{wish}: GPUs are shared by goodput; {why}"
     if job.is_admitted:
         return f"{wish}: {why}"
+    if ledger.nodes and (most := ledger.room_when_empty(job)) < request.minimum:
+        why += f"; the cluster is too small: {_too_small(ledger, job, most)}"
     return f"needs at least {count(request.minimum, 'replica')}, and there is room for {possible}: {why}"
+
+
+def _too_small(ledger: Ledger, job: Job, most: int) -> str:
+    for row, need in job.needs:
+        if ledger.resources[row] != ANY_GPU and (largest := int(ledger.without_pods[row].max())) < need:
+            name = ledger.resources[row]
+            field = " (gpusPerReplica)" if name == (job.request.gpu_resource or ledger.gpu_resource) else ""
+            return f"a replica takes {need / 1000:.15g} {name}{field}, and no node has more than {largest / 1000:.15g}"
+    return f"with no other pod, it would hold {count(most, 'replica')}"
 
 
 def _quota(ledger: Ledger, job: Job) -> str:

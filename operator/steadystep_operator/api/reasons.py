@@ -17,8 +17,8 @@ _FREE_SPACE = (
     "keys. Until then, losing every worker loses all steps since the last checkpoint."
 )
 _LOSE_FEWER = (
-    "Nothing: the lost steps are done again. To lose fewer next time, use a claim, and lower `checkpoint.everySteps` "
-    "or `checkpoint.everyMinutes`."
+    "Nothing: the lost steps are done again. To lose fewer next time, lower `checkpoint.everySteps` or "
+    "`checkpoint.everyMinutes`. A job with neither a claim nor `checkpoint.uri` loses them all."
 )
 _CHECK_IMAGE = "Check the image's name and tag, and the template's `imagePullSecrets` and `imagePullPolicy`."
 
@@ -50,8 +50,9 @@ class Reason(StrEnum):
     )
     INSUFFICIENT_CAPACITY = (
         "InsufficientCapacity",
-        "Wait for room, or ask for less: lower `minReplicas`, or loosen the template's requests, selectors and "
-        "`placement.within`. If the message names a quota, have it raised.",
+        "If the message says that the cluster is too small, add nodes, lower `minReplicas`, or create the job again "
+        "with a lower `gpusPerReplica`. Otherwise wait for room, or ask for less: lower `minReplicas`, or loosen the "
+        "template's requests, selectors and `placement.within`. If the message names a quota, have it raised.",
     )
     PREEMPTED = (
         "Preempted",
@@ -251,7 +252,17 @@ class Reason(StrEnum):
 ADVICE = {str(reason): reason.advice for reason in Reason if reason.advice}
 
 
-def advice_for(reason: str) -> str:
+# The code of a job that was submitted with a folder is frozen, so neither a retry nor a pause takes up a fix.
+_SUBMIT_AGAIN = (
+    "Mend the error above; `steadystep logs JOB` has more. Then run `steadystep submit` again, with `--workdir`: the "
+    "job keeps the code that it was submitted with until you do."
+)
+SCRIPT_FAILURES = (Reason.BACK_OFF, Reason.BACKOFF_LIMIT_EXCEEDED, Reason.CANNOT_RUN)
+
+
+def advice_for(reason: str, *, is_submitted: bool = False) -> str:
+    if is_submitted and reason in SCRIPT_FAILURES:
+        return _SUBMIT_AGAIN
     return ADVICE.get(reason, Reason.POD_FAILED.advice)
 
 

@@ -73,3 +73,26 @@ def test_each_finding_of_the_checks_is_shown_once():
     assert "Warning JoinerTurnedAway What to do Undo the change" in text
     assert text.endswith("Warning NonFinite, 30s ago: said")
     assert text.count("said") == 1
+
+
+SUBMITTED = template() | {"metadata": {"annotations": {"steadystep.dev/code": "abc"}}}
+
+
+@pytest.mark.parametrize("reason", ["BackOff", "BackoffLimitExceeded", "CannotRun"])
+@pytest.mark.parametrize(
+    ("own", "message", "words"),
+    [
+        (SUBMITTED, "AttributeError", "run `steadystep submit` again"),
+        (SUBMITTED, "spec.startFrom.path: cr does not exist", "`steadystep submit` with `--restart`"),
+        (template(), "spec.startFrom.path: cr does not exist", "`spec.startFrom` cannot be edited"),
+    ],
+)
+def test_no_retry_is_advised_that_could_not_take_up_the_fix(reason, own, message, words):
+    text = summary({"phase": "Failed", "reason": reason, "message": message}, template=own)
+    assert (words in text, "retry" in text, "scale" in text) == (True, False, False)
+
+
+def test_lost_steps_are_no_warning_once_the_job_has_succeeded():
+    lost = {"conditions": [holds("ProgressLost", "ResumedFromCheckpoint")]}
+    assert "Warning ResumedFromCheckpoint" in summary({"phase": "Running", **lost})
+    assert "Warning" not in summary({"phase": "Succeeded", **lost})

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from steadystep.contract.messages import Exit
+from steadystep.contract.messages import Exit, Resize
 from steadystep_operator.allocation.snapshot import Grant
 from steadystep_operator.api.model import timestamp
 from steadystep_operator.api.reasons import Problem, Reason
-from steadystep_operator.kube.objects.jobs import InternalStatus, read_job
+from steadystep_operator.kube.objects.jobs import InternalStatus, Refusals, read_job
 from steadystep_operator.kube.policy.decision import decide
 from steadystep_operator.kube.policy.status import unreadable_status
 from support.observations import NOW, conditions, ended, observe, pod, roster_of, saved, training
@@ -79,3 +79,22 @@ def test_a_spec_that_cannot_be_read_fails_only_a_job_that_has_not_begun(internal
     stored = read_job({"metadata": {**metadata, "creationTimestamp": timestamp(0)}, "status": {"internal": internal}})
     status = unreadable_status(stored, stored.job, NOW)
     assert (status.phase, status.reason, status.observed_generation) == (phase, "InvalidSpec", 3)
+
+
+def test_a_job_that_the_scheduler_refuses_shows_its_place_in_the_queue():
+    refusals = Refusals(caps={"a": 0}, message="no", time=NOW, tries=1, job_generation=1)
+    status = decide(observe(internal=InternalStatus(refusals=refusals)), Grant(0, shortfall="waits", place=1)).status
+    assert (status.reason, status.queue_position) == ("Unschedulable", 1)
+
+
+def test_the_last_output_begins_with_a_whole_line():
+    said = training(exit=Exit(code=1, output="a line of pip's\n" * 100))
+    (last,) = observe(pod(0), reports={"p0": said}).internal.last_output
+    assert set(last.text.splitlines()) == {"a line of pip's"}
+
+
+def test_a_resize_counts_that_only_a_pod_which_is_leaving_reports():
+    growth = Resize(generation=1, cause="move", after_step=3, from_world_size=1, to_world_size=2, pause_seconds=0)
+    internal = InternalStatus(roster=roster_of(1, number=2, leavers=("p1",)), next_serial=2)
+    seen = observe(pod(0), pod(1), reports={"p1": training(resizes=(growth,))}, internal=internal, replicas=1)
+    assert decide(seen, Grant(1)).status.resize_counts == {"move": 1}

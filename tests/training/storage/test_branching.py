@@ -164,16 +164,18 @@ def test_a_branch_with_no_step_to_make_or_to_skip_says_so(new_lab, data):
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
 def test_under_a_framework(tmp_path, python_with_frameworks, framework):
-    source, branch = (Lab(tmp_path / name, python_with_frameworks, FRAMEWORK_WORKER) for name in ("source", "branch"))
+    source, branch, twin = (Lab(tmp_path / name, python_with_frameworks, FRAMEWORK_WORKER) for name in "abc")
     own = {"scheduler": "halving"} if framework == "lightning" else {}
     trained = script("FewTargets", 48, framework=framework, **own)
     job = {"resizeStrategy": "Relaunch", "learningRate": None if own else {"schedule": "Constant", "peak": 0.1}}
 
     source.run(trained, 12, **steps(6), **job)
-    extended = source.run(trained, 12, **steps(13), **job)
+    extended = source.run(trained, 12, checkpoint={"everySteps": 9}, **steps(13), **job)
+    unchanged = twin.run(trained, 12, startFrom={"path": str(source.output), "step": 9}, **steps(13), **job)
     branched = branch.run(
         trained, 12, startFrom={"path": str(source.output), "step": 6, "skipSteps": [8]}, **steps(15), **job
     )
 
     assert_same_experiment(extended, plain_loop(trained, batches_of(48, 12, steps=13)))
+    assert_identical(unchanged, extended)
     assert_same_experiment(branched, plain_loop(trained, batches_of(48, 12, steps=15), skip={8}))

@@ -39,7 +39,8 @@ def as_termination_message(report: Report) -> bytes:
     report = report.updated(Report.model_validate({"notices": (), **dict.fromkeys(texts)}))
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
         output, message = report.exit.output or "", report.exit.message
-        cut = {"output": output[100:]} if 2 * len(output) > len(message) else {"message": message[100:]}
+        fewer_lines = output[100:].partition("\n")[2] or output[100:]
+        cut = {"output": fewer_lines} if 2 * len(output) > len(message) else {"message": message[100:]}
         shorter = Exit.model_validate(dict(report.exit) | cut)
         report = report.updated(Report(exit=shorter))
     return text

@@ -1,10 +1,13 @@
 """Puts jobs into words. Pure."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from steadystep_operator.api.model import unix_time
-from steadystep_operator.api.reasons import Problem, Reason, advice_for
+from steadystep_operator.api.names import CODE_ANNOTATION
+from steadystep_operator.api.reasons import SCRIPT_FAILURES, Problem, Reason, advice_for
+from steadystep_operator.api.rules import IMMUTABLE
 from steadystep_operator.api.spec import TrainingJobSpec
 from steadystep_operator.api.status import Condition, JobStatus
 from steadystep_operator.api.trainingjob import TrainingJob
@@ -86,7 +89,8 @@ def describe_job(job: StoredJob, workers: Sequence[WorkerPod], now: float) -> It
         yield from _trouble("Problem", problem, problem.reason, job)
     told = {status.reason}
     for condition in status.conditions:
-        if _is_trouble(condition) and condition.reason != status.reason:
+        is_made_up_for = condition.type == "ProgressLost" and status.phase == "Succeeded"
+        if _is_trouble(condition) and condition.reason != status.reason and not is_made_up_for:
             topic = condition.type if condition.type == Reason.SCHEDULE_DRIFT else condition.reason
             told.add(topic)
             yield from _trouble("Warning", Problem(condition.reason, condition.message), topic, job)
@@ -231,7 +235,20 @@ def _resizes(status: JobStatus, now: float) -> Iterator[str]:
 def _trouble(label: str, problem: Problem, topic: str, job: StoredJob) -> Iterator[str]:
     yield ""
     yield from _field(label, f"{problem.reason}: {problem.message}".rstrip(": \n"))
-    yield from _field("What to do", _advice(advice_for(topic), job))
+    yield from _field("What to do", _advice(_what_to_do(topic, problem.message, _spec(job)), job))
+
+
+def _what_to_do(topic: str, message: str, spec: TrainingJobSpec | None) -> str:
+    is_submitted = bool(spec and spec.template and CODE_ANNOTATION in spec.template.metadata.annotations)
+    advice = advice_for(topic, is_submitted=is_submitted)
+    # The workers' refusals begin with the field.
+    fields = (rule.field for rule in IMMUTABLE if re.search(rf"\bspec\.{re.escape(rule.field)}[\w.]*: ", message))
+    field = next(fields, None) if topic in SCRIPT_FAILURES else None
+    if field is None or (field == "batch.maxMicroSize" and spec and spec.reproducibility != "Bitwise"):
+        return advice
+    again = "run `steadystep submit` with `--restart`" if is_submitted else "delete the job and create it again"
+    remedy = f"`spec.{field}` cannot be edited. To change it, correct the job file, and {again}."
+    return remedy if field == "startFrom" else f"{remedy} If it is right: {advice}"
 
 
 def _advice(text: str, job: StoredJob) -> str:

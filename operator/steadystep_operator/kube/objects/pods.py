@@ -179,11 +179,17 @@ def _read_probe(body: Json) -> Probe | None:
     ):
         return None
     conditions = body.get("status", {}).get("conditions", ())
-    refusal = next((one.get("message", "") for one in conditions if one.get("reason") == "Unschedulable"), None)
+    refusal = next((_refusal(one) for one in conditions if one.get("reason") == "Unschedulable"), None)
     node = spec.get("nodeName")
     return Probe(
         metadata["name"], metadata["uid"], owner, node or _offered(spec)[-1], bool(node), None if node else refusal
     )
+
+
+def _refusal(condition: Json) -> str:
+    """The affinity that rules nodes out by name is the operator's, so the job's owner cannot loosen it."""
+    message: str = condition.get("message", "")
+    return message.replace("didn't satisfy plugin(s) [NodeAffinity]", "were not proposed for this pod")
 
 
 def _deadline(metadata: Json) -> float | None:
@@ -227,7 +233,7 @@ def _read_worker(body: Json) -> WorkerPod | None:
         one.get("state", {}) for kind in ("initContainerStatuses", "containerStatuses") for one in status.get(kind, ())
     ]
     is_creating = spec.get("nodeName") and not _has_ended(body) and all("waiting" in one for one in every)
-    problem = Problem(Reason.UNSCHEDULABLE, scheduled.get("message", "")) if unschedulable else _problem(status)
+    problem = Problem(Reason.UNSCHEDULABLE, _refusal(scheduled)) if unschedulable else _problem(status)
     if gates := ", ".join(one["name"] for one in spec.get("schedulingGates", ())):
         problem = Problem(Reason.SCHEDULING_GATED, f"it is held back by the scheduling gate {gates}")
     return WorkerPod(

@@ -32,6 +32,11 @@ def _last_output(internal: InternalStatus, group: PodGroup, now: float) -> tuple
             # An agent of 0.1.0 has only its message, in which standard error follows a line of its own.
             text = ending.message.partition("\n")[2] if ending.output is None else ending.output
             time = (pod.termination and pod.termination.time) or now
-            fresh += [LastOutput(pod=name, time=time, text=text[-MAX_OUTPUT:])] if text else []
+            fresh += [LastOutput(pod=name, time=time, text=_last_lines(text))] if text else []
     fresh.sort(key=lambda one: one.time)
     return (*internal.last_output, *fresh[:_LAST_PODS])[-_LAST_PODS:]
+
+
+def _last_lines(text: str) -> str:
+    end = text[-MAX_OUTPUT:]
+    return end if end == text else end.partition("\n")[2] or end

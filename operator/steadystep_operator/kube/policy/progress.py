@@ -100,7 +100,8 @@ def new_resizes(seen: Observation) -> list[ResizeRecord]:
     """Those that the workers have reported, and the status lacks. The earliest first."""
     resizes = {
         resize.generation: ResizeRecord(**resize.model_dump(), time=timestamp(seen.now))
-        for member in reversed(seen.group.on_roster.values())
+        # Leavers too: in a move, the pod that reports the growth is off the roster by then.
+        for member in reversed([*seen.group.members.values()])
         for resize in (member.report.resizes if member.report else ())
         if seen.internal.last_resize < resize.generation <= seen.group.roster.number
     }

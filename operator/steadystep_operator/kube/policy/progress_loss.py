@@ -27,7 +27,7 @@ def progress_loss(seen: Observation) -> ProgressLoss | None:
     reached = seen.internal.lost_after
     if reached is None or (resumed := _resumed_from(seen)) is None or resumed >= reached:
         return None
-    lost = f"every worker was lost after step {reached}"
+    lost = f"every worker failed or was lost after step {reached}"
     if resumed:
         message = f"{lost}: resuming from the checkpoint of step {resumed}"
         return ProgressLoss(resumed, Problem(Reason.RESUMED_FROM_CHECKPOINT, message))

@@ -18,7 +18,6 @@ from steadystep_operator.kube.policy.progress import storage_problem
 from steadystep_operator.kube.policy.stall import overdue, stall, unconnected
 from steadystep_operator.kube.policy.strategies import strategy_of
 
-_WAITING = (Reason.INSUFFICIENT_CAPACITY, Reason.PREEMPTED)
 NO_CLAIM = Problem(
     Reason.NO_CLAIM,
     "without spec.checkpoint.claimName or uri the output goes with the pods, and the job cannot be paused",
@@ -48,7 +47,7 @@ def live_status(seen: Observation, grant: Grant) -> JobStatus:
         "Failed": (False, state),
     }
     status = _described(seen, phase, problem, findings)
-    place = grant.place if problem and problem.reason in _WAITING else None
+    place = grant.place if problem else None  # whatever the reason, or the queue would show a gap
     return replace(
         status, queue_position=place, replicas=replicas, world_size=replicas * group.spec.workers_per_replica
     )
