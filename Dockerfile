@@ -6,7 +6,7 @@ ARG TRAINER_BASE=docker.io/nvidia/cuda:13.0.1-base-ubuntu24.04
 FROM ${OPERATOR_BASE} AS requirements
 COPY pyproject.toml constraints.txt /requirements/
 WORKDIR /requirements
-RUN for extra in operator trainer transformers; do \
+RUN for extra in operator trainer corpora transformers; do \
         python3 -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 print(*project['dependencies'], *project['optional-dependencies']['$extra'], sep='\n')" >"$extra.txt" || exit; \
     done
@@ -32,16 +32,16 @@ RUN python3 -c "import ensurepip, os, sysconfig; os.stat(sysconfig.get_path('inc
         && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $missing \
         && rm -rf /var/lib/apt/lists/*; \
     fi
-COPY --from=requirements /requirements/trainer.txt /requirements/transformers.txt /requirements/constraints.txt \
-    /opt/requirements/
+COPY --from=requirements /requirements/trainer.txt /requirements/corpora.txt /requirements/transformers.txt \
+    /requirements/constraints.txt /opt/requirements/
 # A pip index that has torch built for another CUDA. Only torch and what it needs come from there.
 ARG TORCH_INDEX_URL=""
 RUN python3 -m venv /opt/steadystep \
     && if [ -n "$TORCH_INDEX_URL" ]; then \
         pip install --no-cache-dir --index-url "$TORCH_INDEX_URL" torch -c /opt/requirements/constraints.txt; \
     fi \
-    && pip install --no-cache-dir -r /opt/requirements/trainer.txt -r /opt/requirements/transformers.txt \
-        -c /opt/requirements/constraints.txt
+    && pip install --no-cache-dir -r /opt/requirements/trainer.txt -r /opt/requirements/corpora.txt \
+        -r /opt/requirements/transformers.txt -c /opt/requirements/constraints.txt
 
 
 FROM operator-dependencies AS wheel

@@ -45,6 +45,7 @@ def wheelhouse(python_version: str) -> Path:
         *pyproject["project"]["dependencies"],
         *extras["operator"],
         *extras["trainer"],
+        *extras["corpora"],
         *extras["transformers"],
     ]
     constraints = REPOSITORY / "constraints.txt"
