@@ -58,7 +58,8 @@ def prometheus(access, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def script(namespace, claim, trainer_image):
-    files = [*IN_POD.glob("*.py"), f"migration.py={REPOSITORY / 'examples/migration/train.py'}"]
+    examples = [f"{name}.py={REPOSITORY / 'examples' / name / 'train.py'}" for name in ("migration", "pretraining")]
+    files = [*IN_POD.glob("*.py"), *examples]
     namespace.kubectl("create", "configmap", "script", *(f"--from-file={file}" for file in files))
     return Script(namespace, claim, trainer_image)
 

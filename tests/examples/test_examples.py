@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 MIGRATION = ROOT / "examples/migration"
 
 
-@pytest.mark.parametrize("name", ["images", "language"])
+@pytest.mark.parametrize("name", ["images", "language", "pretraining"])
 def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp_path, python):
     example = ROOT / "examples" / name
     spec = yaml.safe_load((example / "job.yaml").read_text().replace("1e-2", "0.01"))["spec"]
@@ -41,7 +41,9 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
         assert metrics(other) == metrics(alone)
         assert steadystep("compare", alone.output, other.output).code == 0
     learned = metrics(alone)[-1]
-    assert learned["ema_accuracy"] > 0.6 if name == "images" else learned["loss"] < 3.2
+    assert learned["ema_accuracy"] > 0.6 if name == "images" else learned["loss"] < {"language": 3.2}.get(name, 3.5)
+    if name == "pretraining":
+        assert resized.column("sources") == [[21, 9]] * 40
 
 
 def torchrun(python, script, folder):
