@@ -740,6 +740,19 @@ spec:
               loss:
                 description: The loss of the last step.
                 type: number
+              gradNorm:
+                description: The norm of its gradient, before clipping.
+                type: number
+              metrics:
+                description: The newest of the first 16 metrics that have come with the loss.
+                type: object
+                additionalProperties:
+                  type: number
+              evaluation:
+                description: The newest of the first 16 that the script has evaluated.
+                type: object
+                additionalProperties:
+                  type: number
               globalBatchSize:
                 description: The batch that an adaptive job has chosen.
                 type: integer

@@ -107,3 +107,16 @@ def new_lab(tmp_path, python):
 @pytest.fixture
 def lab(new_lab):
     return new_lab()
+
+
+@pytest.fixture
+def new_recipe_lab(tmp_path, python):
+    from support.recipes import RecipeLab
+
+    numbers = itertools.count()
+    return lambda: RecipeLab(tmp_path / str(next(numbers)), python)
+
+
+@pytest.fixture
+def recipe_lab(new_recipe_lab):
+    return new_recipe_lab()

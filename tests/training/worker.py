@@ -27,7 +27,7 @@ from steadystep.training.base.errors import GroupBroken
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.elastic import transaction
-from steadystep.training.storage import checkpoints
+from steadystep.training.storage import tensor_files
 
 script = json.loads(os.environ["SCRIPT"])
 rank = int(os.environ.get("RANK", 0))
@@ -167,8 +167,8 @@ def vote_that_may_not_arrive(*arguments, hold_vote=transaction.hold_vote):
     return tally
 
 
-def save_with_mishaps(value, file, save=checkpoints.save_tensors):
-    plan, marker = script.get("saving", {}).get(str(value["step"])), notes / "died-saving"
+def save_with_mishaps(value, file, save=tensor_files.save_tensors):
+    plan, marker = script.get("saving", {}).get(str(value.get("step"))), notes / "died-saving"
     if plan == "wait for step 15":
         step_15_reached.wait()
     if plan == "take 1.5 s":
@@ -182,7 +182,7 @@ def save_with_mishaps(value, file, save=checkpoints.save_tensors):
 
 step_15_reached = threading.Event()
 Prober._without_trace = apart_from_training
-checkpoints.save_tensors = save_with_mishaps
+tensor_files.save_tensors = save_with_mishaps
 torch.set_num_threads(script.get("threads", 1))
 if script.get("other_data"):
     stock_sample = type(problem.dataset).__getitem__

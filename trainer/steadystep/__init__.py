@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from steadystep.training.run import Run, Step
+    from steadystep.training.run import Loss, Run, Step, Tracker
 
-__all__ = ["Run", "Step"]
+__all__ = ["Loss", "Run", "Step", "Tracker"]
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from steadystep.contract.goodput.steptime import StepTimeModel
-from steadystep.contract.messages import Cause
+from steadystep.contract.messages import MAX_METRICS, Cause
 from steadystep.contract.model import JsonModel
 from steadystep_operator.api.model import StatusRecord
 from steadystep_operator.api.spec import DurationSpec
@@ -88,6 +88,13 @@ class JobStatus(StatusRecord):
     non_finite_steps: int | None = Field(default=None, description="Steps that were skipped for a NaN or an infinity.")
     learning_rate: float | None = Field(default=None, description="The rate that the last step used.")
     loss: float | None = Field(default=None, description="The loss of the last step.")
+    grad_norm: float | None = Field(default=None, description="The norm of its gradient, before clipping.")
+    metrics: dict[str, float] | None = Field(
+        default=None, description=f"The newest of the first {MAX_METRICS} metrics that have come with the loss."
+    )
+    evaluation: dict[str, float] | None = Field(
+        default=None, description=f"The newest of the first {MAX_METRICS} that the script has evaluated."
+    )
     global_batch_size: int | None = Field(default=None, description="The batch that an adaptive job has chosen.")
     noise_scale: float | None = Field(default=None, description="The gradient noise scale, in samples.")
     work_left: float | None = Field(default=None, description="What is left of the run, in steps at globalSize.")

@@ -45,6 +45,19 @@ def test_it_draws_each_run_by_name_with_its_resizes(tmp_path):
     assert not [words for words in (*titles, "a/_$x^$語", "b/run", "1→3") if words not in picture]
 
 
+def test_metrics_and_evaluations_are_drawn_and_exported(tmp_path):
+    run = write(tmp_path / "lm", lines([1, 2], gradNorm=3, metrics={"a $b$": 0.5}) + lines([3], metrics={"late": None}))
+    (run / "evaluations.jsonl").write_text('{"step": 0, "metrics": {"loss": 9}}\n{"step": 2, "metrics": {"loss": 4}}\n')
+    other = write(tmp_path / "other", lines([1]))
+    assert steadystep("plot", run, other, "-o", tmp_path / "a.svg", "--tensorboard", tmp_path / "boards").code == 0
+
+    picture = (tmp_path / "a.svg").read_text()
+    assert not [title for title in ("Gradient norm", "Training: a $b$", "Evaluation: loss") if title not in picture]
+    assert board(tmp_path / "boards/lm", "grad_norm") == [(1, 3), (2, 3)]
+    assert board(tmp_path / "boards/lm", "training/a $b$") == [(1, 0.5), (2, 0.5)]
+    assert board(tmp_path / "boards/lm", "evaluation/loss") == [(0, 9), (2, 4)]
+
+
 def test_without_a_finite_loss_or_a_rate_there_is_still_a_picture(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, lines(range(1, 4), loss=None, lr=0, time=0)))
     assert steadystep("plot", ".").out == "Drew plot.png\n"

@@ -72,8 +72,11 @@ def test_extreme_and_malformed_reports_break_no_status_write_and_no_other_job(sc
         pass_seconds=1e12, sample_seconds=1e-24, across_nodes=ExchangeTime(seconds=1e12), overlap=10
     )
     figures = {"learning_rate": 5e-324, "loss": -1.7e308, "noise_scale": 2**25, "step_time": slowest}
+    figures |= {"grad_norm": 1.7e308, "metrics": {'a"\n\\語': 5e-324}, "evaluation": {"loss": 2}}
     agent.say(progress=Progress(**counts | figures), storage_problem=odd)
     scene.status(phase="Running", step=2**63 - 1, loss=-1.7e308, reason="StorageFailed", message=odd.message)
+    exported = scene.operator.metrics(namespace=scene.namespace, trainingjob="lm", name="loss")
+    assert exported["steadystep_job_evaluation"] == 2
 
     agent.send(b"x" * (2 * MAX_MESSAGE_BYTES) + b"\n")
     scene.end(scene.pods(1)[0], 1, message=json.dumps({"exit": {"code": 10**30}, "padding": "x" * 3000}))

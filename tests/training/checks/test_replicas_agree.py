@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadystep.training.checks.digests import checksum
+from steadystep.training.base.checksums import checksum
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 
 JOB = {"duration": {"steps": 20}, "replicas": 3, "checkpoint": {"everySteps": 6}}

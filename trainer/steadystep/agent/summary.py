@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from steadystep.contract.messages import Exit, Phase, Report
+from steadystep.contract.messages import Exit, Phase, Progress, Report
 
 _LEAST_ADVANCED_FIRST: tuple[Phase, ...] = (
     "starting",
@@ -14,7 +14,7 @@ _LEAST_ADVANCED_FIRST: tuple[Phase, ...] = (
     "left",
     "finished",
 )
-_TERMINATION_MESSAGE_BYTES = 4000
+_TERMINATION_MESSAGE_BYTES, _PROGRESS_BYTES = 4000, 1500
 
 
 def summarize(reports: Sequence[Report]) -> Report:
@@ -37,6 +37,9 @@ def as_termination_message(report: Report) -> bytes:
     """The report as JSON, cut down until the kubelet will keep it whole."""
     texts = ("storage_problem", "drift", "resume_differs", "overdue", "cannot_connect", "divergence")
     report = report.updated(Report.model_validate({"notices": (), **dict.fromkeys(texts)}))
+    if report.progress and len(report.progress.model_dump_json().encode()) > _PROGRESS_BYTES:
+        progress = Progress.model_validate(dict(report.progress) | {"metrics": None, "evaluation": None})
+        report = report.updated(Report(progress=progress))
     while len(text := report.model_dump_json().encode()) > _TERMINATION_MESSAGE_BYTES and report.exit:
         output, message = report.exit.output or "", report.exit.message
         fewer_lines = output[100:].partition("\n")[2] or output[100:]

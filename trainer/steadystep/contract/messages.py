@@ -16,11 +16,14 @@ MAX_MESSAGE_BYTES = 512 * 1024
 MAX_TEXT = 2000
 MAX_OUTPUT = 1500
 MAX_RECENT = 8
+MAX_METRICS, MAX_METRIC_NAME = 16, 100
 
 Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Field(min_length=1, max_length=253)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
+MetricName = Annotated[str, Field(min_length=1, max_length=MAX_METRIC_NAME)]
+Metrics = Annotated[dict[MetricName, float], Field(max_length=MAX_METRICS)]
 
 # Why a generation was issued. scale: the wanted size changed. drain: a member was told to stop.
 # failure: a member was lost, or replaced after a loss. preemption: another job was given its room.
@@ -89,6 +92,9 @@ class Progress(JsonModel):
     accumulation_steps: Count = 0
     learning_rate: float | None = None
     loss: float | None = None
+    grad_norm: float | None = None
+    metrics: Metrics | None = None  # of that step
+    evaluation: Metrics | None = None  # the newest of each name
     global_batch_size: Count | None = None  # if it is adaptive
     noise_scale: float | None = Field(default=None, ge=0, le=MAX_GLOBAL_BATCH_SIZE * 2)
     step_time: StepTimeModel | None = None

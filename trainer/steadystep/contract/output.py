@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Collection
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import Field
 
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import Schedule
@@ -20,6 +22,7 @@ LOGS = "logs"
 LOG_HEADER = b"# steadystep log, version 1\n"  # each later line is a time, a space and the worker's text
 UNFINISHED = "unfinished"  # marks a checkpoint from a loop's body that was left, until the script has ended cleanly
 WRITERS = ".writers"
+FROZEN_NAME = re.compile(r"frozen-[0-9a-f]{16}\.pt")
 
 _LOG_NAME = re.compile(r"([0-9]{8}T[0-9.]{13}Z)_([a-z0-9-]+)_(0|[1-9][0-9]{0,3})_([0-9]{6}|[1-9][0-9]{6,15})\.log")
 
@@ -42,13 +45,32 @@ class RunInfo(JsonModel):
     version: Literal[1] = 1
     experiment: Experiment
     origin: StartFrom | None = None  # of a branch, with `step` filled in
+    id: str | None = None  # by which trackers know the run
+
+
+class FrozenFile(JsonModel):
+    """At the top of the folder: parameters that are not trained, which several checkpoints share."""
+
+    sha256: str
+    digests: tuple[str, ...]  # of its tensors, which are its keys too
+
+
+class Best(JsonModel):
+    """The best result so far, by the script's `keep_best`."""
+
+    metric: str
+    mode: str
+    step: int
+    value: float
 
 
 class Manifest(JsonModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1  # 2 if it has frozen files, which a reader of version 1 would miss
     step: int
     experiment: Experiment
     sha256: dict[str, str]  # of each file beside the manifest
+    frozen: dict[Annotated[str, Field(pattern=f"^{FROZEN_NAME.pattern}$")], FrozenFile] = Field(default_factory=dict)
+    best: Best | None = None
 
 
 class Completion(JsonModel):

@@ -1,11 +1,11 @@
-"""The public API: `Run` and `Step`."""
+"""The public API: `Run` and `Step`, and the names that go with them."""
 
 import contextlib
 import math
 import os
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from steadystep.contract.steplog import SkipReason
 from steadystep.training.base.device import ComputeDevice, Precision, choose_device, pin_arithmetic
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.options import resolve_options
-from steadystep.training.base.validation import check_model, check_optimizer
+from steadystep.training.base.validation import check_model
 from steadystep.training.data.fetching import Collate
 from steadystep.training.data.loading import Loader, LoaderOptions
 from steadystep.training.data.orders import Order
@@ -25,14 +25,20 @@ from steadystep.training.data.training_data import TrainingData
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
+from steadystep.training.link.trackers import Tracker
 from steadystep.training.loop.evaluation import MetricFunction, evaluate
 from steadystep.training.loop.executor import LossFunction
 from steadystep.training.loop.exits import StepIterator, body
 from steadystep.training.loop.loop import Loop
 from steadystep.training.optim.adaptive_batch import BatchSizeTuner
-from steadystep.training.optim.update import SchedulerFactory, Updater, build_scheduler
+from steadystep.training.optim.losses import Loss
+from steadystep.training.optim.plateau import PlateauGuard
+from steadystep.training.optim.several import as_one
+from steadystep.training.optim.update import SchedulerFactory, Updater, build_schedulers
 from steadystep.training.state.training_state import TrainingState
 from steadystep.training.storage.resuming import check_folder
+
+__all__ = ["Loss", "Run", "Step", "Tracker"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Step:
     lr: float  # the rate that this step used, in the first parameter group
     world_size: int
     skipped: SkipReason | None = None  # why the weights were not updated
+    grad_norm: float = math.nan  # before clipping; NaN if that is not a finite number
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # of a Loss, over the global batch
 
 
 class Run:
@@ -56,7 +64,7 @@ class Run:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         dataset: Any,
         *,
         order: Order | None = None,
@@ -64,6 +72,7 @@ class Run:
         scheduler: SchedulerFactory | None = None,
         max_grad_norm: float | None = None,
         state: Mapping[str, Any] | None = None,
+        keep_best: tuple[str, Literal["min", "max"]] | None = None,
         precision: Precision = "fp32",
         loader_workers: int | None = None,
         global_batch_size: int | None = None,
@@ -91,7 +100,7 @@ class Run:
         }
         with self._refusals_reported():
             check_model(model)
-            check_optimizer(optimizer)
+            optimizer = as_one(optimizer)
             data, loader = TrainingData(dataset, order), LoaderOptions(0 if loader_workers is None else loader_workers)
             options = resolve_options(arguments, output_dir, data.samples, data.order, data.values)
             experiment, extras = options.experiment, state or {}
@@ -107,7 +116,8 @@ class Run:
                 pin_arithmetic()
             compute = ComputeDevice(model, choose_device(model), precision)
             compute.move(model, optimizer, extras.values())
-            built = build_scheduler(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
+            plateau = PlateauGuard(optimizer, extras.values(), job_sets_rate=experiment.learning_rate is not None)
+            built = build_schedulers(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
             updater = Updater(optimizer, built, max_grad_norm, compute)
             parts = updater.stateful_parts | ({"adaptive batch": timeline} if tuner else {})
             parts |= {} if data.samples else {"stream": timeline}
@@ -123,7 +133,9 @@ class Run:
                 state=TrainingState(model, optimizer, parts, extras),
                 loader=loader if data.samples else LoaderOptions(),
                 tuner=tuner,
+                plateau=plateau,
             )
+            self._context.state.evaluations.keep_best(keep_best)
 
     @property
     def device(self) -> torch.device:
@@ -135,12 +147,13 @@ class Run:
         """True on one worker, the longest-lived. It can change between steps."""
         return self._loop.is_main if self._loop else os.environ.get("RANK", "0") == "0"
 
-    def train(self, loss_fn: LossFunction) -> Iterator[Step]:
+    def train(self, loss_fn: LossFunction, *, encode: LossFunction | None = None) -> Iterator[Step]:
         """Train to the end, yielding on every worker after each step.
 
-        `loss_fn(model, batch)` returns the mean loss over the batch's samples, or (summed loss, count).
+        `loss_fn(model, batch)` returns the mean loss over the batch's samples, (summed loss, count), or a Loss.
+        With `encode(model, batch)`, which returns tensors with a row for each sample, it is given the whole step's.
         """
-        return StepIterator(self._train(loss_fn), self._leave)
+        return StepIterator(self._train(loss_fn, encode), self._leave)
 
     def stop(self) -> None:
         """Complete the run at this step, once the loop's body has ended. Every worker must call it."""
@@ -159,19 +172,27 @@ class Run:
                 return self._loop.evaluate(dataset, metric_fn)
             experiment = self._context.options.experiment
             limit = experiment.max_micro_batch_size or experiment.global_batch_size
-            return evaluate(self._context, dataset, metric_fn, limit, None)
+            results = evaluate(self._context, dataset, metric_fn, limit, None)
+            if self._loop:
+                self._loop.record_late_evaluation(results)
+            else:  # a resume or a joiner gets the run's own in its place
+                self._context.state.evaluations.add(0, results, may_be_best=False)
+            return results
 
-    def _train(self, loss_fn: LossFunction) -> Generator[Step, None, None]:
-        with self._refusals_reported(), self._started(loss_fn) as loop:
+    def _train(self, loss_fn: LossFunction, encode: LossFunction | None) -> Generator[Step, None, None]:
+        with self._refusals_reported(), self._started(loss_fn, encode) as loop:
             for record in loop.steps():
-                loss = math.nan if record.loss is None else record.loss
+                loss, norm = _or_nan(record.loss), _or_nan(record.grad_norm)
+                metrics = {name: _or_nan(value) for name, value in (record.metrics or {}).items()}
                 with body(loop.exit, self._leave):
-                    yield Step(record.step, loss, record.lr, record.world_size, record.skipped)
+                    yield Step(record.step, loss, record.lr, record.world_size, record.skipped, norm, metrics)
 
     @contextlib.contextmanager
-    def _started(self, loss_fn: LossFunction) -> Iterator[Loop]:
+    def _started(self, loss_fn: LossFunction, encode: LossFunction | None) -> Iterator[Loop]:
         if self._link:
             raise Refusal("A Run trains once: one loop over `train` covers all of its epochs.")
+        if encode and self._context.tuner:
+            raise Refusal("spec.batch.adaptive: with `encode` the loss depends on the batch's size, so that is fixed.")
         with contextlib.ExitStack() as cleanup:
             # Forked first: a loader that inherited a peer's socket would hide this worker's death from that peer.
             loader = Loader(self._context.fetcher, self._context.loader, pin_memory=self.device.type == "cuda")
@@ -182,7 +203,7 @@ class Run:
                 streams.pool.start()
             self._link = open_link()
             cleanup.callback(self._link.restore_signals)
-            self._loop = Loop(self._context, loss_fn, loader, self._link)
+            self._loop = Loop(self._context, loss_fn, encode, loader, self._link)
             cleanup.callback(self._loop.close)
             self._training = True
             try:
@@ -196,3 +217,7 @@ class Run:
 
     def _refusals_reported(self) -> contextlib.AbstractContextManager[None]:
         return refusals_reported(lambda: self._link)
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

@@ -13,7 +13,8 @@ from steadystep.contract.output import MODEL
 from steadystep.store import Location, locate
 from steadystep.store.client import Conflict
 from steadystep.training.base.errors import Refusal
-from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
+from steadystep.training.storage.checkpoints import read_checkpoint
+from steadystep.training.storage.tensor_files import DamagedCheckpoint
 
 
 def _weights(source: Location) -> Any:

@@ -1,6 +1,7 @@
 """`steadystep fetch`: a job's model and step log, in a folder of this machine."""
 
 import contextlib
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -86,5 +87,5 @@ def _conclusion(outcome: Outcome, folder: Path) -> str:
     step = max(outcome.checkpoints)
     return (
         f"The run has not finished, so it has no {MODEL}. Its newest checkpoint is of step {step}. For the weights:\n"
-        f"  torch.load({str(folder / outcome.checkpoints[step] / 'state.pt')!r})['parts']['model']"
+        f"  steadystep export {shlex.quote(str(folder))} --output model.safetensors"
     )

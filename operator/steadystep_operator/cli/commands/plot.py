@@ -27,7 +27,7 @@ def plot(
         bool, typer.Option("--follow", "-f", help="With --tensorboard: go on until the runs have finished.")
     ] = False,
 ) -> None:
-    """Draw loss, learning rate, workers, throughput and resizes."""
+    """Draw loss, learning rate, workers, throughput, resizes and the script's metrics."""
     if follow and not tensorboard:
         raise UsageError("--follow: needs --tensorboard, as a picture is drawn only once")
     picture = output or (None if tensorboard else _DEFAULT_PICTURE)
@@ -49,8 +49,9 @@ def plot(
 
         curves = {name: read_curves(folder) for name, folder in runs.items()}
         with writing("--output", picture):
-            draw(curves, picture)
-        print(printable(f"Drew {picture}"))
+            left_out = draw(curves, picture)
+        rest = f", without the last {left_out} metrics; --tensorboard has them all" if left_out else ""
+        print(printable(f"Drew {picture}{rest}"))
 
 
 def _named(folders: list[Location]) -> dict[str, Location]:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from steadystep.contract.output import CHECKPOINTS, COMPLETED, LOGS, MANIFEST, MODEL, ORDER, RUN, Manifest
-from steadystep.contract.steplog import STEP_LOG
+from steadystep.contract.output import CHECKPOINTS, COMPLETED, FROZEN_NAME, LOGS, MANIFEST, MODEL, ORDER, RUN, Manifest
+from steadystep.contract.steplog import EVALUATIONS, STEP_LOG
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.fetching.target import Target, is_plain_name
 from steadystep_operator.cli.runs.source import Source, read_small
@@ -22,7 +22,7 @@ _PIECE_BYTES = 2**20
 
 
 class Extent(Enum):
-    RESULT = auto()  # the model, or until there is one, the newest checkpoint
+    RESULT = auto()  # the model, or until there is one, the newest checkpoint; and the best
     CHECKPOINTS = auto()
     EVERYTHING = auto()
 
@@ -57,9 +57,11 @@ class Transfer:
         if info is not None:
             if completion is None or extent is not Extent.RESULT:
                 self._take_checkpoints(only_newest=extent is Extent.RESULT)
+            self._take_best()
+            for name in (EVALUATIONS, ORDER):
+                with contextlib.suppress(FileNotFoundError):
+                    self._take(name, name)
             self._take_step_log()
-            with contextlib.suppress(FileNotFoundError):
-                self._take(ORDER, ORDER)
             self._target.stage(RUN, [info])
         if extent is Extent.EVERYTHING:
             self._take_the_rest()
@@ -101,19 +103,42 @@ class Transfer:
                 return
         raise UsageError("the job prunes its checkpoints faster than they arrive; pause it, and fetch again")
 
+    def _take_best(self) -> None:
+        listed, best = self._source.checkpoints(), None
+        with contextlib.suppress(_Damaged):
+            best = self._manifest(listed[max(listed)])[1].best if listed else None
+        if best and best.step in listed.keys() - self._outcome.checkpoints.keys():
+            folder = f"{CHECKPOINTS}/step-{best.step:08d}"
+            try:
+                self._take_checkpoint(listed[best.step], folder)
+                self._outcome.checkpoints[best.step] = folder
+            except (FileNotFoundError, _Damaged) as error:
+                self._target.discard(folder)
+                self._leave_out(f"the best checkpoint, of step {best.step}", _describe(error))
+
     def _take_checkpoint(self, origin: str, folder: str) -> None:
-        text = read_small(self._source, f"{origin}/{MANIFEST}") or b""
-        try:
-            checksums = Manifest.model_validate_json(text).sha256
-        except ValidationError:
-            raise _Damaged(f"its {MANIFEST} is unreadable, or of a later release") from None
-        for name, checksum in checksums.items():
+        text, manifest = self._manifest(origin)
+        for name, checksum in manifest.sha256.items():
             if "/" in name or not is_plain_name(name):
                 raise _Damaged(f"its {MANIFEST} names the file {name[:200]!r}")
-            is_here = self._target.has(f"{folder}/{name}", checksum)
-            if not is_here and self._take(f"{origin}/{name}", f"{folder}/{name}") != checksum:
-                raise _Damaged(f"{name} does not match its checksum")
+            self._take_checked(f"{origin}/{name}", f"{folder}/{name}", checksum)
+        for name, file in manifest.frozen.items():
+            if self._target.arrived.get(name) != file.sha256:
+                self._take_checked(name, name, file.sha256)
         self._target.stage(f"{folder}/{MANIFEST}", [text])
+
+    def _manifest(self, origin: str) -> tuple[bytes, Manifest]:
+        text = read_small(self._source, f"{origin}/{MANIFEST}") or b""
+        try:
+            return text, Manifest.model_validate_json(text)
+        except ValidationError:
+            raise _Damaged(f"its {MANIFEST} is unreadable, or of a later release") from None
+
+    def _take_checked(self, origin: str, name: str, checksum: str) -> None:
+        if not self._target.has(name, checksum) and self._take(origin, name) != checksum:
+            self._target.arrived.pop(name)
+            self._target.staged(name).unlink()
+            raise _Damaged(f"{name.rpartition('/')[2]} does not match its checksum")
 
     def _take_step_log(self) -> None:
         try:
@@ -124,9 +149,9 @@ class Transfer:
             self._target.stage(STEP_LOG, _whole_lines(self._track(STEP_LOG, size, pieces)))
 
     def _take_the_rest(self) -> None:
-        own = (RUN, ORDER, STEP_LOG, MODEL, COMPLETED) if self._outcome.has_run else ()
+        own = (RUN, ORDER, STEP_LOG, EVALUATIONS, MODEL, COMPLETED) if self._outcome.has_run else ()
         for name in self._source.files():
-            if name in own or (own and name.startswith(f"{CHECKPOINTS}/step-")):
+            if name in own or (own and (name.startswith(f"{CHECKPOINTS}/step-") or FROZEN_NAME.fullmatch(name))):
                 continue
             if not is_plain_name(name):
                 self._leave_out(repr(name[:200]), "its name is not safe to use")

@@ -2,6 +2,8 @@
 
 import math
 from array import array
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from steadystep.store import Location
 from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.runs.evaluations import read_evaluations
 from steadystep_operator.cli.runs.step_log import Quantities, quantities, read_steps
 
 Values = NDArray[np.float64]
@@ -18,6 +21,7 @@ Values = NDArray[np.float64]
 class Curves:
     steps: Values
     values: dict[str, Values]  # by the names in Quantities; NaN where a step has none
+    named: dict[str, tuple[Values, Values]]  # the script's own, by title, each with its steps
 
     def resizes(self) -> list[tuple[int, int, int]]:
         """For each, the last step before it, and the workers before and after."""
@@ -39,16 +43,26 @@ class Thinned:
 
 def read_curves(folder: Location) -> Curves:
     numbers, before = array("d"), None
-    for step in read_steps(folder, may_be_torn=True):
-        try:
+    named: dict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(kind: str, step: int, metrics: Mapping[str, float | None]) -> None:
+        for name, value in metrics.items():
+            named[f"{kind}: {name}"].extend([step, math.nan if value is None else value])
+
+    try:
+        for step in read_steps(folder, may_be_torn=True):
             numbers.extend([step.step, *(math.nan if one is None else one for one in quantities(step, before))])
-        except OverflowError:
-            raise UsageError(f"{folder}: its step log has a number that is too large") from None
-        before = step
+            add("Training", step.step, step.metrics or {})
+            before = step
+        for evaluation in read_evaluations(folder):
+            add("Evaluation", evaluation.step, evaluation.metrics)
+    except OverflowError:
+        raise UsageError(f"{folder}: its step log has a number that is too large") from None
     if before is None:
         raise UsageError(f"{folder}: no step has finished, so there is nothing to draw")
     steps, *columns = np.frombuffer(numbers).reshape(-1, 1 + len(Quantities._fields)).T
-    return Curves(steps, dict(zip(Quantities._fields, columns, strict=True)))
+    pairs = {title: (np.frombuffer(both)[::2], np.frombuffer(both)[1::2]) for title, both in named.items()}
+    return Curves(steps, dict(zip(Quantities._fields, columns, strict=True)), pairs)
 
 
 def thinned(steps: Values, values: Values, width: int) -> Thinned:

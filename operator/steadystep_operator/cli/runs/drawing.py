@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.runs.curves import Curves, thinned
 
+_MAX_NAMED_PANELS = 100
 _MAX_POINTS = 600
 _MAX_LABELLED_RESIZES = 8
 _COLOURS = ("#2f7ed8", "#e8590c", "#2b8a3e", "#9c36b5", "#c2255c", "#0b7285", "#795548", "#495057")
@@ -39,23 +40,35 @@ _PANELS = (
 _ADAPTIVE_PANELS = (_Panel("global_batch_size", "Global batch", is_count=True), _Panel("noise_scale", "Noise scale"))
 
 
-def draw(runs: Mapping[str, Curves], path: Path) -> None:
-    adapts = any(not np.isnan(run.values["global_batch_size"]).all() for run in runs.values())
-    panels = _PANELS + (_ADAPTIVE_PANELS if adapts else ())
+def draw(runs: Mapping[str, Curves], path: Path) -> int:
+    """Returns how many of the scripts' metrics there was no room for."""
+
+    def has(quantity: str) -> bool:
+        return any(not np.isnan(run.values[quantity]).all() for run in runs.values())
+
+    titles = list(dict.fromkeys(title for run in runs.values() for title in run.named))
+    panels = [*_PANELS, *(_ADAPTIVE_PANELS if has("global_batch_size") else ())]
+    panels += [_Panel("grad_norm", "Gradient norm")] if has("grad_norm") else []
+    panels += [_Panel(title, printable(title)[:60], from_zero=False) for title in titles[:_MAX_NAMED_PANELS]]
+    rows = math.ceil(len(panels) / 2)
     # A folder's name is no formula, and may be in a script that the font lacks.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 10}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure = Figure(figsize=(10, 0.6 + 1.2 * len(panels)), layout="constrained")
-        grid = figure.subplots(len(panels) // 2, 2, sharex=True, squeeze=False)
-        for axes, panel in zip(grid.flat, panels, strict=True):
+        figure = Figure(figsize=(10, 0.6 + 2.4 * rows), layout="constrained")
+        grid = figure.subplots(rows, 2, sharex=True, squeeze=False)
+        for axes, panel in zip(grid.flat, panels, strict=False):
             lines = [_draw_curve(axes, panel, run, number, len(runs)) for number, run in enumerate(runs.values())]
             _mark_resizes(axes, runs, labelled=panel.quantity == "loss")
             _finish(axes, panel)
-        for axes in grid[-1]:
+        for axes in grid.flat[len(panels) - 2 : len(panels)]:
             axes.set_xlabel("Step")
+            axes.tick_params(labelbottom=True)
+        for axes in grid.flat[len(panels) :]:
+            axes.remove()
         names = [printable(name) for name in runs]
         figure.legend(lines, names, loc="outside upper center", ncols=min(4, len(runs)), frameon=False, fontsize=11)
         figure.savefig(path, dpi=130)
+    return len(titles[_MAX_NAMED_PANELS:])
 
 
 def _colour(number: int) -> str:
@@ -64,8 +77,10 @@ def _colour(number: int) -> str:
 
 def _draw_curve(axes: Axes, panel: _Panel, run: Curves, number: int, runs: int) -> Line2D:
     """The first of several runs is broad and pale, so that one that matches it is seen to lie on it."""
-    width = max(min(panel.least_width, len(run.steps) // 20), math.ceil(len(run.steps) / _MAX_POINTS))
-    points, colour = thinned(run.steps, run.values[panel.quantity], width), _colour(number)
+    absent = np.full(len(run.steps), np.nan)
+    steps, values = run.named.get(panel.quantity, (run.steps, run.values.get(panel.quantity, absent)))
+    width = max(min(panel.least_width, len(steps) // 20), math.ceil(len(steps) / _MAX_POINTS))
+    points, colour = thinned(steps, values, width), _colour(number)
     is_ground = runs > 1 and number == 0
     if width > 1:
         axes.fill_between(points.steps, points.low, points.high, color=colour, alpha=0.18, linewidth=1)

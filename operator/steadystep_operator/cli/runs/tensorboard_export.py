@@ -14,6 +14,7 @@ from steadystep.contract.output import COMPLETED
 from steadystep.contract.steplog import StepRecord
 from steadystep.store import Location
 from steadystep_operator.cli.base.errors import UsageError
+from steadystep_operator.cli.runs.evaluations import read_evaluations
 from steadystep_operator.cli.runs.step_log import StepReader, quantities
 
 _SUFFIX = ".steadystep"
@@ -38,6 +39,7 @@ class _Copy:
         self._writer = EventFileWriter(str(target), max_queue_size=1000, filename_suffix=_SUFFIX)
         stack.callback(self._writer.close)
         self._times = array("d")  # of the lines copied: a step that is done again has another
+        self._evaluated: set[tuple[int, str]] = set()  # the steps and names that have been copied
         self._position = 0
         self._before: StepRecord | None = None
 
@@ -47,13 +49,14 @@ class _Copy:
         if not self._reader.reopen():
             self._reader.close()
             self._reader, self._position, self._before = StepReader(self._folder), 0, None
-        for step in self._reader.more(may_be_torn=True):
-            if self._position == len(self._times) or self._times[self._position] != step.time:
-                try:
+        try:
+            for step in self._reader.more(may_be_torn=True):
+                if self._position == len(self._times) or self._times[self._position] != step.time:
                     self._write(step)
-                except (OverflowError, ValueError):
-                    raise UsageError(f"{self._folder}: its step log has a number that is too large") from None
-            self._position, self._before = self._position + 1, step
+                self._position, self._before = self._position + 1, step
+            self._write_evaluations()
+        except (OverflowError, ValueError):
+            raise UsageError(f"{self._folder}: its step log has a number that is too large") from None
         self._writer.flush()
         return finished
 
@@ -63,7 +66,21 @@ class _Copy:
             restart = SessionLog(status=SessionLog.START)
             self._writer.add_event(Event(wall_time=step.time, step=step.step, session_log=restart))
             del self._times[self._position :]
-        figures = quantities(step, self._before)._asdict()
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items() if value is not None]
-        self._writer.add_event(Event(wall_time=step.time, step=step.step, summary=Summary(value=values)))
+            self._evaluated = {one for one in self._evaluated if one[0] < step.step}
+        metrics = {f"training/{name}": value for name, value in (step.metrics or {}).items()}
+        self._add(step.step, step.time, quantities(step, self._before)._asdict() | metrics)
         self._times.append(step.time)
+
+    def _write_evaluations(self) -> None:
+        for one in read_evaluations(self._folder):
+            if self._before and one.step <= self._before.step:
+                new = {name: value for name, value in one.metrics.items() if (one.step, name) not in self._evaluated}
+                moment = self._times[min(max(one.step, 1), len(self._times)) - 1]
+                self._add(one.step, moment, {f"evaluation/{name}": value for name, value in new.items()})
+                self._evaluated.update((one.step, name) for name in new)
+
+    def _add(self, step: int, moment: float, figures: Mapping[str, float | None]) -> None:
+        if values := [
+            Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items() if value is not None
+        ]:
+            self._writer.add_event(Event(wall_time=moment, step=step, summary=Summary(value=values)))

@@ -45,6 +45,7 @@ _GAUGES: tuple[_Figure, ...] = (
     ("total_steps", "The length of the run.", lambda job: job.status.total_steps),
     ("learning_rate", "The rate that the last step used.", lambda job: job.status.learning_rate),
     ("loss", "The loss of the last step.", lambda job: job.status.loss),
+    ("grad_norm", "The norm of the last step's gradient, before clipping.", lambda job: job.status.grad_norm),
     (
         "global_batch_size",
         "Samples in one step.",
@@ -80,6 +81,10 @@ _GAUGES: tuple[_Figure, ...] = (
         lambda job: job.checkpoint.every_seconds if job.checkpoint else None,
     ),
 )
+_BY_NAME: tuple[tuple[str, str, Callable[[JobStatus], dict[str, float] | None]], ...] = (
+    ("metric", "What came with the last step's loss.", lambda status: status.metrics),
+    ("evaluation", "What the script has last evaluated.", lambda status: status.evaluation),
+)
 _COUNTERS: tuple[_Figure, ...] = (
     ("samples", "Samples trained on.", lambda job: job.status.samples or 0),
     ("failures", "Failures of the script.", lambda job: job.status.failures or 0),
@@ -107,6 +112,12 @@ class _JobCollector(Collector):
                     if (value := read(job)) is not None:
                         family.add_metric(labels, value)
                 yield family
+        for name, meaning, read_all in _BY_NAME:
+            named = GaugeMetricFamily(f"steadystep_job_{name}", meaning, labels=[*_LABELS, "name"])
+            for labels, job in jobs.items():
+                for key, value in (read_all(job.status) or {}).items():
+                    named.add_metric([*labels, key], value)
+            yield named
 
         resizes = CounterMetricFamily("steadystep_job_resizes", "Resizes, by cause.", labels=[*_LABELS, "cause"])
         phases = GaugeMetricFamily("steadystep_job_phase", "1 for the job's phase, else 0.", labels=[*_LABELS, "phase"])

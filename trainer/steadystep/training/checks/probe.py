@@ -14,8 +14,8 @@ from torch import nn
 
 from steadystep.contract.order import derive_seed
 from steadystep.training.base import torch_private
+from steadystep.training.base.checksums import checksum
 from steadystep.training.base.device import describe_hardware
-from steadystep.training.checks.digests import checksum
 from steadystep.training.data.fetching import MicroBatch
 from steadystep.training.data.seeding import generator_states, generators_preserved, seed_generators
 from steadystep.training.state.findings import Probe
@@ -37,6 +37,7 @@ class Prober:
     autocast: torch.dtype | None = None
     collective: bool = False  # the loss may itself call on all workers, as a framework's can
     forget: Callable[[], None] = lambda: None  # what `fetch` has kept of an earlier probe
+    is_split: bool = True  # whether `loss` is given a step in parts
 
     def probe(self, samples: int, dataset_length: int) -> Probe:
         """Of the first samples that have a finite loss: one that is not would agree with any other."""
@@ -76,6 +77,8 @@ class Prober:
 
     def whole_and_halves(self, samples: int) -> tuple[float, float] | None:
         """The two mean losses, if they differ for another reason than dropout, BatchNorm or the seeded generators."""
+        if not self.is_split:
+            return None
         try:
             losses = [
                 self._steady_loss(part) for part in (range(samples), range(samples // 2), range(samples // 2, samples))

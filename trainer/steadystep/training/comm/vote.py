@@ -3,8 +3,8 @@
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from steadystep.contract.order import packed_indexes
 from steadystep.training.comm.group import Group
 
-Loss = tuple[float, float]  # a sum, and the count that it is over
+Sum = tuple[float, float]  # a sum, and the count that it is over
 
 _MOST_SUSPECTS = 128
 
@@ -25,7 +25,7 @@ class Ballot:
     stopping: bool
     seconds: float  # spent on its own micro-batches
     micro_sizes: Sequence[int]
-    losses: Sequence[Loss]  # one for each micro-batch
+    losses: Sequence[Sum]  # one for each micro-batch
     indexes: Sequence[int]
     digest: float = 0  # of this step's part of the state
     tolerance: float = 0  # by which digests may differ, relative to their size
@@ -36,11 +36,13 @@ class Ballot:
     unseated: bool = False  # it has no seat in the newest generation that it has heard of
     # The rest comes only from the library's own loop.
     out_of_memory: bool = False
+    metrics: Mapping[str, Sequence[Sum]] = field(default_factory=dict)
     used: Sequence[bool] = ()  # for each trainable parameter, whether it got a gradient
     squares: Sequence[float] = ()  # if the noise is measured: each micro-batch's squared gradient norm over its count
     # The main worker's word holds for all: two kinds of device might not agree on these to the last bit.
     noise_scale: float | None = None
     next_batch: int = 0
+    gradient_norm: float | None = None  # of the sum, as it stands before `prepare_update`
 
 
 class Tally(BaseModel):
@@ -71,6 +73,8 @@ class Tally(BaseModel):
     suspects: tuple[int, ...] = ()  # if it was not finite: indexes of samples that may be the cause
     saves: bool = False
     shrinks: bool = False
+    metrics: dict[str, float] = {}
+    gradient_norm: float | None = None
 
 
 class _Ballots(BaseModel):
@@ -87,12 +91,14 @@ class _Ballots(BaseModel):
     # What grows with the number of workers is packed, and only joined on its way.
     seconds: bytes
     losses: bytes  # each micro-batch's own, so that their exact sum is the same however they were shared out
+    metrics: dict[str, bytes]  # likewise
     indexes: bytes
     squares: float
     measured_passes: int
     suspects: list[int]
-    noise_scale: float | None  # the first's, like the next
+    noise_scale: float | None  # the first's, like those that follow
     next_batch: int
+    gradient_norm: float | None
 
 
 _FLAGS = ("stopping", "out_of_memory", "non_finite", "second_try", "saves", "unseated")
@@ -108,17 +114,20 @@ def hold_vote(group: Group, ballot: Ballot) -> Tally:
         unused={index for index, is_used in enumerate(ballot.used) if not is_used},
         seconds=_packed([round(ballot.seconds, 6)]),
         losses=_packed([value for loss in ballot.losses for value in loss]),
+        metrics={name: _packed([value for one in sums for value in one]) for name, sums in ballot.metrics.items()},
         indexes=packed_indexes(ballot.indexes),
         squares=sum(ballot.squares),
         measured_passes=len(ballot.squares),
         suspects=list(ballot.suspects[:_MOST_SUSPECTS]),
         noise_scale=ballot.noise_scale,
         next_batch=ballot.next_batch,
+        gradient_norm=ballot.gradient_norm,
     )
     return group.reduce(own, _merge, lambda everyone: _tally(everyone, len(ballot.used), ballot.tolerance), Tally)
 
 
 def _merge(parts: Sequence[_Ballots]) -> _Ballots:
+    names = dict.fromkeys(name for part in parts for name in part.metrics)
     return _Ballots(
         flags=set().union(*(part.flags for part in parts)),
         generation=min(part.generation for part in parts),
@@ -128,12 +137,14 @@ def _merge(parts: Sequence[_Ballots]) -> _Ballots:
         unused=set.intersection(*(part.unused for part in parts)),
         seconds=b"".join(part.seconds for part in parts),
         losses=b"".join(part.losses for part in parts),
+        metrics={name: b"".join(part.metrics.get(name, b"") for part in parts) for name in names},
         indexes=b"".join(part.indexes for part in parts),
         squares=sum(part.squares for part in parts),
         measured_passes=sum(part.measured_passes for part in parts),
         suspects=[one for part in parts for one in part.suspects][:_MOST_SUSPECTS],
         noise_scale=parts[0].noise_scale,
         next_batch=parts[0].next_batch,
+        gradient_norm=parts[0].gradient_norm,
     )
 
 
@@ -163,6 +174,8 @@ def _tally(everyone: _Ballots, parameters: int, tolerance: float) -> Tally:
         suspects=_suspects(everyone) if non_finite else (),
         saves="saves" in everyone.flags,
         shrinks="unseated" in everyone.flags,
+        metrics={name: mean_of(_unpacked(packed)) for name, packed in everyone.metrics.items()},
+        gradient_norm=everyone.gradient_norm,
     )
 
 
@@ -183,8 +196,10 @@ def digests_agree(digests: Sequence[float], tolerance: float) -> bool:
     return max(digests) - min(digests) <= tolerance * max(digests)
 
 
-def sum_losses(losses: Sequence[Sequence[float]]) -> Loss:
-    return _exact_sum([loss[0] for loss in losses]), math.fsum(loss[1] for loss in losses)
+def mean_of(sums_and_counts: Sequence[float]) -> float:
+    """They come by turns."""
+    count = math.fsum(sums_and_counts[1::2])
+    return _exact_sum(sums_and_counts[::2]) / count if count else math.nan
 
 
 def _exact_sum(values: Sequence[float]) -> float:

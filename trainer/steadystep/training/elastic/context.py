@@ -13,6 +13,7 @@ from steadystep.training.data.fetching import Fetcher
 from steadystep.training.data.loading import LoaderOptions
 from steadystep.training.data.streams.timeline import StreamTimeline
 from steadystep.training.optim.adaptive_batch import BatchSizeTuner
+from steadystep.training.optim.plateau import PlateauGuard
 from steadystep.training.optim.update import Updater
 from steadystep.training.state.training_state import TrainingState
 
@@ -42,3 +43,4 @@ class LoopContext(RunContext):
     updater: Updater
     loader: LoaderOptions
     tuner: BatchSizeTuner | None
+    plateau: PlateauGuard

@@ -25,6 +25,7 @@ from steadystep.training.elastic.lifecycle import Lifecycle, State
 from steadystep.training.elastic.starting import StartingPoint
 from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
 from steadystep.training.elastic.verifier import Verifier
+from steadystep.training.link import trackers
 from steadystep.training.link.reporter import Reporter, log
 from steadystep.training.storage.output import OutputFolder
 
@@ -124,9 +125,18 @@ class Membership:
     def part(self, *, save: bool = False) -> None:
         """Drop the group in good order, at a step on which all have agreed. Raises GroupBroken or Fenced."""
         if self.group and (save or self._link.relaunches):
-            self._save_together(self.group)
+            self.save_together(self.group)
         self.close_group()
         self.lifecycle.enter(State.WAITING)
+
+    def save_together(self, group: Group) -> None:
+        """Collective. Nobody goes on until the checkpoint is on storage."""
+        self.verifier.probe_for_checkpoint(group)
+        if self.rank == 0 and self._output:
+            self._output.save()
+        elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
+            self._rescue()  # any replica may be the next main one, and has only its own folder
+        declare(group, Action.HALT, self._state.step)
 
     def abandon(self, *, intact: bool) -> NoReturn:
         """End a relaunched process whose group is broken. Leaves the group alone: another thread may be stuck in it."""
@@ -146,6 +156,7 @@ class Membership:
 
     def leave(self) -> NoReturn:
         self.lifecycle.enter(State.LEFT)
+        trackers.close_all()
         if self._output:
             self._output.close()
         self._link.leave()
@@ -181,6 +192,7 @@ class Membership:
         if self._rewinds:
             self.prove()
         self._check_storage_is_shared(group)
+        trackers.take_seat(state.step, "" if group.rank else state.run_id)
         return synced.missed
 
     def _count_failed_forming(self, fault: GroupBroken) -> None:
@@ -216,14 +228,6 @@ class Membership:
             self.leave()
         except BaseException as leaving:
             os._exit(getattr(leaving, "code", 128 + signal.SIGINT))
-
-    def _save_together(self, group: Group) -> None:
-        self.verifier.probe_for_checkpoint(group)
-        if self.rank == 0 and self._output:
-            self._output.save()
-        elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
-            self._rescue()  # any replica may be the next main one, and has only its own folder
-        declare(group, Action.HALT, self._state.step)  # the others hold the state until it is on storage
 
     def _make_way(self) -> NoReturn:
         """For the process of the next generation. After a fault, its main worker saves what the survivors hold."""

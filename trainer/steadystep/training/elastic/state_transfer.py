@@ -16,6 +16,7 @@ from steadystep.training.base.device import await_copies
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.base.memory_layout import dense_strides, memory_of
 from steadystep.training.comm.group import Group, P2POp
+from steadystep.training.state.frozen import Frozen, Place, put_back
 from steadystep.training.state.serialization import dtype_named, flatten_state, identity, unflatten_state
 from steadystep.training.state.training_state import RECENT_LINES, TrainingState
 
@@ -67,14 +68,18 @@ class _TensorSpec:
 
 def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
     """Collective."""
-    outline, own = flatten_state(state.snapshot(copy_tensors=False))
+    frozen = state.frozen.find() if group.rank == roles.source or group.rank in roles.receivers else {}
+    held = _held_by_receivers(group, roles, frozen)
+    outline, own = flatten_state(state.snapshot(copy_tensors=False, frozen=frozen, without=held))
     text = None
     if group.rank == roles.source:
         layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
         lines = list(itertools.islice(reversed(state.recent_lines), RECENT_LINES))[::-1]
-        header = [outline, layouts, lines, state.concluding, state.left_loop]
+        header = [outline, layouts, lines, state.concluding, state.left_loop, state.run_id]
         text = memoryview(bytearray(json.dumps(header).encode()))
-    outline, layouts, lines, concluding, left_loop = json.loads(bytes(group.broadcast_bytes(text, roles.source)))
+    outline, layouts, lines, concluding, left_loop, run_id = json.loads(
+        bytes(group.broadcast_bytes(text, roles.source))
+    )
     specs = [_TensorSpec(*layout) for layout in layouts]
     if group.rank not in roles.receivers:
         _send(group, roles, specs, own)
@@ -91,10 +96,22 @@ def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
         for parameter in state.parameters:  # a peer that was only frozen may yet write to where they lay
             parameter.data = parameter.data.clone()
         raise
-    state.load(unflatten_state(outline, tensors))
+    put_back(snapshot := unflatten_state(outline, tensors), {place: frozen[place] for place in held})
+    state.load(snapshot)
     state.recent_lines.clear()
     state.recent_lines.extend(map(tuple, lines))
-    state.concluding, state.left_loop, state.is_current = concluding, left_loop, True
+    state.concluding, state.left_loop, state.run_id, state.is_current = concluding, left_loop, run_id, True
+
+
+def _held_by_receivers(group: Group, roles: TransferRoles, own: Frozen) -> list[Place]:
+    """The source's frozen parameters that need not travel."""
+    offer = json.dumps(list(own)).encode() if group.rank == roles.source else b""
+    if not (offered := list(map(tuple, json.loads(group.gather_bytes(offer)[roles.source])))):
+        return []
+    lacks = torch.tensor([group.rank in roles.receivers and place not in own for place in offered])
+    return [
+        place for place, is_wanted in zip(offered, group.gather(lacks).any(0).tolist(), strict=True) if not is_wanted
+    ]
 
 
 def _send(group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], own: Mapping[str, torch.Tensor]) -> None:

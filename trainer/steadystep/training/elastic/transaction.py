@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from steadystep.contract.order import micro_batch_seed, update_seed
-from steadystep.contract.steplog import SkipReason, StepRecord
+from steadystep.contract.steplog import SkipReason, StepRecord, finite_or_none
 from steadystep.training.base import torch_private
 from steadystep.training.base.device import Stopwatch, to_host
 from steadystep.training.checks.digests import Digests
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Ballot, Tally, hold_vote
+from steadystep.training.comm.vote import Ballot, Sum, Tally, hold_vote
 from steadystep.training.data.seeding import seed_generators
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.link.base import Link
+from steadystep.training.optim.losses import SumAndCount
 
 
 class StepTransaction:
@@ -40,6 +41,7 @@ class StepTransaction:
         self._fetched: dict[int, Sequence[int]] = {}  # by offset: each once, however many backward passes it has
         self._sums: list[torch.Tensor] | None = None  # for its digest
         self._weighed: list[tuple[Sequence[int], torch.Tensor, float]] = []  # samples, summed loss, count
+        self._metrics: list[tuple[str, SumAndCount]] = []
 
     def begin_micro_batch(self, offset: int, indexes: Sequence[int]) -> None:
         """`offset` is that of its first sample in the step. One with no `indexes` stays out of the vote."""
@@ -55,24 +57,37 @@ class StepTransaction:
         # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
         return total.double() * scale / self.span.size
 
+    def add_metrics(self, metrics: Mapping[str, SumAndCount]) -> None:
+        self._metrics += metrics.items()
+
     def begin_digest(self) -> None:
         """It needs no gradient, so it can be made while that travels."""
         if self._digests and self._sums is None:
             self._sums = self._digests.sums_for_step(self.number)
 
-    def ballot(self, stopwatch: Stopwatch, gradients: Sequence[torch.Tensor], loss_scale: float) -> Ballot:
-        """Call once the gradient is reduced. This is where a step waits for its device."""
+    def ballot(
+        self, stopwatch: Stopwatch, gradients: Sequence[torch.Tensor], loss_scale: float, trained: int = 0
+    ) -> Ballot:
+        """Call once the gradient is reduced. This is where a step waits for its device.
+
+        The norm that it reports is that of the first so many `trained` of the gradients.
+        """
         verifies, newest = self._context.options.verifies, self._link.generation
         # For as long as a loss scale can be lowered, all is put down to an overflow but a loss that is NaN.
         may_overflow = loss_scale > 1
-        watched = list(gradients) if verifies and not may_overflow else []
-        totals = [total for _, total, _ in self._weighed]
-        overall = [_overall(watched)] if watched else []
+        watches = verifies and not may_overflow
+        measured = list(gradients if watches else gradients[:trained])
+        totals = [*(total for _, total, _ in self._weighed), *(total for _, (total, _) in self._metrics)]
+        each = [torch.stack(list(torch_private.norm_of_each(measured)))] if measured else []
         self.begin_digest()
-        copies = iter(to_host([*totals, *overall, *(self._sums or ())], self._context.device))
+        copies = iter(to_host([*totals, *each, *(self._sums or ())], self._context.device))
         losses = [(next(copies).item(), count) for _, _, count in self._weighed]
-        # A sum may overflow by itself, above all in half precision.
-        finite = not overall or math.isfinite(next(copies).item()) or all(one.isfinite().all() for one in watched)
+        metrics: dict[str, list[Sum]] = {}
+        for name, (_, count) in self._metrics:
+            metrics.setdefault(name, []).append((next(copies).item(), count))
+        norms = next(copies).tolist() if measured else []
+        # A norm may overflow by itself, above all in half precision.
+        finite = not watches or math.isfinite(sum(norms)) or all(one.isfinite().all() for one in measured)
         spoilt = [
             indexes
             for (indexes, _, _), (total, _) in zip(self._weighed, losses, strict=True)
@@ -84,6 +99,8 @@ class StepTransaction:
             seconds=stopwatch.seconds,
             micro_sizes=[len(indexes) for indexes, _, _ in self._weighed],
             losses=losses,
+            metrics=metrics,
+            gradient_norm=math.hypot(*norms[:trained]) / loss_scale if trained else None,
             indexes=[index for indexes in self._fetched.values() for index in indexes],
             digest=self._digests.of_sums(list(copies)) if self._digests else 0,
             tolerance=self._digests.tolerance if self._digests else 0,
@@ -112,10 +129,8 @@ class StepTransaction:
     def prepare_update(self, parameters: Iterable[torch.Tensor]) -> None:
         """Make their gradients those of the mean over the step's count, and seed the optimizer alike on all workers."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        if gradients and not self.skipped:
-            correction = self._context.timeline.weight_of(self.number) * self.span.size / self.tally.count
-            if correction != 1:
-                torch_private.multiply_each(gradients, correction)
+        if gradients and not self.skipped and self._correction != 1:
+            torch_private.multiply_each(gradients, self._correction)
         seed_generators(update_seed(self._context.options.experiment.seed, self.number), self._context.device)
 
     def commit(self, rate: float, *, overflowed: bool) -> StepRecord:
@@ -123,11 +138,14 @@ class StepTransaction:
         self._context.state.step, self.holds_gradient = self.number, False
         tally = self.tally
         loss = tally.loss_sum / tally.count if tally.count else math.nan
+        norm = tally.gradient_norm * self._correction if tally.count and tally.gradient_norm is not None else math.nan
         return StepRecord(
             step=self.number,
             epoch=self.span.epoch,
             lr=rate,
-            loss=loss if math.isfinite(loss) else None,
+            loss=finite_or_none(loss),
+            grad_norm=finite_or_none(norm),
+            metrics={name: finite_or_none(value) for name, value in tally.metrics.items()} or None,
             samples=tally.samples,
             data_digest=tally.data_digest,
             world_size=tally.world_size,
@@ -136,9 +154,6 @@ class StepTransaction:
             **(streams.commit() if (streams := self._context.streams) else {}),
         )
 
-
-def _overall(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One number that is finite only if all of theirs are, with as few kernels as can be."""
-    if len(tensors) == 1:
-        return tensors[0].sum()
-    return torch.stack(list(torch_private.norm_of_each(list(tensors)))).sum()
+    @property
+    def _correction(self) -> float:
+        return self._context.timeline.weight_of(self.number) * self.span.size / self.tally.count

@@ -187,8 +187,8 @@ class Verifier:
             "LossDependsOnSplit",
             f"The loss of a few samples is {whole:.6g} together, but {halves:.6g} in two halves. So the result "
             "depends on how a step is split between workers. If the loss is a mean over tokens, return (sum, count). "
-            "If it compares samples, as with in-batch negatives, set reproducibility to Bitwise, which fixes the "
-            "micro-batches.",
+            "If it compares samples, as with in-batch negatives, give run.train an `encode`, so that it sees the whole "
+            "step; or set reproducibility to Bitwise, which fixes the micro-batches.",
         )
 
     def _tell_of_divergence(self, everyone: Sequence[Mapping[str, float]], rank: int) -> None:

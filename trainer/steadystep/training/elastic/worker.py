@@ -1,6 +1,6 @@
 """What happens between steps, whoever computes them: forming, logging, saving, pausing and finishing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import torch
@@ -18,6 +18,7 @@ from steadystep.training.data.streams.timeline import StreamTimeline
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.elastic.transaction import StepTransaction
+from steadystep.training.link import trackers
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.storage.output import OutputFolder
 
@@ -37,6 +38,8 @@ class Worker:
         self._tried: int | None = None  # the step that was not finite at its first try
         self._tally: Tally | None = None  # of the last step applied
         self.step: StepTransaction | None = None  # the newest that was begun
+        self._saved_best: tuple[Group, int] | None = None
+        trackers.begin_run()
 
     @property
     def is_main(self) -> bool:
@@ -71,6 +74,10 @@ class Worker:
                 elif self._state.concluding or self._state.step >= self._timeline.total_steps:
                     if self._finish(group):
                         return None
+                elif self._holds_unsaved_best(group):
+                    if membership.verify(group):
+                        membership.save_together(group)
+                        self._saved_best = group, self._state.step
                 elif generation.halt:
                     if membership.verify(group):
                         membership.part(save=True)
@@ -99,6 +106,7 @@ class Worker:
     def record(self, step: StepTransaction, record: StepRecord) -> None:
         self._tally = tally = step.tally
         state, self._tried = self._state, None
+        trackers.begin_body(record.step)
         state.recent_lines.append((record.step, record.to_line()))
         placement = Placement(tally.world_size, self.generation.nodes)
         state.step_timer.step_finished(tally, self.generation.number, placement)
@@ -107,7 +115,14 @@ class Worker:
         state.findings.non_finite_steps += skipped
         state.findings.non_finite_in_a_row = state.findings.non_finite_in_a_row + 1 if skipped else 0
         if self.is_main:
-            self._reporter.progressed(record, tally, state.step_timer.model, placement, state.findings.non_finite_steps)
+            self._reporter.progressed(
+                record,
+                tally,
+                state.step_timer.model,
+                placement,
+                state.findings.non_finite_steps,
+                state.evaluations.newest,
+            )
             self._reporter.finiteness(record, tally)
         self._reporter.step_finished(record, self.generation, is_main=self.is_main)
         if self.is_main and self._output:
@@ -122,8 +137,17 @@ class Worker:
                 "warnings name, or lower the learning rate."
             )
 
+    def record_evaluation(self, results: Mapping[str, float], *, in_loop: bool) -> None:
+        """Only in the loop do all workers make it."""
+        self._state.evaluations.add(self._state.step, results, may_be_best=in_loop and self._output is not None)
+        if self.is_main:
+            self._reporter.evaluated(self._state.evaluations.newest)
+            if self._output:
+                self._output.log_evaluations(at_once=not in_loop)
+
     def after_body(self, step: StepTransaction) -> None:
         membership, tally = self.membership, step.tally
+        trackers.end_body()
         self._reporter.body_finished()
         if self._state.step >= self._timeline.total_steps or self._state.concluding:
             return
@@ -184,6 +208,11 @@ class Worker:
         self.membership.close_group()
         if self._output:
             self._output.close()
+
+    def _holds_unsaved_best(self, group: Group) -> bool:
+        """In a new group it may be unsaved again: the main worker may have been lost while it wrote."""
+        best = self._state.evaluations.best
+        return best is not None and best.step == self._state.step and self._saved_best != (group, best.step)
 
     def _share_samples(self, streams: StreamTimeline, group: Group) -> None:
         number, watch = self._state.step + 1, self.membership.watch

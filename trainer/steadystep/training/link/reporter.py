@@ -3,10 +3,21 @@
 import hashlib
 import logging
 import time
+from collections.abc import Mapping
 
 from steadystep.contract.goodput.batch_size import split_batch
 from steadystep.contract.goodput.steptime import Placement, StepTimeModel
-from steadystep.contract.messages import MAX_RECENT, Cause, Generation, LastStep, Progress, Report, Resize, with_notice
+from steadystep.contract.messages import (
+    MAX_METRICS,
+    MAX_RECENT,
+    Cause,
+    Generation,
+    LastStep,
+    Progress,
+    Report,
+    Resize,
+    with_notice,
+)
 from steadystep.contract.steplog import SkipReason, StepRecord
 from steadystep.contract.timeline import Timeline
 from steadystep.training.comm.vote import Tally
@@ -29,6 +40,7 @@ class Reporter:
         self._warned_of: set[str] = set()
         self._members = ""
         self._micro_limit: int | None = None
+        self._metrics: dict[str, float | None] = {}  # the newest of each of the first few names
 
     def warn(self, reason: str, message: str) -> None:
         """Goes to the worker's log, and on a cluster to the job's events."""
@@ -90,7 +102,13 @@ class Reporter:
             self.warn_once(reason, f"Step {record.step} {what}. The step log marks every such step as skipped.")
 
     def progressed(
-        self, record: StepRecord, tally: Tally, model: StepTimeModel | None, placement: Placement, non_finite_steps: int
+        self,
+        record: StepRecord,
+        tally: Tally,
+        model: StepTimeModel | None,
+        placement: Placement,
+        non_finite_steps: int,
+        evaluation: Mapping[str, float],
     ) -> None:
         timeline, seconds_left = self._timeline, None
         if tally.samples >= timeline.batch:  # an epoch's short step says nothing of the limit
@@ -99,6 +117,7 @@ class Reporter:
             shape = split_batch(timeline.batch, placement.workers, self._micro_limit)
             seconds = model.step_seconds(placement, shape.micro_size, shape.accumulation_steps)
             seconds_left = min(round(seconds * (timeline.total_steps - record.step)), 2**62)
+        self._metrics = dict(list((self._metrics | (record.metrics or {})).items())[:MAX_METRICS])
         progress = Progress(
             step=record.step,
             total_steps=self._known_total,
@@ -108,6 +127,9 @@ class Reporter:
             accumulation_steps=tally.accumulation_steps,
             learning_rate=record.lr,
             loss=record.loss,
+            grad_norm=record.grad_norm,
+            metrics={name: value for name, value in self._metrics.items() if value is not None} or None,
+            evaluation=dict(evaluation) or None,
             global_batch_size=record.global_batch_size,
             noise_scale=tally.noise_scale,
             step_time=model,
@@ -116,6 +138,10 @@ class Reporter:
             non_finite_steps=non_finite_steps,
         )
         self.link.update(Report(progress=progress))
+
+    def evaluated(self, newest: Mapping[str, float]) -> None:
+        if progress := self.link.report.progress:
+            self.link.update(Report(progress=Progress.model_validate(dict(progress) | {"evaluation": newest or None})))
 
     def finiteness(self, record: StepRecord, tally: Tally) -> None:
         problem = f"Step {record.step} had a loss or a gradient that is not finite"

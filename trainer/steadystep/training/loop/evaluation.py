@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,18 +17,18 @@ from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import dataset_length
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.intent import Action, declare
-from steadystep.training.comm.vote import Loss, sum_losses
+from steadystep.training.comm.vote import Sum, mean_of
 from steadystep.training.data.fetching import Fetcher, MicroBatch
 from steadystep.training.data.seeding import generators_preserved, seed_generators
 from steadystep.training.data.streams.codec import decode, encode
 from steadystep.training.data.streams.fetching import batch_of, in_shard_order
 from steadystep.training.data.streams.sources import Mix, Source, is_stream
 from steadystep.training.elastic.context import LoopContext
-from steadystep.training.optim.losses import as_sum_and_count
+from steadystep.training.optim.losses import Loss, as_sum_and_count, without_metrics
 
-MetricFunction = Callable[[Any, Any], Mapping[str, Any]]
+MetricFunction = Callable[[Any, Any], Mapping[str, Any] | Loss]
 Fetch = Callable[[range], MicroBatch]
-Scores = list[tuple[str, Loss]]
+Scores = list[tuple[str, Sum]]
 
 _EPOCH = 0  # not an epoch of training, and the same at every evaluation
 
@@ -59,8 +58,7 @@ def evaluate(
     by_name = defaultdict(list)
     for name, loss in scores:
         by_name[name].append(loss)
-    totals = {name: sum_losses(losses) for name, losses in by_name.items()}
-    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
+    return {name: mean_of([value for pair in sums for value in pair]) for name, sums in by_name.items()}
 
 
 def _of_stream(fetcher: Fetcher, seed: int, limit: int, group: Group | None) -> Iterator[tuple[Fetch, range]]:
@@ -96,12 +94,19 @@ def _score(context: LoopContext, fetch: Fetch, indexes: range, metric_fn: Metric
         if len(indexes) == 1 or context.options.experiment.bitwise:
             raise
     else:
+        metrics = {"loss": metrics} if isinstance(metrics, Loss) else metrics
         if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
             raise Refusal(f"The metric function must return a dict by name. It gave {type(metrics).__name__}.")
-        pairs = {name: as_sum_and_count(value, size, f"The metric {name!r}") for name, value in metrics.items()}
+        pairs = {name: as_sum_and_count(value, size, f"The metric {name!r}") for name, value in _flat(metrics)}
         return [(name, (total.item(), count)) for name, (total, count) in pairs.items()]
     halves = cut_share(indexes, -(-len(indexes) // 2))
     return [score for half in halves for score in _score(context, fetch, half, metric_fn)]
+
+
+def _flat(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in metrics.items():
+        yield name, without_metrics(value) if isinstance(value, Loss) else value
+        yield from (value.metrics or {}).items() if isinstance(value, Loss) else ()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """One step on one worker: its micro-batches, the reduction, the vote and the update."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -24,9 +25,10 @@ from steadystep.training.data.seeding import generators_preserved, torch_generat
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.link.reporter import Reporter
+from steadystep.training.loop.gradient_cache import GradientCache
 from steadystep.training.loop.micro_batches import Assignment, MicroBatchPlanner
 from steadystep.training.optim.gradient_norms import GradientNorms, add_up
-from steadystep.training.optim.losses import as_sum_and_count
+from steadystep.training.optim.losses import BatchLoss
 from steadystep.training.optim.update import learning_rate
 from steadystep.training.reduction.base import Reduction
 from steadystep.training.reduction.bitwise import BitwiseReduction
@@ -41,15 +43,28 @@ _SMALL_MODEL_BYTES = 2**24
 class StepExecutor:
     """Computes and applies steps with the script's loss function."""
 
-    def __init__(self, context: LoopContext, loss_fn: LossFunction, loader: Loader, reporter: Reporter) -> None:
-        self._context, self._loss_fn, self._loader, self._reporter = context, loss_fn, loader, reporter
+    def __init__(
+        self,
+        context: LoopContext,
+        loss_fn: LossFunction,
+        encode: LossFunction | None,
+        loader: Loader,
+        reporter: Reporter,
+    ) -> None:
+        self._context, self._loader, self._reporter = context, loader, reporter
+        self._loss_fn = functools.partial(self._call, loss_fn)
         self._state, self._device = context.state, context.compute.device
         self._experiment = context.options.experiment
         self._buffers = Buffers(context.model)
+        self._cache = (
+            GradientCache(context, self._buffers, functools.partial(self._call, encode), self._loss_fn)
+            if encode
+            else None
+        )
         self._trainable: list[nn.Parameter] = []
         self._reduction = self._new_reduction()
         self._prefetched_for: tuple[int, Assignment] | None = None
-        self.planner = MicroBatchPlanner(context)
+        self.planner = MicroBatchPlanner(context, measures_noise=not encode)
         self._last: StepTransaction | None = None
         self.drew_random_numbers: bool | None = None  # in its first micro-batch
 
@@ -83,7 +98,12 @@ class StepExecutor:
             self._prefetched_for = None
             return self._loader.take()
 
-        return Prober(self._state, self._device, fetch, self._loss, dtype, forget=fetcher.forget_probe)
+        def loss(micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
+            return self._loss(micro_batch)[:2]
+
+        return Prober(
+            self._state, self._device, fetch, loss, dtype, forget=fetcher.forget_probe, is_split=not self._cache
+        )
 
     def restore_buffers(self) -> None:
         """In the middle of a step, to what they were before it."""
@@ -103,8 +123,11 @@ class StepExecutor:
             with watch.during(Stage.AWAITING_BODIES, step.number, group):
                 declare(group, Action.STEP, self._state.step)
             stopwatch = Stopwatch(self._device)
-            with watch.during(Stage.COMPUTING, step.number, group):
-                squares = self._accumulate(step, micro_batches)
+            if self._cache:
+                squares = self._accumulate_through(self._cache, step, micro_batches, watch)
+            else:
+                with watch.during(Stage.COMPUTING, step.number, group):
+                    squares = self._accumulate(step, micro_batches)
             stopwatch.stop()
             if squares is None:
                 self._make_room(step.number, micro_batches)
@@ -115,8 +138,12 @@ class StepExecutor:
             self._undo()
             raise
         self._buffers.restore()  # until the vote is known, the state is that of the last finished step
+        sums, updater = dict(self._reduction.sums()), self._context.updater
+        trained = [sums.pop(id(parameter)) for parameter in updater.trained if id(parameter) in sums]
+        ballot = step.ballot(stopwatch, [*trained, *sums.values()], updater.loss_scale, len(trained))
         ballot = replace(
-            step.ballot(stopwatch, self._reduction.sums(), self._context.updater.loss_scale),
+            ballot,
+            suspects=() if self._cache else ballot.suspects,  # there, any sample may be the cause
             out_of_memory=squares is None,
             micro_sizes=[len(offsets) for offsets in assignment.usual_micro_batches(plan)],
             used=used,
@@ -133,6 +160,7 @@ class StepExecutor:
         tally, updater, tuner = step.tally, self._context.updater, self._context.tuner
         progress = self._context.timeline.progress_after(step.number - 1)
         self._reduction.install(tally.used)
+        self._buffers.take_changes()
         if tally.measured_passes > 1 and not tally.non_finite:
             whole = self._norms.of_step() / self._gradient_factor(step) ** 2
             self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
@@ -151,7 +179,11 @@ class StepExecutor:
     def _rehearse(self, size: int) -> None:
         """Through the reduction too, so that its buckets exist."""
         self._reduction.begin(Group.alone(self._device), plan_batch(size, 1, None))
-        total, _ = self._forward(self._context.fetcher.for_probe(range(size)))
+        micro_batch = self._context.fetcher.for_probe(range(size))
+        if self._cache and micro_batch.size:  # the loss may count on a whole step
+            total = sum((one.sum() for one in self._cache.encoding_of(micro_batch).tensors), torch.zeros(()))
+        else:
+            total = self._loss(micro_batch).total
         self._reduction.backward(total.double(), last=True)
         self._reduction.finish()
         self._clear_gradients()
@@ -187,7 +219,8 @@ class StepExecutor:
             for offsets in micro_batches:
                 micro_batch = self._loader.take()
                 step.begin_micro_batch(offsets.start, micro_batch.indexes)
-                total, count = self._forward(micro_batch)
+                total, count, metrics = self._loss(micro_batch)
+                step.add_metrics(metrics)
                 loss = step.weigh(total, count, self._context.updater.loss_scale)
                 with self._norms.of_backward() if measures and count else contextlib.nullcontext() as parts:
                     self._reduction.backward(loss, last=offsets is micro_batches[-1])
@@ -198,20 +231,34 @@ class StepExecutor:
         squares = add_up([parts for parts, _ in norms])
         return [one / self._gradient_factor(step) ** 2 / count for one, (_, count) in zip(squares, norms, strict=True)]
 
-    def _forward(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
+    def _accumulate_through(
+        self, cache: GradientCache, step: StepTransaction, micro_batches: list[range], watch: HangWatch
+    ) -> list[float] | None:
+        """As `_accumulate`. The micro-batches' gradients are not independent, so they tell nothing of the noise."""
+        with watch.during(Stage.COMPUTING, step.number, step.group):
+            if not micro_batches:
+                self._loader.take()
+            cache.encode(step, micro_batches, self._loader.take)
+        with watch.during(Stage.AWAITING_GRADIENTS, step.number, step.group):
+            cache.gather(step)
+        with watch.during(Stage.COMPUTING, step.number, step.group):
+            return [] if cache.backward(step, self._reduction) else None
+
+    def _loss(self, micro_batch: MicroBatch) -> BatchLoss:
+        if not micro_batch.size:
+            return BatchLoss.of_nothing()
+        place, cache = self._context.compute.place, self._cache
+        given = cache.encoding_of(micro_batch).encoded if cache else place(micro_batch.batch)
+        return BatchLoss.of(self._loss_fn(given), micro_batch.size)
+
+    def _call(self, function: LossFunction, given: Any) -> Any:
+        """One of the script's."""
         generator = torch_generator_state(self._device) if self.drew_random_numbers is None else None
-        result = self._loss(micro_batch)
+        with torch.enable_grad(), self._context.compute.autocast():
+            result = function(self._context.model, given)
         if generator is not None:
             self.drew_random_numbers = not torch.equal(generator, torch_generator_state(self._device))
         return result
-
-    def _loss(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
-        if not micro_batch.size:
-            return torch.zeros(()), 0
-        compute = self._context.compute
-        with torch.enable_grad(), compute.autocast():
-            result = self._loss_fn(self._context.model, compute.place(micro_batch.batch))
-        return as_sum_and_count(result, micro_batch.size, "The loss function")
 
     def _make_room(self, step: int, micro_batches: list[range]) -> None:
         self._reporter.warn("OutOfMemory", self.planner.halve(step, max(map(len, micro_batches))))

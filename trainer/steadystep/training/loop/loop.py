@@ -1,7 +1,7 @@
 """The library's own training loop."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from steadystep.contract import env
@@ -20,16 +20,22 @@ from steadystep.training.loop.exits import LoopExit
 
 
 class Loop:
-    def __init__(self, context: LoopContext, loss_fn: LossFunction, loader: Loader, link: Link) -> None:
+    def __init__(
+        self, context: LoopContext, loss_fn: LossFunction, encode: LossFunction | None, loader: Loader, link: Link
+    ) -> None:
         self._context = context
         self._reporter = Reporter(link, context.timeline)
-        self._executor = StepExecutor(context, loss_fn, loader, self._reporter)
+        self._executor = StepExecutor(context, loss_fn, encode, loader, self._reporter)
         self._worker = Worker(context, self._reporter, context.device, self._executor.prober())
         self._worker.membership.undo_step = self._executor.restore_buffers
         self.exit = LoopExit(self._worker, link)
         self._advised = False
+        self._evaluated: set[str] = set()  # the names of what `evaluate` has returned
+        context.plateau.before_training()
         self._executor.warm_up(int(os.environ.get(env.WORLD_SIZE) or os.environ.get("WORLD_SIZE", "1")))
         if not link.relaunches:  # there, the standby has said so before the launch
+            if link.elastic:
+                context.state.frozen.find()  # their digests take time, and the job would wait for that
             if link.elastic and context.options.verifies:
                 self._worker.membership.verifier.warm_up()
             link.update(Report(phase="ready"))
@@ -40,18 +46,38 @@ class Loop:
 
     def steps(self) -> Iterator[StepRecord]:
         """Yields each finished step, and ends when the run is complete. A worker that leaves exits in here."""
+        plateau = self._context.plateau
         while step := self._next_voted_step():
             record = self._executor.apply(step)
             self._worker.record(step, record)
             if self.is_main:
                 self._advise()
+            plateau.before_body()
             yield record
+            plateau.after_body(self._warn_once)
+            if self._evaluated:
+                self._check_for_best()
             self._worker.after_body(step)
+        self._check_for_best()
 
     def stop(self) -> None:
         self._context.state.concluding = True
 
     def evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
+        results = self._evaluate(dataset, metric_fn)
+        self._evaluated.update(results)
+        self._worker.record_evaluation(results, in_loop=not self.exit.has_left)
+        return results
+
+    def record_late_evaluation(self, results: Mapping[str, float]) -> None:
+        """One from below the loop."""
+        self._worker.record_evaluation(results, in_loop=False)
+
+    def close(self) -> None:
+        if not self.exit.awaits_peers:
+            self._worker.close()
+
+    def _evaluate(self, dataset: Any, metric_fn: MetricFunction) -> dict[str, float]:
         limit = self._executor.planner.job_limit or self._context.options.experiment.global_batch_size
         membership, step = self._worker.membership, self._worker.step
         if membership.group and not (step and step.late) and not self.exit.has_left:
@@ -63,10 +89,6 @@ class Loop:
                     membership.lose_group(fault)
         # Groups form only between steps. Alone, a worker reaches the same result, more slowly.
         return evaluate(self._context, dataset, metric_fn, limit, None)
-
-    def close(self) -> None:
-        if not self.exit.awaits_peers:
-            self._worker.close()
 
     def _next_voted_step(self) -> StepTransaction | None:
         planner = self._executor.planner
@@ -82,6 +104,19 @@ class Loop:
             except (GroupBroken, Fenced) as fault:
                 self._worker.membership.lose_group(fault)
         return None
+
+    def _check_for_best(self) -> None:
+        evaluations = self._context.state.evaluations
+        if evaluations.rule and not evaluations.best and evaluations.rule[0] not in self._evaluated:
+            found = f"only {', '.join(sorted(self._evaluated)):.300}" if self._evaluated else "nothing"
+            self._warn_once(
+                "NoBestCheckpoint",
+                f"keep_best names {evaluations.rule[0]!r}, but run.evaluate in the loop has returned {found}.",
+            )
+
+    def _warn_once(self, reason: str, message: str) -> None:
+        if self.is_main:
+            self._reporter.warn_once(reason, message)
 
     def _advise(self) -> None:
         """Said once for the job, not once for each worker."""

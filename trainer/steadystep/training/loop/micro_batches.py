@@ -57,7 +57,8 @@ class Assignment:
 class MicroBatchPlanner:
     """Keeps what an assignment depends on: the limits on a micro-batch, and the workers' speeds."""
 
-    def __init__(self, context: LoopContext) -> None:
+    def __init__(self, context: LoopContext, *, measures_noise: bool = True) -> None:
+        self._measures_noise = measures_noise
         self._job, self._experiment, self._timeline = context.options.job, context.options.experiment, context.timeline
         self.job_limit = self._experiment.max_micro_batch_size
         self._device_limit = None if self._experiment.bitwise else self._job.device_micro_batch_size
@@ -84,7 +85,7 @@ class MicroBatchPlanner:
             job_limit=self.job_limit,
             own_limit=min(filter(None, limits)) if self._device_limit or self._memory_limit else None,
             fixed_cuts=bitwise,
-            splits_every=self.noise_interval if may_split else None,
+            splits_every=self.noise_interval if may_split and self._measures_noise else None,
         )
 
     def assignment_in(self, group: Group) -> Assignment:

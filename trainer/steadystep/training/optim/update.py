@@ -1,7 +1,7 @@
 """Turns a step's gradient into new weights, and moves the learning rate on."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
 from steadystep.training.base.device import ComputeDevice
 from steadystep.training.base.errors import Refusal
+from steadystep.training.optim.several import members_of
 
 SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
 
@@ -71,6 +72,17 @@ def build_scheduler(
     return scheduler
 
 
+def build_schedulers(
+    optimizer: Optimizer, factory: SchedulerFactory | None, settings: LearningRate | None, total_steps: int
+) -> list[JobSchedule | LRScheduler]:
+    """The script's is made for each of several optimizers. The job's keeps all their ratios."""
+    built = (
+        build_scheduler(one, factory, settings, total_steps)
+        for one in (members_of(optimizer) if factory else [optimizer])
+    )
+    return [scheduler for scheduler in built if scheduler is not None]
+
+
 def learning_rate(optimizer: Optimizer) -> float:
     return float(optimizer.param_groups[0].get("lr") or 0)
 
@@ -114,27 +126,31 @@ class Updater:
     def __init__(
         self,
         optimizer: Optimizer,
-        scheduler: JobSchedule | LRScheduler | None,
+        schedulers: Sequence[JobSchedule | LRScheduler],
         max_grad_norm: float | None,
         compute: ComputeDevice,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
         self.optimizer = optimizer
-        self._scheduler = scheduler
+        self._schedulers = schedulers
         self._max_grad_norm = max_grad_norm
         self._scale = LossScale(compute.device) if compute.precision == "fp16" else None
 
     @property
     def stateful_parts(self) -> dict[str, Any]:
         """In the order in which they must be loaded: the scheduler has the last word on the rate."""
-        parts = {"optimizer": self.optimizer, "scheduler": self._scheduler, "loss_scale": self._scale}
-        return {name: part for name, part in parts.items() if part is not None}
+        schedulers = {f"scheduler {n}" if n else "scheduler": one for n, one in enumerate(self._schedulers)}
+        return {"optimizer": self.optimizer, **schedulers, **({"loss_scale": self._scale} if self._scale else {})}
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     @property
     def parameters(self) -> list[torch.Tensor]:
         """Those that it trains and that have a gradient."""
-        return [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        return [parameter for parameter in self.trained if parameter.grad is not None]
 
     @property
     def loss_scale(self) -> float:
@@ -142,11 +158,12 @@ class Updater:
 
     def move_schedule(self, before: float, after: float) -> None:
         """Both in steps of progress."""
-        if isinstance(self._scheduler, JobSchedule):
-            self._scheduler.move_to(after)
-        elif self._scheduler:
-            for _ in range(int(before), int(after)):
-                step_scheduler(self._scheduler)
+        for scheduler in self._schedulers:
+            if isinstance(scheduler, JobSchedule):
+                scheduler.move_to(after)
+            else:
+                for _ in range(int(before), int(after)):
+                    step_scheduler(scheduler)
 
     def update(self) -> bool:
         """Clip the gradient and apply it. False if it has overflowed, and so was not applied."""

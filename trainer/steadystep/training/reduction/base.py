@@ -1,6 +1,6 @@
 """What a step needs from a way of reducing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -20,8 +20,8 @@ class Reduction(Protocol):
     def finish(self) -> list[bool]:
         """Wait until every sum is whole. Returns which parameters got a gradient on this worker."""
 
-    def sums(self) -> list[torch.Tensor]:
-        """After `finish`: at least those of the parameters that this worker used."""
+    def sums(self) -> Mapping[int, torch.Tensor]:
+        """After `finish`, by the parameter's id: at least those that any worker used. There may be others."""
 
     def install(self, used: Sequence[bool]) -> None:
         """Put the sums into `.grad` of the parameters that any worker used, and update the buffers."""

@@ -1,6 +1,6 @@
 """Bitwise: each micro-batch's gradient is a leaf of one fixed tree."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -55,8 +55,9 @@ class BitwiseReduction:
         self._group.wait()
         return self._used
 
-    def sums(self) -> list[torch.Tensor]:
-        return [part for total in self._totals for part in total]
+    def sums(self) -> Mapping[int, torch.Tensor]:
+        owners = [*(parameter for same in self._by_type.values() for parameter in same), self._statistics]
+        return dict(zip(map(id, owners), (part for total in self._totals for part in total), strict=False))
 
     def install(self, used: Sequence[bool]) -> None:
         wanted = {id(parameter) for parameter, is_used in zip(self._parameters, used, strict=True) if is_used}

@@ -29,6 +29,7 @@ class Buffers:
         self._shapes = [getattr(module, name).shape for module, name in self.slots]
         self.before: list[torch.Tensor] = []
         self._shared: torch.Tensor | None = None
+        self._changes: list[tuple[torch.Tensor, torch.Tensor]] = []  # for each: where, and to what
 
     @property
     def now(self) -> list[torch.Tensor]:
@@ -43,11 +44,22 @@ class Buffers:
 
     def remember(self) -> None:
         self.before = [buffer.detach().clone() for buffer in self.now]
-        self._shared = None
+        self._shared, self._changes = None, []
 
     def restore(self) -> None:
         if self.before:
             _copy(self.now, self.before)
+
+    def set_changes_aside(self) -> None:
+        """Restores them. What had changed comes back in `take_changes`, over whatever the step makes of it."""
+        pairs = zip(self.now, self.before, strict=True)
+        self._changes = [(now != before, now.detach().clone()) for now, before in pairs]
+        self.restore()
+
+    def take_changes(self) -> None:
+        if self._changes:
+            pairs = zip(self._changes, self.now, strict=True)
+            _copy(self.now, [value.where(has_changed, now) for (has_changed, value), now in pairs])
 
     def start_sharing(self, group: Group, source: int) -> None:
         if self.slots:

@@ -1,6 +1,6 @@
 """Rounding: torch DDP fills buckets during the last backward pass, and each is all-reduced as it fills."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,14 +31,13 @@ class DdpReduction:
         self._ddp: DistributedDataParallel | None = None
         self._sums: dict[int, torch.Tensor] = {}  # by id of the parameter: its part of a bucket
         self._buckets_sent = 0
-        self._buckets: list[torch.Tensor] = []  # those of them that the present wrapper holds
         self._complete = False
         self._has_made_a_step = False
         self._overlaps: bool | None = None  # the reduction with the backward pass; the first micro-batch decides
 
     def begin(self, group: Group, plan: BatchPlan) -> None:
         self._group = group
-        self._buckets_sent, self._buckets = 0, []
+        self._buckets_sent = 0
         # A lone worker has nothing to reduce. Its first step uses DDP even so: a model that DDP rejects must fail then,
         # and not when the job grows.
         self._complete = group.size == 1 and self._has_made_a_step
@@ -65,8 +64,8 @@ class DdpReduction:
         self._group.wait()
         return [parameter.grad is not None for parameter in self._parameters]
 
-    def sums(self) -> list[torch.Tensor]:
-        return self._buckets or [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+    def sums(self) -> Mapping[int, torch.Tensor]:
+        return self._sums or {id(one): one.grad for one in self._parameters if one.grad is not None}
 
     def install(self, used: Sequence[bool]) -> None:
         for parameter, is_used in zip(self._parameters, used, strict=True):
@@ -80,7 +79,7 @@ class DdpReduction:
         # DDP may be stuck halfway through a backward pass, and an abandoned all-reduce may still write to its buckets.
         if self._ddp:
             torch_private.dismantle(self._ddp)
-        self._ddp, self._sums, self._buckets, self._holder.always.grad = None, {}, [], None
+        self._ddp, self._sums, self._holder.always.grad = None, {}, None
 
     def _reduce_during(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
         ddp(loss).backward()
@@ -102,7 +101,6 @@ class DdpReduction:
         if bucket.index() == self._buckets_sent:
             self._group.start_sum(bucket.buffer())
             self._buckets_sent += 1
-            self._buckets.append(bucket.buffer())
         if len(self._sums) < len(self._parameters) + 2:
             self._sums.update(zip(map(id, bucket.parameters()), bucket.gradients(), strict=True))
 

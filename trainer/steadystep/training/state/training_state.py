@@ -1,5 +1,7 @@
 """Everything that a checkpoint holds and a joiner receives."""
 
+import copy
+import uuid
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -11,8 +13,11 @@ from steadystep.contract.goodput.noise import NoiseScale
 from steadystep.training.base import torch_private
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like
+from steadystep.training.optim.several import members_of
 from steadystep.training.state.attributes import Attributes
+from steadystep.training.state.evaluations import Evaluations
 from steadystep.training.state.findings import Findings
+from steadystep.training.state.frozen import FrozenParameters, Place
 from steadystep.training.state.optimizer_settings import Settings, settings_of
 from steadystep.training.state.optimizer_state import put_in_order, undo_casts
 from steadystep.training.state.rescheduling import Rescheduler
@@ -51,11 +56,14 @@ class TrainingState:
         self.parameters = list(self.named_parameters.values())  # in the same order on every worker
         self._own_count = len(list(self.model.parameters()))  # they come first
         device = self.parameters[0].device if self.parameters else torch.device("cpu")
-        self._attributes = Attributes({**self.modules, "optimizer": optimizer}, device)
+        optimizers = {f"optimizer {n}" if n else "optimizer": one for n, one in enumerate(members_of(optimizer))}
+        self._attributes = Attributes({**self.modules, **optimizers}, device)
+        self.frozen = FrozenParameters(roots)
         self.structure = Structure(self.model, optimizer)
         self._never_finite = set(_non_finite(self._tensors()))  # such as a mask, or an observer's first minimum
         self._first_settings: Settings | None = settings_of(optimizer.param_groups)  # when the run began
-        self.findings = Findings()
+        self.findings, self.evaluations = Findings(), Evaluations()
+        self.run_id = uuid.uuid4().hex  # until a peer or run.json has another
         self.step = 0
         self.spare: list[torch.Tensor] = []
         self.noise, self.step_timer = NoiseScale(), StepTimer()
@@ -80,7 +88,14 @@ class TrainingState:
         if not self._optimizer.state:
             self.spare = [torch.zeros_like(p) for p in self.parameters * moments if p.requires_grad and p.is_cpu]
 
-    def snapshot(self, *, copy_tensors: bool) -> Snapshot:
+    def snapshot(
+        self, *, copy_tensors: bool, frozen: Collection[Place] = (), without: Collection[Place] = ()
+    ) -> Snapshot:
+        """It lists the `frozen` parameters. Those that it is `without` must be put back before it is loaded."""
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        parts |= {name: copy.copy(parts[name]) for name in {part for part, _, _ in without}}
+        for part, key, _ in without:
+            del parts[part][key]
         others = [parameter.data for parameter in self.parameters[self._own_count :]]
         name_of = self._name_of()
         return {
@@ -95,7 +110,9 @@ class TrainingState:
             "epoch_begun": self.epoch_begun,
             "first_settings": self._first_settings,
             "findings": self.findings.model_dump_json(),
-            "parts": {name: plain(p.state_dict(), name, copy_tensors=copy_tensors) for name, p in self._parts.items()},
+            "parts": {name: plain(part, name, copy_tensors=copy_tensors) for name, part in parts.items()},
+            "evaluations": self.evaluations.state_dict(),
+            "frozen": list(frozen),
         }
 
     def weights(self) -> Mapping[str, Any]:
@@ -126,6 +143,8 @@ class TrainingState:
         self.findings = Findings.model_validate_json(snapshot.get("findings", "{}"))
         self.step, self.epoch_begun = snapshot["step"], snapshot.get("epoch_begun")
         self._first_settings = snapshot.get("first_settings")
+        self.evaluations.load_state_dict(snapshot.get("evaluations", {}))
+        self.frozen.loaded(snapshot.get("frozen", ()))
 
     def tensors_of(self, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         """A parameter, and what the optimizer keeps for it."""
@@ -142,9 +161,10 @@ class TrainingState:
         """What must be equal on all workers, in words that an error can show."""
         tensors = {name: value for name, value in self.model.state_dict().items() if isinstance(value, torch.Tensor)}
         groups, name_of = self._optimizer.param_groups, self._name_of()
+        kinds = " and ".join(type(one).__name__ for one in members_of(self._optimizer))
         return [
             *(f"{name} of shape {tuple(tensors[name].shape)}, {tensors[name].dtype}" for name in sorted(tensors)),
-            f"{type(self._optimizer).__name__} with groups of {[len(group['params']) for group in groups]} parameters",
+            f"{kinds} with groups of {[len(group['params']) for group in groups]} parameters",
             *sorted(f"{name_of[id(p)]} in group {n}" for n, group in enumerate(groups) for p in group["params"]),
             f"state of {', '.join(sorted(self._parts))}",
         ]

@@ -14,7 +14,8 @@ from steadystep.store.missing import why_no_checkpoint
 from steadystep.training.state.rescheduling import Rescheduler
 from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.changed_settings import Warn, changes_a_rate, take_up_settings
-from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
+from steadystep.training.storage.checkpoints import read_checkpoint
+from steadystep.training.storage.tensor_files import DamagedCheckpoint
 
 _BRANCH_INSTEAD = "To go on under another schedule, start a new job with spec.startFrom"
 
@@ -50,7 +51,8 @@ def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler, 
         _reschedule(snapshot, rescheduler)
     else:
         take_up_settings(snapshot, rescheduler, progress_of(snapshot), warn, is_adaptive=bool(experiment.adaptive))
-    return snapshot | {"first_settings": rescheduler.first_settings}
+    evaluations = snapshot.get("evaluations", {}) | {"best": None}  # whose checkpoint stays with the source
+    return snapshot | {"first_settings": rescheduler.first_settings, "evaluations": evaluations}
 
 
 def source_folder(source: StartFrom) -> Location:

@@ -35,13 +35,15 @@ from steadystep.training.state.training_state import Snapshot, TrainingState
 from steadystep.training.storage.branching import branch, extend, progress_of, source_folder
 from steadystep.training.storage.buffered_log import BufferedStepLog
 from steadystep.training.storage.changed_settings import warn_of_kept_settings
-from steadystep.training.storage.checkpoints import save_tensors, write_checkpoint
+from steadystep.training.storage.checkpoints import write_checkpoint
+from steadystep.training.storage.evaluation_log import EvaluationLog
 from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.folder_writer import FolderWriter, lock_folder
 from steadystep.training.storage.object_writer import ObjectWriter
 from steadystep.training.storage.rescuers import announced, await_rescuer, staging_folders
-from steadystep.training.storage.resuming import check_folder, completed_step, newest_checkpoint
+from steadystep.training.storage.resuming import check_folder, completed_step, newest_checkpoint, stored_run_id
 from steadystep.training.storage.step_log import copy_log
+from steadystep.training.storage.tensor_files import save_tensors
 
 _LONGEST_REST_SECONDS = 30
 
@@ -55,6 +57,8 @@ class OutputFolder:
         self._pending_fence: tuple[int, int] | None = None  # the generation and rank of the next writer
         self._log = BufferedStepLog(state, self._current_writer, self._prepare_takeover, reporter.warn)
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
+        self._evaluations = EvaluationLog(reporter.warn_once)
+        self._stored_frozen: set[str] = set()  # by digest: what a checkpoint need not copy
         self._writing: Future[None] | None = None
         self._lock: BinaryIO | None = None
         self._saved_step: int | None = None
@@ -97,9 +101,9 @@ class OutputFolder:
         if source and source_folder(source).resolve() == self._folder.resolve():
             raise SettingError("spec.startFrom.path", "is this job's own output folder; a branch needs a new one")
         origin = check_folder(self._folder, experiment, source)
-        found = newest_checkpoint(
-            self._current_writer(), experiment, self._reporter, expects_one=not (source or goes_back)
-        )
+        self._state.run_id = stored_run_id(self._folder) or self._state.run_id
+        writer, own = self._current_writer(), self._state.frozen.find() if list_checkpoints(self._folder) else {}
+        found = newest_checkpoint(writer, experiment, self._reporter, own, expects_one=not (source or goes_back))
         if found:
             self._go_on_from(*found)
         elif source:
@@ -150,6 +154,7 @@ class OutputFolder:
         """Take the log over, cut back to this worker's step."""
         self._log.begin_takeover()
         self.write_log()
+        self.log_evaluations(at_once=not isinstance(self._folder, ObjectPath))
         if resumed:
             self._log.look_for_damage()
 
@@ -161,6 +166,13 @@ class OutputFolder:
             self._reporter.storage_failed(
                 "StepLogFailed", f"The step log cannot be written: {error}. Training goes on."
             )
+
+    def log_evaluations(self, *, at_once: bool) -> None:
+        self._evaluations.text = self._state.evaluations.text
+        if self._writers and at_once:
+            self._evaluations.write_or_warn(self._writers[-1])
+        elif self._writers:
+            self._background.submit(self._evaluations.write_or_warn, self._writers[-1])
 
     def checkpoint_is_due(self, step: int) -> bool:
         policy = self._options.job.checkpoint
@@ -227,6 +239,7 @@ class OutputFolder:
     def _write_model(self) -> tuple[tuple[str, str], ...]:
         writer, weights = self._writers[-1], self._state.weights()
         writer.publish_log()
+        self.log_evaluations(at_once=True)
         with writer.creating(MODEL) as file:
             save_tensors(weights, file)
         completion = Completion(step=self._state.step, weights_sha256=weights_sha256(weights))
@@ -314,7 +327,7 @@ class OutputFolder:
     def _write_run_info(self, writer: Writer, origin: StartFrom | None) -> None:
         if (values := self._options.order_values) and not (self._state.step and (self._folder / ORDER).exists()):
             self._write_order(writer, values)
-        info = RunInfo(experiment=self._options.experiment, origin=origin)
+        info = RunInfo(experiment=self._options.experiment, origin=origin, id=self._state.run_id)
         writer.write_text(RUN, info.model_dump_json(indent=2, exclude=None if origin else {"origin"}))
 
     def _write_order(self, writer: Writer, values: "array[int]") -> None:
@@ -330,7 +343,9 @@ class OutputFolder:
                 raise Refusal(f"{problem}, so nothing more is saved. The checkpoints before it are kept.")
             self._reporter.warn_once("NonFiniteState", f"{problem}. It is saved even so, as verification is Warn.")
         unfinished = self._state.left_loop and not self._state.body_has_ended
-        return self._state.snapshot(copy_tensors=True) | {"left_loop": unfinished}
+        frozen = self._state.frozen.find()
+        stored = [place for place in frozen if place[2] in self._stored_frozen]
+        return self._state.snapshot(copy_tensors=True, frozen=frozen, without=stored) | {"left_loop": unfinished}
 
     def _wait(self) -> None:
         if self._writing:
@@ -339,6 +354,7 @@ class OutputFolder:
 
     def _save(self, writer: Writer, snapshot: Snapshot) -> None:
         self._log.sync_through(snapshot["step"])
+        self._stored_frozen = set()  # if this fails, their file may be gone
         write_checkpoint(
             writer,
             snapshot,
@@ -346,6 +362,7 @@ class OutputFolder:
             self._options.job.checkpoint.keep,
             unfinished=snapshot["left_loop"],
         )
+        self._stored_frozen = {digest for *_, digest in snapshot["frozen"]}
         if snapshot["left_loop"]:
             return
         self._saved_step = snapshot["step"]

@@ -15,10 +15,12 @@ from steadystep.contract.settings import Experiment, StartFrom
 from steadystep.store import Location, list_checkpoints
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.reporter import Reporter
+from steadystep.training.state.frozen import Frozen
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.checkpoints import DamagedCheckpoint, read_checkpoint
+from steadystep.training.storage.checkpoints import read_checkpoint
 from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.step_log import last_logged_step
+from steadystep.training.storage.tensor_files import DamagedCheckpoint
 
 
 def check_folder(folder: Location, experiment: Experiment, source: StartFrom | None = None) -> StartFrom | None:
@@ -38,6 +40,13 @@ def check_folder(folder: Location, experiment: Experiment, source: StartFrom | N
     return stored.origin
 
 
+def stored_run_id(folder: Location) -> str | None:
+    try:
+        return RunInfo.model_validate_json((folder / RUN).read_bytes()).id
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
 def completed_step(folder: Location) -> int | None:
     try:
         return Completion.model_validate_json((folder / COMPLETED).read_bytes()).step
@@ -46,7 +55,7 @@ def completed_step(folder: Location) -> int | None:
 
 
 def newest_checkpoint(
-    writer: Writer, experiment: Experiment, reporter: Reporter, *, expects_one: bool
+    writer: Writer, experiment: Experiment, reporter: Reporter, own: Frozen, *, expects_one: bool
 ) -> tuple[Manifest, Snapshot] | None:
     folder = writer.folder
     logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
@@ -59,7 +68,7 @@ def newest_checkpoint(
     # One that the log does not reach is a last resort: resuming from it leaves a gap in the log.
     for step in sorted(checkpoints, key=lambda step: step > logged):
         try:
-            manifest, snapshot = read_checkpoint(checkpoints[step])
+            manifest, snapshot = read_checkpoint(checkpoints[step], own)
         except DamagedCheckpoint as damage:
             kept = writer.set_aside(checkpoints[step])
             reporter.warn(

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from steadystep.store import Location, open_step_log
 from steadystep.training.storage.fencing import Writer
 
-_WHOLE_LINE = re.compile(rb'\{[^\n\0]*"step": ?(\d{1,15})[^\n\0]*\}\r?\n')
+_WHOLE_LINE = re.compile(rb'\{[^\n\0]*?"step": ?(\d{1,15})[^\n\0]*\}\r?\n')
 _BLOCK_BYTES = 2**16
 _COPY_BYTES = 2**23
 
