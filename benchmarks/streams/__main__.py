@@ -89,11 +89,11 @@ def memory(root):
 
 def resuming(root):
     """From making the Run to its first step. A resume reads its open shards up to their places again."""
-    job, places = Job(root), [*range(100, 200, 20), *range(780, 880, 20)]  # of about 950 steps
+    job, places = Job(root), [*range(100, 300, 25), *range(650, 850, 25)]  # of about 950 steps
     for place in places:
         job.run(f"{place}:0")
     seconds = job.run().noted("first")[1:]
-    early, late = seconds[:5], seconds[5:]
+    early, late = seconds[:8], seconds[8:]
     ratio = statistics.median(late) / statistics.median(early)
     print(f"seconds to resume early: {spread(early)}; late: {spread(late)}; late / early: {ratio:.2f}")
 
@@ -102,10 +102,10 @@ def pauses(root):
     """From the last step before a resize to the first after it."""
     found, sizes = {}, list(zip(range(20, 220, 20), itertools.cycle((3, 2)), strict=False))
     for data in ("map-style", "stream"):
-        job = Job(root, model="gpt", data=data, steps=220, replicas=2).run(",".join(f"{k}:{n}" for k, n in sizes))
-        times = [json.loads(line)["time"] for line in (job.folder / "output/steps.jsonl").read_text().splitlines()]
+        job = Job(root, model="gpt", data=data, steps=220, replicas=2, grows=[k for k, n in sizes if n == 3])
+        job.run(",".join(f"{k}:{n}" for k, n in sizes))
         for kind, size in (("grow", 3), ("shrink", 2)):
-            found[kind, data] = [1000 * (times[step] - times[step - 1]) for step, to in sizes if to == size]
+            found[kind, data] = [1000 * max(job.noted(f"gap {step}")) for step, to in sizes if to == size]
     for kind in ("grow", "shrink"):
         ours, usual = found[kind, "stream"], found[kind, "map-style"]
         ratio = statistics.median(ours) / statistics.median(usual)

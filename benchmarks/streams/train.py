@@ -88,9 +88,18 @@ elif settings["data"] == "stream":
     steps = steadystep.Run(model, optimizer, Stream(shards, read, BUFFER), loader_workers=READERS).train(loss_fn)
 else:
     steps = steadystep.Run(model, optimizer, list(read(shards[0]))).train(loss_fn)
-times = []
-for _ in steps:
+note("started", 1)
+times, left_body = [], 0
+for step in steps:
     times.append(time.monotonic())
     if len(times) == 1:
         note("first", times[0] - began)
+    if "grows" in settings:
+        if step.number == len(times):  # on the worker that has been there from the start
+            note(f"gap {step.number - 1}", times[-1] - left_body)
+        if step.number in settings["grows"]:  # a planned resize would otherwise wait for its joiner to start
+            while len((notes / "started").read_text().split()) < 3 + settings["grows"].index(step.number):
+                time.sleep(0.1)
+            time.sleep(2)
+        left_body = time.monotonic()
 note("rate", settings["batch"] * (len(times) - 21) / (times[-1] - times[20]) if times[21:] else 0)

@@ -76,19 +76,22 @@ def _member(module: str, name: str, member: str) -> Any:
 
 _REBUILDERS = (_array, _array_of_objects, _scalar, _tensor, _image, _instance, _named_tuple, _member)
 _VALUES = (bytearray, complex, range, collections.OrderedDict, collections.Counter, decimal.Decimal, pathlib.PosixPath)
+_OF_NUMPY = {torch.uint8, torch.int32, torch.int64, torch.float32}  # the usual ones, which need no view
 _TIMES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone)
 _ALLOWED: dict[tuple[str, str], Any] = {
     (one.__module__, one.__name__): one for one in (*_REBUILDERS, *_VALUES, *_TIMES)
 }
+_IDS, _IDS_OF_TYPES = set(map(id, _ALLOWED.values())), set(map(id, (*_VALUES, *_TIMES)))
 
 
 class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in _VALUES or kind in _TIMES or any(value is one for one in _ALLOWED.values()):
+        if id(value) in _IDS or id(kind) in _IDS_OF_TYPES:
             return NotImplemented
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            plain = value if value.dtype in _OF_NUMPY else value.detach().reshape(-1).contiguous().view(torch.uint8)
+            data = plain.numpy(force=True).tobytes()
             return _tensor, (data, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         if isinstance(value, np.generic):
             return _scalar, (np.asarray(value),)

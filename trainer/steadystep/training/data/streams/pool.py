@@ -1,5 +1,6 @@
 """Reads shards in other processes, or with none in this one."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -80,6 +81,7 @@ def _answer(reader: ShardReader, key: ShardKey, start: int, end: int) -> Chunk |
 
 def _serve(reader: ShardReader, connection: Connection) -> None:
     follow_parent()
+    gc.freeze()  # or a collection would write to every page that it shares with the worker
     torch.set_num_threads(1)
     os.environ.update(RANK="0", WORLD_SIZE="1")  # for a dataset that would give only its rank's part
     outbox = queue.SimpleQueue[Answer]()
