@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from steadystep.contract.messages import Exit, Report
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.folder_writer import FolderWriter
+from steadystep.training.storage.writers.folder_writer import FolderWriter
 from steadystep_operator.coordination.membership import is_settled, next_roster, removable
 from steadystep_operator.coordination.roster import Member, Roster, Target
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.folder_writer import FolderWriter
 from steadystep.training.storage.step_log import StepLog
+from steadystep.training.storage.writers.folder_writer import FolderWriter
 from support.jobs import read_log
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 

@@ -16,8 +16,8 @@ from steadystep.store.index import BLOCK_BYTES, read_index
 from steadystep.training.base.errors import Fenced, Refusal
 from steadystep.training.storage import lease
 from steadystep.training.storage.checkpoints import read_checkpoint, write_checkpoint
-from steadystep.training.storage.object_writer import ObjectWriter
 from steadystep.training.storage.step_log import StepLog
+from steadystep.training.storage.writers.object_writer import ObjectWriter
 
 EXPERIMENT = Experiment(global_batch_size=1, steps=9)
 NEVER_RENEWS = Timeouts(silence=3600)

@@ -18,7 +18,7 @@ from steadystep.contract import env
 from steadystep.contract.timeouts import Timeouts
 from steadystep.training.state.snapshot import plain
 from steadystep.training.storage import step_log
-from steadystep.training.storage.folder_writer import FolderWriter
+from steadystep.training.storage.writers.folder_writer import FolderWriter
 from support.jobs import finish, read_log, start, wait_until
 from support.training import assert_same_experiment, batches_of, mishap, plain_loop, script
 

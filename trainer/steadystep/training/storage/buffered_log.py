@@ -10,8 +10,8 @@ from collections.abc import Callable
 from steadystep.contract.steplog import STEP_LOG
 from steadystep.store import Location
 from steadystep.training.state.training_state import MOST_LINES_HELD, TrainingState
-from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.step_log import StepLog, first_damage
+from steadystep.training.storage.writers.fencing import Writer
 
 _WAIT_FACTOR = 10  # times as long as a failed attempt took
 _READ_AT_ONCE_BYTES = 2**20  # a longer log is looked over in the background

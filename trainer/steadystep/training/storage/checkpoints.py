@@ -8,9 +8,9 @@ from steadystep.store import Location, create_file, list_checkpoints
 from steadystep.training.base.errors import Refusal
 from steadystep.training.state.frozen import Frozen
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.frozen_files import remove_unused, restore_frozen, store_frozen
 from steadystep.training.storage.tensor_files import DamagedCheckpoint, load_checked, save_digested
+from steadystep.training.storage.writers.fencing import Writer
 
 _STATE = "state.pt"
 _NEWEST_VERSION = 2

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from steadystep.contract.steplog import EVALUATIONS
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.fencing import Writer
+from steadystep.training.storage.writers.fencing import Writer
 
 _START = b'{"version":1,"step":'
 

@@ -11,8 +11,8 @@ from steadystep.contract.output import CHECKPOINTS, FROZEN_NAME, MANIFEST, Froze
 from steadystep.store import Location, ObjectPath, list_checkpoints
 from steadystep.training.state.frozen import Frozen, put_back
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.tensor_files import DamagedCheckpoint, load_checked, save_digested
+from steadystep.training.storage.writers.fencing import Writer
 
 
 def store_frozen(writer: Writer, snapshot: Snapshot) -> dict[str, FrozenFile]:

@@ -37,13 +37,13 @@ from steadystep.training.storage.buffered_log import BufferedStepLog
 from steadystep.training.storage.changed_settings import warn_of_kept_settings
 from steadystep.training.storage.checkpoints import write_checkpoint
 from steadystep.training.storage.evaluation_log import EvaluationLog
-from steadystep.training.storage.fencing import Writer
-from steadystep.training.storage.folder_writer import FolderWriter, lock_folder
-from steadystep.training.storage.object_writer import ObjectWriter
 from steadystep.training.storage.rescuers import announced, await_rescuer, staging_folders
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_checkpoint, stored_run_id
 from steadystep.training.storage.step_log import copy_log
 from steadystep.training.storage.tensor_files import save_tensors
+from steadystep.training.storage.writers.fencing import Writer
+from steadystep.training.storage.writers.folder_writer import FolderWriter, lock_folder
+from steadystep.training.storage.writers.object_writer import ObjectWriter
 
 _LONGEST_REST_SECONDS = 30
 

@@ -11,7 +11,7 @@ from steadystep.contract.output import WRITERS
 from steadystep.contract.timeouts import Timeouts
 from steadystep.store import Location
 from steadystep.store.index import read_index
-from steadystep.training.storage.fencing import Writer
+from steadystep.training.storage.writers.fencing import Writer
 
 _HEARTBEAT = "rescuing"
 

@@ -18,9 +18,9 @@ from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.frozen import Frozen
 from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.checkpoints import read_checkpoint
-from steadystep.training.storage.fencing import Writer
 from steadystep.training.storage.step_log import last_logged_step
 from steadystep.training.storage.tensor_files import DamagedCheckpoint
+from steadystep.training.storage.writers.fencing import Writer
 
 
 def check_folder(folder: Location, experiment: Experiment, source: StartFrom | None = None) -> StartFrom | None:

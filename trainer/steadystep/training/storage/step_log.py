@@ -9,7 +9,7 @@ from collections.abc import Iterator, Reversible
 from typing import BinaryIO
 
 from steadystep.store import Location, open_step_log
-from steadystep.training.storage.fencing import Writer
+from steadystep.training.storage.writers.fencing import Writer
 
 _WHOLE_LINE = re.compile(rb'\{[^\n\0]*?"step": ?(\d{1,15})[^\n\0]*\}\r?\n')
 _BLOCK_BYTES = 2**16

@@ -14,7 +14,7 @@ from steadystep.store.client import Conflict
 from steadystep.store.index import Index, StoredLog, check_conditional_writes, read_index, write_index
 from steadystep.store.objects import Version
 from steadystep.training.base.errors import Fenced, Refusal
-from steadystep.training.storage.object_log import ObjectLog
+from steadystep.training.storage.writers.object_log import ObjectLog
 
 _RENEWALS = 4  # within the silence after which another job may take the folder
 _EVICTED_JOBS = 20

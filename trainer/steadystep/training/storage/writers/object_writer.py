@@ -15,9 +15,9 @@ from steadystep.store.folders import checkpoint_step
 from steadystep.store.index import BLOCK_BYTES, StoredLog
 from steadystep.store.streams import RangeReader
 from steadystep.training.base.errors import Fenced
-from steadystep.training.storage.fencing import LogFile, Writer
-from steadystep.training.storage.lease import Lease
-from steadystep.training.storage.object_log import ObjectLog
+from steadystep.training.storage.writers.fencing import LogFile, Writer
+from steadystep.training.storage.writers.lease import Lease
+from steadystep.training.storage.writers.object_log import ObjectLog
 
 _HIDDEN_NAMES = 100  # kept after their files have gone, against late requests
 _HURRY_BYTES = 2**14  # of lines that wait, which must stay fewer than a joiner is sent

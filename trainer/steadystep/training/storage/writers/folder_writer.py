@@ -18,7 +18,7 @@ from steadystep.contract.output import CHECKPOINTS, WRITERS
 from steadystep.contract.steplog import STEP_LOG
 from steadystep.store import Location, create_file
 from steadystep.training.base.errors import Fenced, Refusal
-from steadystep.training.storage.fencing import LogFile, Writer
+from steadystep.training.storage.writers.fencing import LogFile, Writer
 
 _LOCKS: dict[Path, BinaryIO] = {}
 
