@@ -19,6 +19,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers would report that it was built
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory()
         os.environ["WARM_PYTHON_FOLDER"] = folder.name
@@ -64,7 +65,7 @@ def python():
 def python_with_frameworks():
     from support.jobs import warm_python
 
-    modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "lightning")]
+    modules = [f"steadystep.integrations.{name}" for name in ("accelerate", "transformers", "trl", "lightning")]
     diffusers = ("diffusers.pipelines.ddpm.pipeline_ddpm", "diffusers.training_utils")  # the package itself is lazy
     return warm_python(*modules, "deepspeed", *diffusers)
 

@@ -50,6 +50,7 @@ _BY_FILE = {
     "local/test_run.py": ("a_terminal_gets_a_live_bar_and_a_pipe_gets_plain_lines",),
     "integrations/test_loops.py": (),
     "integrations/test_hooks.py": (),
+    "integrations/test_trl.py": (),
     "integrations/test_settings.py": (),
     "integrations/test_deepspeed_and_diffusers.py": (),
 }

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FRAMEWORKS = ("accelerate", "transformers", "lightning", "deepspeed", "diffusers")
+FRAMEWORKS = ("accelerate", "transformers", "trl", "peft", "lightning", "deepspeed", "diffusers")
 _OF_EVERY_JOB = (*PROJECT["optional-dependencies"]["trainer"], *PROJECT["dependencies"])
 PACKAGES = (*(Requirement(line).name for line in _OF_EVERY_JOB), *FRAMEWORKS)
 

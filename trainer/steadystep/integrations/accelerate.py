@@ -11,7 +11,7 @@ from torch import nn
 
 from steadystep.contract.settings import Verification
 from steadystep.integrations._core.feed import ProcessRank
-from steadystep.integrations._core.schedulers import SchedulerTracker
+from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric, refuse_plateau
 from steadystep.integrations._core.session import Session
 from steadystep.training.base.errors import Refusal
 from steadystep.training.data.fetching import Collate
@@ -71,13 +71,15 @@ class Run:
         accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
         with session.refusals_reported():
             check_data_parallel(accelerator)
-            rates = SchedulerTracker(
-                getattr(optimizer, "optimizer", optimizer),
-                session.options.experiment.learning_rate,
-                self.total_steps,
-                scheduler,
-                stepwise=[getattr(prepared, "scheduler", prepared) for prepared in accelerator._schedulers],
-            )
+            settings, own = session.options.experiment.learning_rate, getattr(optimizer, "optimizer", optimizer)
+            theirs = [getattr(prepared, "scheduler", prepared) for prepared in accelerator._schedulers]
+            for name, one in (state or {}).items() if settings and not theirs else ():
+                if follows_a_metric(one) and getattr(one, "optimizer", None) in (optimizer, own):
+                    refuse_plateau(f"the {type(one).__name__} in state[{name!r}]")
+            rates = SchedulerTracker(own, settings, self.total_steps, scheduler, stepwise=theirs)
+        for prepared, one in zip(accelerator._schedulers, theirs, strict=True):
+            if follows_a_metric(one):
+                prepared.split_batches = True  # or each metric would use up its patience once for each process
         session.start(accelerator.unwrap_model(model), rates, accelerator.scaler, state or {})
 
     @property

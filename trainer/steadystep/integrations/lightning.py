@@ -1,11 +1,10 @@
 """Steadystep in the Lightning `Trainer`."""
 
-import contextlib
 import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader
 from steadystep.contract import env
 from steadystep.contract.timeline import steps_in_epoch
 from steadystep.integrations._core.feed import ProcessRank
+from steadystep.integrations._core.patching import patched
 from steadystep.integrations._core.samplers import order_of
 from steadystep.integrations._core.schedulers import SchedulerTracker
 from steadystep.integrations._core.session import EpochLoader, Session
@@ -163,7 +163,7 @@ class _LightningHooks(pl.Callback):
     def weighed(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.session.begin_micro_batch()
         module = self._trainer.lightning_module
-        with _patched(module, training_step=functools.partial(_never_none, module, module.training_step)):
+        with patched(module, training_step=functools.partial(_never_none, module, module.training_step)):
             output = training_step(*args, **kwargs)
         outputs = output if isinstance(output, Mapping) else {"loss": output}
         loss = self.session.weigh(outputs["loss"], "training_step")
@@ -220,7 +220,7 @@ class _LightningHooks(pl.Callback):
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(micro_batch.batch))
         arguments = (strategy.batch_to_device(batch), 0)[: len(inspect.signature(module.training_step).parameters)]
-        with _patched(module, log=lambda *_, **__: None), strategy.precision_plugin.train_step_context():
+        with patched(module, log=lambda *_, **__: None), strategy.precision_plugin.train_step_context():
             output = _never_none(module, module.training_step, *arguments)
         loss = output["loss"] if isinstance(output, Mapping) else output
         return as_sum_and_count(loss, micro_batch.size, "training_step")
@@ -261,18 +261,6 @@ def _never_none(module: pl.LightningModule, training_step: Callable[..., Any], *
     if (output := training_step(*args, **kwargs)) is not None:
         return output
     return torch.stack([p.sum().float() for p in module.parameters() if p.requires_grad]).sum() * 0, 0
-
-
-@contextlib.contextmanager
-def _patched(owner: object, **methods: object) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in methods if name in vars(owner)}
-    vars(owner).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
 
 
 def _set(tracker: Any, count: int) -> None:

@@ -3,6 +3,8 @@
 import copy
 import math
 import os
+from collections import deque
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from steadystep.contract import env
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.timeline import steps_in_epoch
+from steadystep.integrations._core.patching import patched
 from steadystep.integrations._core.samplers import dataset_of, order_of
-from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric
+from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric, refuse_plateau
 from steadystep.integrations._core.session import EpochLoader, Session
 from steadystep.integrations.accelerate import check_data_parallel, rank_of
 from steadystep.training.base.errors import Refusal
@@ -36,6 +39,7 @@ _HISTORY = (
     "total_flos",
 )
 _START_HOOKS = ("on_train_begin", "on_epoch_begin")
+_FOLLOW_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _LOSSES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")  # what the logged means are made of
 
 
@@ -47,23 +51,27 @@ class Trainer(transformers.Trainer):
 
     _session: Session
     _awaits_data = False
+    _fillers: deque[bool]  # for each micro-batch that is left of the step, whether it is one
+    _is_filler = False
+    _input_tokens = 0  # of the step so far
     lr_scheduler: Any
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with refusals_reported():
-            check_data_parallel(self.accelerator)
             if resume_from_checkpoint:
                 raise Refusal("Leave out resume_from_checkpoint: a run resumes by itself from its output folder.")
-            if self.args.auto_find_batch_size or self.args.n_gpu > 1:
-                raise Refusal("auto_find_batch_size and several GPUs in one process are not supported.")
+            self._check()
         # First, so that the user's callbacks see the counters of the job and not of this process.
-        self.callback_handler.callbacks.insert(0, steps := _TransformersHooks(self))
-        self._awaits_data = True
+        callbacks = self.callback_handler.callbacks
+        callbacks.insert(0, steps := _TransformersHooks(self))
+        callbacks.insert(max(map(callbacks.index, [steps, *self._updaters()])) + 1, end := _StepEnd(self))
+        self._awaits_data, self._fillers = True, deque()
         try:
             outcome = super().train(None, *args, **kwargs)
         finally:
             self._awaits_data = False
             self.remove_callback(steps)
+            self.remove_callback(end)
         return outcome._replace(training_loss=outcome.metrics["train_loss"])
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -101,6 +109,8 @@ class Trainer(transformers.Trainer):
         settings = self.is_in_train and self._session.options.experiment.learning_rate
         if settings and self.lr_scheduler is None:
             with self._session.refusals_reported():
+                if (kind := transformers.SchedulerType(self.args.lr_scheduler_type).value) in _FOLLOW_A_METRIC:
+                    refuse_plateau(f"the lr_scheduler_type {kind}")
                 self.lr_scheduler = JobSchedule(optimizer or self.optimizer, Schedule(settings, num_training_steps))
         return super().create_scheduler(num_training_steps, optimizer)
 
@@ -113,13 +123,43 @@ class Trainer(transformers.Trainer):
             backward(session.weigh(mean if targets is None else (mean * targets, targets), "compute_loss"), **options)
 
         session.begin_micro_batch()
+        self._fillers = self._fillers or deque(session.feed.fillers(session.steps_done + 1))
+        self._is_filler = self._fillers.popleft()
         self.accelerator.backward, self.current_gradient_accumulation_steps = weighed_backward, 1
         try:
             super().training_step(model, inputs, None if targets is None else torch.as_tensor(targets).clamp(min=1))
         finally:
             self.accelerator.backward = backward
-        session.end_micro_batch()
+        self._end_micro_batch()
         return torch.tensor(session.loss, device=self.args.device)  # the Trainer adds up what the micro-batches return
+
+    def _check(self) -> None:
+        check_data_parallel(self.accelerator)
+        if self.args.auto_find_batch_size or self.args.n_gpu > 1:
+            raise Refusal("auto_find_batch_size and several GPUs in one process are not supported.")
+
+    def _updaters(self) -> list[Any]:
+        """The callbacks that change the state as a step ends. It is not whole, and cannot be saved, until they have."""
+        return []
+
+    def _more_state(self) -> dict[str, Any]:
+        """What a subclass keeps on the trainer. Called once, as training begins."""
+        return {}
+
+    def _end_micro_batch(self) -> None:
+        self._session.end_micro_batch()
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """Without fillers, and only for a whole step: one that is cut short is made again."""
+        if self._is_filler and self.args.include_num_input_tokens_seen != "no":
+            inputs = {name: one[:0] for name, one in inputs.items() if isinstance(one, torch.Tensor) and one.ndim}
+        counter = SimpleNamespace(num_input_tokens_seen=self._input_tokens)
+        with patched(self, state=counter):
+            super()._track_num_input_tokens(inputs)
+        self._input_tokens = counter.num_input_tokens_seen
+        if not self._fillers:
+            self.state.num_input_tokens_seen += self._input_tokens
+            self._input_tokens = 0
 
     def _probe_loss(self, micro_batch: MicroBatch) -> tuple[torch.Tensor, float]:
         if not self.model.training:
@@ -168,7 +208,8 @@ class _TransformersHooks(transformers.TrainerCallback):
         rates = SchedulerTracker(optimizer, settings, session.timeline.total_steps, stepwise=[trainer.lr_scheduler])
         model = trainer.accelerator.unwrap_model(trainer.model)
         stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
-        scaler, extras = trainer.accelerator.scaler, {"trainer": _History(trainer)}
+        more = trainer._more_state()
+        scaler, extras = trainer.accelerator.scaler, {"trainer": _History(trainer), **more}
         hooks = (getattr(one, name) for one in trainer.callback_handler.callbacks for name in _START_HOOKS)
         session.start(
             model,
@@ -180,6 +221,12 @@ class _TransformersHooks(transformers.TrainerCallback):
             half_precision=args.fp16 or args.bf16,
             has_start_hooks=any(not hook.__module__.startswith(("transformers.", "steadystep.")) for hook in hooks),
         )
+        if not more and any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
+            session.warn(
+                "StateNotKept",
+                "This mix of trainers loses TRL's token count and a synced reference model at a resize or a resume. "
+                "The SFTTrainer and the DPOTrainer of steadystep.integrations.trl keep them.",
+            )
         state.global_step = trainer._initial_global_step = session.steps_done
         state.epoch = state.global_step / session.timeline.steps_per_epoch
         args.eval_on_start &= not session.steps_done  # or each resize would cost early stopping some patience
@@ -189,7 +236,6 @@ class _TransformersHooks(transformers.TrainerCallback):
         state.epoch = state.global_step / trainer._session.timeline.steps_per_epoch
         if trainer.accelerator.optimizer_step_was_skipped and not follows_a_metric(trainer.lr_scheduler):
             step_scheduler(trainer.lr_scheduler)  # the Trainer would let the schedule slip by a step
-        trainer._session.end_step()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_training_stop:  # before the last evaluation, which may be long
@@ -197,6 +243,14 @@ class _TransformersHooks(transformers.TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._trainer._session.conclude()
+
+
+class _StepEnd(transformers.TrainerCallback):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer._session.end_step()
 
 
 class _History:

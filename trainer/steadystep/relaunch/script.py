@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from steadystep.agent.commands import PythonCommand, python_command
 from steadystep.relaunch.preloading import import_root
+from steadystep.relaunch.stock_trainers import watch_stock_trainers
 
 _CANNOT_START = 127
 
@@ -69,6 +70,7 @@ def _run(python: PythonCommand) -> None:
 
         seed_generators(int.from_bytes(os.urandom(8)))  # or every launch would draw what the first one drew
         hand_over_on_peer_error()
+    watch_stock_trainers()
     sys.argv = [python.target, *python.arguments]
     sys.path.insert(0, str(import_root(python)))
     if python.is_module:

@@ -20,6 +20,8 @@ class StepFacts:
     has_unknown_scheduler: bool
     micro_batches: int  # on each process
     other_optimizer: str | None = None  # the class of one that has stepped too, and trains other parameters
+    follows_a_metric: bool = False  # a scheduler of the script's does
+    overridden_rate: float | None = None  # what the script has set for the next step, in vain
 
 
 def drift(step: StepFacts) -> str | None:
@@ -40,9 +42,11 @@ def drift(step: StepFacts) -> str | None:
         return f"In step {record.step} the optimizer stepped {step.updates} times: {cause}."
     if step.planned_rate is not None:
         if math.isclose(record.lr, step.planned_rate, rel_tol=1e-6, abs_tol=1e-12):
-            return None
-        cause = (
-            _scheduler_fault(step) or "the script sets the rate itself, or its scheduler has another shape or length"
+            return _override(step)
+        cause = _scheduler_fault(step) or (
+            "the script's plateau scheduler rules the rate, so remove the job's learningRate"
+            if step.follows_a_metric
+            else "the script sets the rate itself, or its scheduler has another shape or length"
         )
         return (
             f"Step {record.step} used a learning rate of {record.lr:.6g}, where the plan has {step.planned_rate:.6g}: "
@@ -50,6 +54,15 @@ def drift(step: StepFacts) -> str | None:
         )
     fault = _scheduler_fault(step)
     return f"The learning rate depends on the job's size: {fault}." if fault else None
+
+
+def _override(step: StepFacts) -> str | None:
+    if step.overridden_rate is None:
+        return None
+    return (
+        f"After step {step.record.step} the script set a learning rate of {step.overridden_rate:.6g}, as a plateau "
+        "scheduler does, but the job's learningRate overrides it. Remove one of them."
+    )
 
 
 def _scheduler_fault(step: StepFacts) -> str | None:

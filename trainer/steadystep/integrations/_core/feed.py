@@ -60,6 +60,10 @@ class MicroBatchFeed:
     def plan(self, step: int) -> BatchPlan:
         return plan_batch(self._timeline.span(step).size, self._process.world_size, self._limit)
 
+    def fillers(self, step: int) -> list[bool]:
+        """For each of this process's micro-batches, whether it is one."""
+        return [is_filler for _, is_filler in self._micro_batches(step)]
+
     def announce_epoch(self, step: int) -> None:
         if self._options.sets_epoch:
             set_epoch(self._fetcher.dataset, self._timeline.span(step).epoch)

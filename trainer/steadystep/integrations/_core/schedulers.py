@@ -1,14 +1,20 @@
 """An optimizer's learning rate in a framework's loop: who moves it, and what it should be."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
-from steadystep.training.optim.update import SchedulerFactory, build_scheduler, learning_rate, step_scheduler
+from steadystep.training.base.errors import Refusal
+from steadystep.training.optim.update import (
+    SchedulerFactory,
+    build_scheduler,
+    learning_rate,
+    step_scheduler,
+)
 
 _LENGTHS = ("T_max", "total_steps", "total_iters")  # as torch's schedulers call it
 
@@ -16,6 +22,10 @@ _LENGTHS = ("T_max", "total_steps", "total_iters")  # as torch's schedulers call
 def follows_a_metric(scheduler: object) -> bool:
     """As ReduceLROnPlateau does, and its like in Transformers."""
     return hasattr(scheduler, "patience")
+
+
+def refuse_plateau(what: str) -> NoReturn:
+    raise Refusal(f"The job sets spec.learningRate, which would override {what}. Remove one of them.")
 
 
 class SchedulerTracker:
@@ -64,10 +74,17 @@ class SchedulerTracker:
         lengths = (getattr(one, name, None) for one in self._counted for name in _LENGTHS)
         return next(filter(None, lengths), None)
 
+    @property
+    def overridden_rate(self) -> float | None:
+        """What the script has set in this step, and the job's schedule is about to replace."""
+        rate = learning_rate(self.optimizer)
+        return rate if self._plan and self._ours and rate != self._first_rate else None
+
     def begin(self, step: int) -> None:
         self.updates = 0
         self._position: int = self._counted[0].last_epoch if self._counted else 0
-        left_by_ours = learning_rate(self.optimizer) if self._ours else None
+        self._first_rate = learning_rate(self.optimizer)
+        left_by_ours = self._first_rate if self._ours else None
         self.planned = self._plan.rate_after(step - 1) if self._plan else left_by_ours
 
     def advance(self) -> None:

@@ -225,6 +225,10 @@ class Session:
         if self._worker.is_main and not self.steps_done:
             self._reporter.warn(reason, message)
 
+    def unsaved(self) -> AbstractContextManager[None]:
+        """For a passing change to the state, which no save may catch. It must not wait for a peer."""
+        return self._watchdog.held_off()
+
     def conclude(self) -> None:
         """Complete the run at the last step that was made. One that has only begun is dropped."""
         if not self.finished:
@@ -330,6 +334,8 @@ class Session:
             total_steps=self.timeline.total_steps,
             has_unknown_scheduler=rates.has_unknown_scheduler,
             micro_batches=self.feed.accumulation_steps,
+            follows_a_metric=rates.follows_a_metric,
+            overridden_rate=rates.overridden_rate,
         )
         if self._worker.is_main and not self._reporter.link.report.drift and (message := drift(facts)):
             self._reporter.warn("ScheduleDrift", message)

@@ -40,6 +40,11 @@ class Watchdog:
                 if has_changed and self._device.type == "cuda":
                     self._updated = torch.cuda.current_stream(self._device).record_event()
 
+    @contextlib.contextmanager
+    def held_off(self) -> Iterator[None]:
+        with self._lock:
+            yield
+
     def _watch(self) -> None:
         while not self._is_revoked():
             time.sleep(_POLL_SECONDS)
