@@ -33,6 +33,8 @@ def compare(new_lab):
         assert "steadystep: warning" not in run.text
         torch.testing.assert_close(run.weights, expected.weights, rtol=0, atol=1e-5)
         (ours,), (theirs,) = lab.notes("history"), stock.notes("history")
+        for history in (ours, theirs):  # in step 1 the model is its reference, so rounding decides
+            history["logs"][0].pop("rewards/accuracies", None)
         for found, wanted in zip(ours["logs"], theirs["logs"], strict=True):
             names = [name for name in found | wanted if not name.endswith((*OF_THE_LAUNCH, *unlike))]
             assert {name: found[name] for name in names} == pytest.approx({n: wanted[n] for n in names}, abs=1e-4)
@@ -65,9 +67,11 @@ def test_dpo_with_lora_is_not_saved_while_its_adapter_is_turned_off(compare):
     compare("DPO", {"lora": True}, in_reference_pass=True)
 
 
-def test_dpo_precomputes_its_reference_once_for_all_launches(compare):
-    lab, _ = compare("DPO", {"precompute_ref_log_probs": True})
-    assert sum(note["pairs"] for note in lab.notes("precomputed")) == 22
+def test_dpo_precomputes_its_reference_once_for_all_launches_and_replicas(compare):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 2}
+    by_batch = ["eval_entropy", "eval_mean_token_accuracy", "eval_logits/chosen", "eval_logits/rejected"]
+    lab, _ = compare("DPO", {"precompute_ref_log_probs": True, **evaluating}, unlike=by_batch)
+    assert sum(note["pairs"] for note in lab.notes("precomputed")) == 22 + 12
 
 
 def test_what_would_depend_on_the_size_is_refused_by_name(new_lab):

@@ -9,6 +9,7 @@ import re
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import peft
@@ -72,6 +73,7 @@ def make_trainer(trainer_class, kind, model=None, *, lora=False, **settings):
     if kind == "DPO" and not lora and not arguments.precompute_ref_log_probs:
         more["ref_model"] = copy.deepcopy(model)
     data = {"train_dataset": make_dataset(kind, script.get("rows", 22)), "processing_class": make_tokenizer()}
+    data |= {"eval_dataset": make_dataset(kind, 12)} if "eval_steps" in settings else {}
     return trainer_class(model, args=arguments, **data, **more)
 
 
@@ -118,7 +120,9 @@ def elastic():
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(in_reference_pass)  # stands for a large model
 
-    trainer = make_trainer(Noted, script["kind"], **script["settings"])
+    # A folder for each replica, as with object storage.
+    with mock.patch.dict(os.environ, STEADYSTEP_OUTPUT_DIR=str(notes / str(os.getppid()))):
+        trainer = make_trainer(Noted, script["kind"], **script["settings"])
     trainer.model.get_input_embeddings().register_forward_pre_hook(kill)
     trainer.train()
     if rank == 0:
@@ -147,11 +151,12 @@ def refused():
 
 
 def from_the_manual():
-    make_model().save_pretrained(folder := notes / "model")
+    make_model().save_pretrained(folder := notes / f"model-{rank}")
     make_tokenizer().save_pretrained(folder)
     page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
     (snippet,) = re.findall(rf"```python\n([^`]*import {script['kind']}Trainer[^`]*)```", page)
     assert len(snippet.splitlines()) <= 10
+    snippet = snippet.replace("Config(output,", "Config(output, use_cpu=True,")
     exec(snippet, {"model": str(folder), "dataset": make_dataset(script["kind"])})
 
 
