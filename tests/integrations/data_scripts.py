@@ -16,7 +16,7 @@ rows = [{"input_ids": [number] * (1 + number % 5)} for number in range(24)]
 
 
 def dataset():
-    if script["data"] == "hugging face":
+    if script["data"].startswith("hugging face"):
         import datasets
 
         return datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=3)
@@ -70,6 +70,7 @@ def with_transformers():
         max_grad_norm=0,
         max_steps=99,
         disable_tqdm=True,
+        accelerator_config={"dispatch_batches": False if "not dispatched" in script["data"] else None},
         train_sampling_strategy="group_by_length" if script["data"] == "by length" else "random",
     )
     Own(Model(layer), arguments, collate, dataset(), optimizers=(optimizer, None)).train()

@@ -36,6 +36,7 @@ def numbers_of(run, step):
     [
         ("accelerate", "stream"),
         ("transformers", "hugging face"),
+        ("transformers", "hugging face, not dispatched"),  # as TRL has it
         ("transformers", "by length"),
         ("transformers", "weighted"),
         ("lightning", "stream"),

@@ -23,6 +23,7 @@ from steadystep.integrations.accelerate import check_data_parallel, rank_of
 from steadystep.training.base.errors import Refusal
 from steadystep.training.data.fetching import MicroBatch
 from steadystep.training.data.loading import LoaderOptions
+from steadystep.training.data.streams.sources import is_stream
 from steadystep.training.data.training_data import TrainingData
 from steadystep.training.link.opening import refusals_reported
 from steadystep.training.optim.losses import as_sum_and_count
@@ -81,11 +82,14 @@ class Trainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> Any:
         """The job's batches for `train`. A script that asks, to count them or look at one, gets the stock loader."""
-        args, stock = self.args, super().get_train_dataloader()  # it knows which columns to drop
         if not self._awaits_data:
-            return stock
-        self._awaits_data = False
+            return super().get_train_dataloader()
+        args, self._awaits_data = self.args, False
         with refusals_reported():
+            # Of a stream, Accelerate may keep only this process's shards.
+            whole = {"prepare": lambda loader: loader} if is_stream(self.train_dataset) else {}
+            with patched(self.accelerator, **whole):
+                stock = super().get_train_dataloader()  # it knows which columns to drop
             dataset, order = dataset_of(stock), order_of(stock)
             samples = TrainingData(dataset, order).samples
             loader = LoaderOptions.of(stock, sets_epoch=True)
