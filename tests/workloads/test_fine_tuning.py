@@ -4,7 +4,9 @@ import re
 import pytest
 import torch
 
+from steadystep.workloads.gpt.corpus.finding import find_corpus
 from steadystep.workloads.gpt.options import InputError, parse_options
+from support.corpora import save
 from support.jobs import finish, job_file, run_command, start
 from support.needs import unavailable
 
@@ -54,15 +56,16 @@ def test_dropout_is_refused_where_it_would_do_nothing(tmp_path):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     LlamaForCausalLM(LlamaConfig(**shape)).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
+    corpus = find_corpus([str(save(tmp_path / "a.txt", [SENTENCE] * 30))], None)
 
     with pytest.raises(InputError, match="has no dropout layers"):
-        fine_tune(parse_options([f"--model={tmp_path}", "--dropout=0.1", "--context=4"]), [SENTENCE.encode()] * 30)
+        fine_tune(parse_options([f"--model={tmp_path}", "--dropout=0.1", "--context=4"]), corpus)
 
 
 def test_what_is_no_model_is_told_in_one_line(tmp_path):
     from steadystep.workloads.gpt.pretrained import fine_tune
 
     with pytest.raises(InputError, match=r"^--model .* cannot be loaded as a causal language model: [^\n]+$"):
-        fine_tune(parse_options(["--model", str(tmp_path)]), [b"text"])
+        fine_tune(parse_options(["--model", str(tmp_path)]), find_corpus([], None))
     with pytest.raises(InputError, match="do not go with --model"):
         parse_options(["--model", MODEL, "--layers", "3"])

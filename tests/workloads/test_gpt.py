@@ -57,7 +57,7 @@ def test_it_learns_the_default_corpus_and_keeps_another_experiment_out_of_its_fo
     result = gpt(python, "--steps", 60, "--eval-every", 30, "--output", tmp_path)
     assert result.returncode == 0, result.stderr
     losses = held_out_losses(result.stdout)
-    assert "120,576 parameters" in result.stdout
+    assert "Data: Python's language reference\n120,576 parameters" in result.stdout
     assert losses["final"] == losses["step 60"] < losses["step 30"] < 0.7 * math.log(256)
 
     other = gpt(python, "--steps", 60, "--global-batch-size", 16, "--output", tmp_path)
@@ -94,10 +94,11 @@ def test_ctrl_c_saves_the_step(tmp_path):
 
 def test_it_trains_on_the_users_records_for_whole_epochs(tmp_path, python):
     data = tmp_path / "data.jsonl"
-    data.write_text((json.dumps({"body": "the same line again and again!"}) + "\n") * 101)
+    data.write_text((json.dumps({"body": "the same line again and again!"}) + "\n") * 101 + '{"body": null}')
     flags = ["--data", data, "--text-field", "body", "--epochs", 3, "--global-batch-size", 10, "--dropout", 0.1]
     result = gpt(python, *SMALL, *flags, "--precision", "bf16", "--learning-rate", 0.01, "--output", tmp_path / "run")
     assert result.returncode == 0, result.stderr
+    assert result.stderr.count("warning: passed over 1 record with no text in 'body'") == 1
     steps = [json.loads(line) for line in (tmp_path / "run" / "steps.jsonl").read_text().splitlines()]
     assert [step["samples"] for step in steps] == ([10] * 19 + [1]) * 3
     assert {step["lr"] for step in steps} == {0.01}

@@ -68,8 +68,13 @@ class ObjectPath:
 
     def objects(self) -> list["ObjectPath"]:
         """All below this prefix, at any depth."""
+        return list(self.sizes())
+
+    def sizes(self) -> dict["ObjectPath", int]:
+        """Of those objects."""
         with os_errors(str(self)):
-            return [ObjectPath(self.bucket, one["path"]) for one in client(self.bucket).list(self.key).collect()]
+            found = client(self.bucket).list(self.key).collect()
+        return {ObjectPath(self.bucket, one["path"]): one["size"] for one in found}
 
     def read_with_version(self) -> tuple[bytes, Version]:
         with os_errors(str(self)):
@@ -81,7 +86,7 @@ class ObjectPath:
         """For small objects."""
         return self.read_with_version()[0]
 
-    def open(self, mode: Literal["rb"]) -> BinaryIO:
+    def open(self, mode: Literal["rb"], buffering: int = _RANGE_BYTES * _RANGES_AT_ONCE) -> BinaryIO:
         """A read fails once the object has been replaced, so two versions are never mixed."""
         size, version = self.stat()
 
@@ -96,7 +101,7 @@ class ObjectPath:
                 return b"".join(pool.map(part, starts, [*starts[1:], end]))
 
         most = _RANGE_BYTES * _RANGES_AT_ONCE
-        return io.BufferedReader(RangeReader(lambda: size, read, most), min(size + 1, most))
+        return io.BufferedReader(RangeReader(lambda: size, read, most), min(size + 1, buffering))
 
     def write_bytes(self, data: bytes, *, over: Version | None = None) -> Version:
         """With `over`, only if that is still its version. Raises Conflict if not."""

@@ -4,7 +4,9 @@ import signal
 import sys
 from importlib.util import find_spec
 
-from steadystep.workloads.gpt.corpus import read_corpus, read_documents, split_corpus
+from steadystep.workloads.gpt.corpus.finding import find_corpus
+from steadystep.workloads.gpt.corpus.packing import BYTES
+from steadystep.workloads.gpt.corpus.split import split_corpus, try_some_files
 from steadystep.workloads.gpt.options import InputError, Options, parse_options
 
 
@@ -26,7 +28,7 @@ def _stop_in_good_order(*_: object) -> None:
 
 
 def _train_from_scratch(options: Options) -> None:
-    split = split_corpus(read_corpus(options.data, options.text_field), options.context)
+    split = split_corpus(find_corpus(options.data, options.text_field), BYTES, options.context)
     # Only now: torch takes seconds to import, and a mistake should be reported at once.
     from steadystep.workloads.gpt.training import train_from_scratch
 
@@ -34,12 +36,13 @@ def _train_from_scratch(options: Options) -> None:
 
 
 def _fine_tune(options: Options) -> None:
-    documents = read_documents(options.data, options.text_field)
+    corpus = find_corpus(options.data, options.text_field)
+    try_some_files(corpus)
     if find_spec("transformers") is None:
         raise InputError("--model needs transformers: install the extra 'steadystep[transformers]'")
     from steadystep.workloads.gpt.pretrained import fine_tune
 
-    fine_tune(options, documents)
+    fine_tune(options, corpus)
 
 
 if __name__ == "__main__":

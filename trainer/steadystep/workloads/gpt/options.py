@@ -19,8 +19,8 @@ class InputError(Exception):
 
 @dataclass(frozen=True)
 class Options:
-    data: Sequence[Path]
-    text_field: str
+    data: Sequence[str]
+    text_field: str | None
     model: str | None
     layers: int
     width: int
@@ -57,12 +57,11 @@ def parse_options(arguments: Sequence[str]) -> Options:
         "--data",
         nargs="+",
         action="extend",
-        type=Path,
         default=[],
         metavar="PATH",
-        help="text files, JSON Lines files or folders (default: Python's language reference)",
+        help="files, folders or patterns, on a disk or in a bucket (default: Python's language reference)",
     )
-    add("--text-field", default="text", metavar="NAME", help="the JSON field with the text (default: %(default)s)")
+    add("--text-field", metavar="NAME", help="the field or column with the text (default: text)")
     add("--eval-every", type=natural, default=100, metavar="STEPS", help="0: only at the end (default: %(default)s)")
 
     add = parser.add_argument_group("model").add_argument

@@ -1,6 +1,5 @@
 """The flags and the text that a run began with."""
 
-import hashlib
 from pathlib import PurePath
 from typing import Any
 
@@ -10,7 +9,7 @@ from steadystep.workloads.gpt.options import Options
 class Origin:
     """As a part of the run's state it reaches every joiner and every resume, and refuses one that differs."""
 
-    def __init__(self, options: Options, text: memoryview) -> None:
+    def __init__(self, options: Options, text_digest: str) -> None:
         self._facts = {
             # By its last name, so that a local copy can stand in for a download.
             "--model": PurePath(options.model).name if options.model else None,
@@ -18,7 +17,7 @@ class Origin:
             "--context": options.context,
             "--dropout": options.dropout,
             "--learning-rate": options.learning_rate,
-            "text of SHA-256": hashlib.sha256(text).hexdigest()[:12],
+            "text of SHA-256": text_digest[:12],
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-from array import array
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +10,21 @@ import transformers
 from torch import Tensor, nn
 
 from steadystep.store import ObjectPath, locate
-from steadystep.workloads.gpt.corpus import split_corpus
+from steadystep.workloads.gpt.corpus.finding import Corpus
+from steadystep.workloads.gpt.corpus.packing import Encoding, as_tokens
+from steadystep.workloads.gpt.corpus.split import split_corpus
 from steadystep.workloads.gpt.options import InputError, Options
 from steadystep.workloads.gpt.training import train
 
-_PIECE_CHARACTERS = 2**20  # a tokenizer needs about a hundred times its input in memory
 
-
-def fine_tune(options: Options, documents: list[bytes]) -> None:
+def fine_tune(options: Options, corpus: Corpus) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a stream's readers are forked
     transformers.logging.disable_progress_bar()
     tokenizer, model = _load(str(options.model))
     longest = getattr(model.config, "max_position_embeddings", None) or options.context
     if options.context > longest:
         raise InputError(f"--context {options.context} is more than the {longest} tokens that {options.model} takes")
-    split = split_corpus(_tokens(tokenizer, documents), options.context, "tokens")
-    documents.clear()
+    split = split_corpus(corpus, _encoding(tokenizer), options.context)
     # Evaluation mode is the one switch that turns off every kind of dropout in every architecture.
     model.train(options.dropout > 0)
     dropouts = [layer for layer in model.modules() if isinstance(layer, nn.Dropout)]
@@ -56,24 +54,12 @@ def _logits(model: nn.Module, tokens: Tensor) -> Tensor:
     return logits
 
 
-def _tokens(tokenizer: Any, documents: Sequence[bytes]) -> memoryview:
+def _encoding(tokenizer: Any) -> Encoding:
     """Each document ends with the end-of-text token. One that a document spells out stays plain text."""
-    tokens, end = array("i"), [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for document in documents:
-        for piece in _pieces(document.decode()):
-            tokens.extend(tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False))
-        tokens.extend(end)
-    return memoryview(tokens)
-
-
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while len(text) - start > _PIECE_CHARACTERS:
-        end = start + _PIECE_CHARACTERS
-        end = text.rfind("\n", start, end) + 1 or end
-        yield text[start:end]
-        start = end
-    yield text[start:]
+    return as_tokens(
+        lambda text: tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False),
+        tokenizer.eos_token_id,
+    )
 
 
 def _save(model: Any, tokenizer: Any, folder: Path) -> None:

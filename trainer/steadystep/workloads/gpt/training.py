@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,28 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import Dataset
 
 import steadystep
-from steadystep.workloads.gpt.corpus import Split
+from steadystep.data import Stream
+from steadystep.training.base.errors import Refusal
+from steadystep.workloads.gpt.corpus.shards import Shard, ShardedWindows
+from steadystep.workloads.gpt.corpus.split import Split
 from steadystep.workloads.gpt.model import GPT
 from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_STEPS, InputError, Options
 from steadystep.workloads.gpt.origin import Origin
 
-
-class Windows(Dataset[Tensor]):
-    """Consecutive runs of `context` bytes or tokens, each with the one that follows it."""
-
-    def __init__(self, text: memoryview, context: int) -> None:
-        self._text = text
-        self._context = context
-
-    def __len__(self) -> int:
-        return (len(self._text) - 1) // self._context
-
-    def __getitem__(self, index: int) -> Tensor:
-        start = index * self._context
-        return torch.from_numpy(np.array(self._text[start : start + self._context + 1], dtype=np.int64))
+_SHUFFLE_BUFFER = 10_000  # samples, of a corpus that is streamed
 
 
 def train_from_scratch(options: Options, split: Split) -> None:
@@ -51,35 +41,62 @@ def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Op
     def loss(model: nn.Module, windows: Tensor) -> Tensor:
         return functional.cross_entropy(logits(model, windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
+    def collate(windows: list[bytes]) -> Tensor:
+        units = np.frombuffer(b"".join(windows), split.encoding.typecode)
+        return torch.from_numpy(units.astype(np.int64).reshape(len(windows), -1))
+
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
-    samples, held_out = Windows(split.training, options.context), Windows(split.held_out, options.context)
+    samples = _stream(split.training) if isinstance(split.training, ShardedWindows) else split.training
     with _refusals_explained():
         run = steadystep.Run(
             model,
             optimizer,
             samples,
+            collate_fn=collate,
             max_grad_norm=1.0,
             precision=options.precision,
-            state={"origin": Origin(options, split.training)},
-            loader_workers=0,  # a sample is a slice of memory
+            state={"origin": Origin(options, split.digest)},
+            loader_workers=None if isinstance(samples, Stream) else 0,  # a spooled sample is one small read
             **_run_settings(options),
         )
 
     def report(label: str) -> None:
-        metrics = run.evaluate(held_out, lambda model, windows: {"loss": loss(model, windows)})
+        metrics = run.evaluate(split.held_out, lambda model, windows: {"loss": loss(model, windows)})
         if run.is_main:
             print(f"{label}: held-out loss {metrics['loss']:.4f}", flush=True)
 
     with _refusals_explained():
         for step in run.train(loss):
             if step.number == 1 and run.is_main:
-                size = sum(parameter.numel() for parameter in model.parameters())
-                print(f"{size:,} parameters, {len(samples):,} samples, {len(held_out):,} more held out", flush=True)
+                _introduce(model, split)
             if options.eval_every and step.number % options.eval_every == 0:
                 report(f"step {step.number}")
     if run.is_main:  # below the loop, a worker evaluates alone
         report("final")
     return run.is_main
+
+
+def _stream(windows: ShardedWindows) -> Stream:
+    def read(shard: Shard) -> Iterator[bytes]:
+        try:
+            yield from windows.read(shard)
+        except InputError as error:
+            raise Refusal(str(error)) from None  # which the library does not try again
+
+    return Stream(windows.shards, read, _SHUFFLE_BUFFER)
+
+
+def _introduce(model: nn.Module, split: Split) -> None:
+    print(split.report.read, flush=True)
+    for warning in split.report.warnings:
+        print(f"warning: {warning}", file=sys.stderr, flush=True)
+    size, samples = sum(parameter.numel() for parameter in model.parameters()), split.training
+    count = (
+        f"samples streamed from {len(samples.shards):,} shards"
+        if isinstance(samples, ShardedWindows)
+        else f"{len(samples):,} samples"
+    )
+    print(f"{size:,} parameters, {count}, {len(split.held_out):,} more held out", flush=True)
 
 
 @contextlib.contextmanager
