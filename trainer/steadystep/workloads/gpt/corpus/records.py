@@ -12,6 +12,7 @@ from steadystep.workloads.gpt.corpus.text import MARK, lines, peek
 
 _DELIMITERS = ",;\t|"
 _LONGEST_CELL = 2**26  # characters. A quote that is never closed takes in the rest of the file
+_DEEPEST = 200  # levels of a JSON array
 _PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 64, 2**20
 
 
@@ -96,17 +97,34 @@ def _json_lines(texts: Iterator[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _json_array(texts: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each item with the line on which it ends. ijson counts none, so it gets at most one at a time."""
+    """Each item with the line on which it ends. Not ijson's `items`, whose memory is the square of the depth."""
     with extra_needed():
         import ijson
-    items, number = ijson.sendable_list(), 1
-    parser = ijson.items_coro(items, "item", multiple_values=True)
+    item, depth = ijson.ObjectBuilder(), 0
+    for number, event, value in _json_events(ijson, texts):
+        around = depth
+        depth += event.startswith("start_") - event.startswith("end_")
+        if depth > _DEEPEST:
+            raise BadData("not JSON that can be read: too deep", number)
+        if not (around or event == "start_array"):
+            raise BadData("not JSON (more follows the array)", number)
+        if around and depth:
+            item.event(event, value)
+            if depth == 1:
+                yield number, item.value
+                item = ijson.ObjectBuilder()
+
+
+def _json_events(ijson: Any, texts: Iterator[str]) -> Iterator[tuple[int, str, Any]]:
+    """Each with its line. ijson counts none, so it gets at most one at a time."""
+    events, number = ijson.sendable_list(), 1
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
     try:
         for text in texts:
             for line in text.encode().splitlines(keepends=True):
                 parser.send(line)
-                yield from ((number, item) for item in items)
-                items.clear()
+                yield from ((number, *event) for event in events)
+                events.clear()
                 number += line.endswith(b"\n")
         parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
