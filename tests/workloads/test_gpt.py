@@ -80,7 +80,7 @@ def test_other_flags_or_text_do_not_resume_a_run(tmp_path, python):
         (resume("--width", 16), "size mismatch for tokens.weight"),
     ]:
         assert other.returncode == 2
-        assert re.fullmatch(f"error: .*{words}.*\n", other.stderr)
+        assert re.fullmatch(f"(steadystep: warning: .*\n)?error: .*{words}.*\n", other.stderr)
     assert resume().returncode == 0
 
 

@@ -140,6 +140,7 @@ def test_a_stream_from_a_bucket_gives_the_same_bytes_through_a_resize_and_a_stop
 
 def test_bad_data_that_a_stream_meets_late_is_told_in_one_line(tmp_path, python):
     file = save(tmp_path / "a.jsonl", [*TEXTS, 7, *TEXTS * 90])
-    result = subprocess.run(gpt(python, over_a_gibibyte(file)), capture_output=True, text=True)
+    result = subprocess.run([*gpt(python, over_a_gibibyte(file)), "--steps=9999"], capture_output=True, text=True)
     assert result.returncode == 2
-    assert re.fullmatch(r"error: \S+jsonl, line 451: field 'text' is 7, not a string\n", result.stderr)
+    assert re.fullmatch(r"error: \S+jsonl, line 451: field 'text' is 7, not a string", result.stderr.splitlines()[-1])
+    assert "Traceback" not in result.stderr

@@ -113,10 +113,9 @@ def _format_within(entry: Entry, text_field: str) -> Format | None:
 def _first_problem(file: DataFile, text_field: str) -> BadData | None:
     try:
         with contextlib.closing(read_records(Piece(file), text_field)) as records:
-            next(records, None)
+            return None if next(records, None) else BadData("no records")
     except BadData as problem:
         return problem
-    return None
 
 
 def _suffix(path: Location) -> str:
