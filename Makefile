@@ -14,7 +14,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Or each of the many processes that the tests start would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-unit test test-gpu gpu-packages test-versions chaos bench lint venv tools images e2e \
+.PHONY: demo test-unit test test-gpu gpu-packages test-examples test-versions chaos bench lint venv tools images e2e \
 	cluster cluster-shell cluster-down
 
 demo: RUNS := runs/demo-$(shell date +%Y%m%d-%H%M%S)
@@ -42,6 +42,9 @@ gpu-packages: PYTHON_VERSION ?= 3.12
 gpu-packages:
 	$(PYTHON) -m pip install --quiet --upgrade --no-compile --only-binary=:all: --python-version=$(PYTHON_VERSION) \
 		--target=$(GPU_PACKAGES) psutil pydantic pytest pytest-timeout pytest-xdist pyyaml rich tqdm typer
+
+test-examples: $(VENV)
+	$(BIN)/pytest tests/examples/on_pretrained_models.py -rP $(ARGS)
 
 test-versions: $(VENV)
 	PYTHONPATH=tests $(BIN)/python -m versions --conda="$(CONDA)" $(ARGS)

@@ -14,9 +14,9 @@ from steadystep.contract.timeouts import Timeouts
 from steadystep.store import ObjectPath, list_checkpoints, locate, open_step_log, rename
 from steadystep.store.index import BLOCK_BYTES, read_index
 from steadystep.training.base.errors import Fenced, Refusal
-from steadystep.training.storage.writers import lease
 from steadystep.training.storage.checkpoints import read_checkpoint, write_checkpoint
 from steadystep.training.storage.step_log import StepLog
+from steadystep.training.storage.writers import lease
 from steadystep.training.storage.writers.object_writer import ObjectWriter
 
 EXPERIMENT = Experiment(global_batch_size=1, steps=9)

@@ -63,6 +63,7 @@ class WholeStep:
                 "dimension may differ: pool over tokens, or pad to a fixed length."
             )
         self.samples = sum(share.samples for share in shares)
+        self._outline: Any
         self._outline, layouts = kinds[0] if kinds else (None, [])
         self._tensors, self._starts = list[Tensor](), list[int]()
         for index, (dtype, shape) in enumerate(layouts):

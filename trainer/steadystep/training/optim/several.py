@@ -11,7 +11,7 @@ from steadystep.training.base.validation import check_optimizer
 
 
 def as_one(optimizers: Optimizer | Sequence[Optimizer]) -> Optimizer:
-    members = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    members: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     if not members:
         raise Refusal("The list of optimizers is empty.")
     for member in members:

@@ -4,10 +4,11 @@ import signal
 import sys
 from importlib.util import find_spec
 
+from steadystep.workloads.gpt.corpus.chats import find_chats
 from steadystep.workloads.gpt.corpus.finding import find_corpus
 from steadystep.workloads.gpt.corpus.packing import BYTES
 from steadystep.workloads.gpt.corpus.split import split_corpus, try_some_files
-from steadystep.workloads.gpt.options import InputError, Options, parse_options
+from steadystep.workloads.gpt.options import CHAT_CONTEXT, InputError, Options, parse_options
 
 
 def main() -> int:
@@ -28,7 +29,12 @@ def _stop_in_good_order(*_: object) -> None:
 
 
 def _train_from_scratch(options: Options) -> None:
-    split = split_corpus(find_corpus(options.data, options.text_field), BYTES, options.context)
+    try:
+        split = split_corpus(find_corpus(options.data, options.text_field), BYTES, options.context)
+    except InputError:
+        if find_chats(options.data, options.text_field):
+            raise InputError("--data holds chats, which need --model: a pretrained one with a chat template") from None
+        raise
     # Only now: torch takes seconds to import, and a mistake should be reported at once.
     from steadystep.workloads.gpt.training import train_from_scratch
 
@@ -36,13 +42,20 @@ def _train_from_scratch(options: Options) -> None:
 
 
 def _fine_tune(options: Options) -> None:
-    corpus = find_corpus(options.data, options.text_field)
-    try_some_files(corpus)
-    if find_spec("transformers") is None:
-        raise InputError("--model needs transformers: install the extra 'steadystep[transformers]'")
+    chats = None
+    try:  # text first: records that have both have always been read as text
+        corpus = find_corpus(options.data, options.text_field)
+        try_some_files(corpus)
+    except InputError:
+        if not (chats := find_chats(options.data, options.text_field)):
+            raise
+        corpus, options = chats, parse_options(sys.argv[1:], CHAT_CONTEXT)
+    for flag, given, package in (("--model", options.model, "transformers"), ("--lora", options.lora, "peft")):
+        if given and find_spec(package) is None:
+            raise InputError(f"{flag} needs {package}: install the extra 'steadystep[transformers]'")
     from steadystep.workloads.gpt.pretrained import fine_tune
 
-    fine_tune(options, corpus)
+    fine_tune(options, corpus, of_chats=chats is not None)
 
 
 if __name__ == "__main__":

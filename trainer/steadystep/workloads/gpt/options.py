@@ -10,6 +10,7 @@ from typing import Literal, NoReturn
 
 DEFAULT_GLOBAL_BATCH_SIZE = 32
 DEFAULT_STEPS = 300
+CHAT_CONTEXT = 1024
 _SHAPE = ("layers", "width", "heads")
 
 
@@ -22,6 +23,7 @@ class Options:
     data: Sequence[str]
     text_field: str | None
     model: str | None
+    lora: int | None
     layers: int
     width: int
     heads: int
@@ -43,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(message)
 
 
-def parse_options(arguments: Sequence[str]) -> Options:
+def parse_options(arguments: Sequence[str], default_context: int = 64) -> Options:
     positive = _number(int, 1, math.inf, "a whole number of at least 1")
     natural = _number(int, 0, 2**63, "a whole number from 0 to 2^63 - 1")
     fraction = _number(float, 0, 1, "a number of at least 0 and below 1")
@@ -61,22 +63,30 @@ def parse_options(arguments: Sequence[str]) -> Options:
         metavar="PATH",
         help="files, folders or patterns, on a disk or in a bucket (default: Python's language reference)",
     )
-    add("--text-field", metavar="NAME", help="the field or column with the text (default: text)")
+    add(
+        "--text-field",
+        metavar="NAME",
+        help="the field or column with the text or the chat (default: text, or messages)",
+    )
     add("--eval-every", type=natural, default=100, metavar="STEPS", help="0: only at the end (default: %(default)s)")
 
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="NAME", help="fine-tune this Hugging Face causal language model, or the one in this folder")
+    add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank: 16)")
     add("--layers", type=positive, default=2, help="default: %(default)s")
     add("--width", type=positive, default=64, help="default: %(default)s")
     add("--heads", type=positive, default=4, help="default: %(default)s")
     add(
-        "--context", type=positive, default=64, help="bytes, or with --model tokens, in a sample (default: %(default)s)"
+        "--context",
+        type=positive,
+        default=default_context,
+        help=f"bytes, or with --model tokens, in a sample (default: %(default)s; for chats {CHAT_CONTEXT})",
     )
     add("--dropout", type=fraction, default=0.0, help="default: %(default)s")
     add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: %(default)s")
 
     add = parser.add_argument_group("without a job", "A TrainingJob's own settings win over these.").add_argument
-    add("--learning-rate", type=rate, metavar="RATE", help="constant (default: 3e-3, or with --model 5e-5)")
+    add("--learning-rate", type=rate, metavar="RATE", help="constant (default: 3e-3; --model: 5e-5; --lora: 2e-4)")
     add("--global-batch-size", type=positive, metavar="SAMPLES", help=f"default: {DEFAULT_GLOBAL_BATCH_SIZE}")
     add("--max-micro-batch-size", type=positive, metavar="SAMPLES", help="default: no limit")
     add("--steps", type=positive, help=f"default: {DEFAULT_STEPS}")
@@ -85,10 +95,12 @@ def parse_options(arguments: Sequence[str]) -> Options:
     add("--output", type=Path, metavar="DIR", help="where the log, the checkpoints and the model go")
 
     given = parser.parse_args(arguments)
-    given.learning_rate = given.learning_rate or (5e-5 if given.model else 3e-3)
+    given.learning_rate = given.learning_rate or (2e-4 if given.lora else 5e-5 if given.model else 3e-3)
     options = Options(**vars(given))
     if options.model and any(getattr(options, name) != parser.get_default(name) for name in _SHAPE):
         raise InputError("--layers, --width and --heads do not go with --model, which has a shape of its own")
+    if options.lora and not options.model:
+        raise InputError("--lora needs --model, the pretrained model to adapt")
     if options.width % options.heads:
         raise InputError(f"--width {options.width} must be a multiple of --heads {options.heads}")
     if not options.model:

@@ -13,6 +13,7 @@ class Origin:
         self._facts = {
             # By its last name, so that a local copy can stand in for a download.
             "--model": PurePath(options.model).name if options.model else None,
+            "--lora": options.lora,
             "--heads": options.heads,
             "--context": options.context,
             "--dropout": options.dropout,

@@ -8,23 +8,32 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from steadystep.store import ObjectPath, locate
+from steadystep.workloads.gpt.corpus.chats import split_chats
 from steadystep.workloads.gpt.corpus.finding import Corpus
 from steadystep.workloads.gpt.corpus.packing import Encoding, as_tokens
 from steadystep.workloads.gpt.corpus.split import split_corpus
 from steadystep.workloads.gpt.options import InputError, Options
-from steadystep.workloads.gpt.training import train
+from steadystep.workloads.gpt.training import seed_weights, train
 
 
-def fine_tune(options: Options, corpus: Corpus) -> None:
+def fine_tune(options: Options, corpus: Corpus, *, of_chats: bool = False) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a stream's readers are forked
     transformers.logging.disable_progress_bar()
     tokenizer, model = _load(str(options.model))
     longest = getattr(model.config, "max_position_embeddings", None) or options.context
     if options.context > longest:
         raise InputError(f"--context {options.context} is more than the {longest} tokens that {options.model} takes")
-    split = split_corpus(corpus, _encoding(tokenizer), options.context)
+    if not of_chats:
+        split = split_corpus(corpus, _encoding(tokenizer), options.context)
+    elif tokenizer.chat_template:
+        split = split_chats(corpus, tokenizer, options.context)
+    else:
+        raise InputError(f"--model {options.model} has no chat template, which chats need; take its instruct variant")
+    if options.lora:
+        model = _with_adapters(model, options.lora, options)
     # Evaluation mode is the one switch that turns off every kind of dropout in every architecture.
     model.train(options.dropout > 0)
     dropouts = [layer for layer in model.modules() if isinstance(layer, nn.Dropout)]
@@ -37,7 +46,10 @@ def fine_tune(options: Options, corpus: Corpus) -> None:
     if output and isinstance(locate(output, "--output"), ObjectPath):
         raise InputError("--output: with --model, give a local folder, or run it as a job with object storage")
     if train(model, _logits, options, split) and output:
-        _save(model, tokenizer, Path(output, "pretrained"))
+        if options.lora:
+            _save("The adapter", Path(output, "adapter"), model)
+            model = model.merge_and_unload()
+        _save("The fine-tuned model", Path(output, "pretrained"), model, tokenizer)
 
 
 def _load(name: str) -> tuple[Any, Any]:
@@ -47,6 +59,23 @@ def _load(name: str) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(f"--model {name} cannot be loaded as a causal language model: {reason:.300}") from None
+
+
+def _with_adapters(model: Any, rank: int, options: Options) -> Any:
+    import peft
+
+    if rank > (width := getattr(model.config, "hidden_size", rank)):
+        raise InputError(f"--lora {rank} is more than the model's width, {width}")
+    seed_weights(options)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        lora_dropout=options.dropout,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+    )
+    return peft.get_peft_model(model, config)
 
 
 def _logits(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -62,12 +91,12 @@ def _encoding(tokenizer: Any) -> Encoding:
     )
 
 
-def _save(model: Any, tokenizer: Any, folder: Path) -> None:
+def _save(what: str, folder: Path, *parts: Any) -> None:
     """Whole or not at all."""
     draft = folder.with_name(f".{folder.name}")
     shutil.rmtree(draft, ignore_errors=True)
-    model.save_pretrained(draft)
-    tokenizer.save_pretrained(draft)
+    for part in parts:
+        part.save_pretrained(draft)
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
-    print(f"The fine-tuned model is in {folder}", flush=True)
+    print(f"{what} is in {folder}", flush=True)

@@ -6,25 +6,29 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 import steadystep
 from steadystep.data import Stream
 from steadystep.training.base.errors import Refusal
 from steadystep.workloads.gpt.corpus.shards import Shard, ShardedWindows
 from steadystep.workloads.gpt.corpus.split import Split
+from steadystep.workloads.gpt.corpus.spool import SpooledChats
 from steadystep.workloads.gpt.model import GPT
+from steadystep.workloads.gpt.objectives import AnswersOnly, Logits, NextUnit
 from steadystep.workloads.gpt.options import DEFAULT_GLOBAL_BATCH_SIZE, DEFAULT_STEPS, InputError, Options
 from steadystep.workloads.gpt.origin import Origin
 
 _SHUFFLE_BUFFER = 10_000  # samples, of a corpus that is streamed
 
 
-def train_from_scratch(options: Options, split: Split) -> None:
+def seed_weights(options: Options) -> None:
     torch.manual_seed(int(os.environ.get("STEADYSTEP_SEED", options.seed or 0)))
+
+
+def train_from_scratch(options: Options, split: Split) -> None:
+    seed_weights(options)
     model = GPT(
         layers=options.layers,
         width=options.width,
@@ -35,24 +39,19 @@ def train_from_scratch(options: Options, split: Split) -> None:
     train(model, nn.Module.__call__, options, split)
 
 
-def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Options, split: Split) -> bool:
+def train(model: nn.Module, logits: Logits, options: Options, split: Split) -> bool:
     """Returns whether this is the main worker."""
-
-    def loss(model: nn.Module, windows: Tensor) -> Tensor:
-        return functional.cross_entropy(logits(model, windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
-
-    def collate(windows: list[bytes]) -> Tensor:
-        units = np.frombuffer(b"".join(windows), split.encoding.typecode)
-        return torch.from_numpy(units.astype(np.int64).reshape(len(windows), -1))
-
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, betas=(0.9, 0.95))
+    objective = (AnswersOnly if isinstance(split.training, SpooledChats) else NextUnit)(logits, split.typecode)
+    loss: Callable[[Any, Any], Any] = objective.loss
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=options.learning_rate, betas=(0.9, 0.95))
     samples = _stream(split.training) if isinstance(split.training, ShardedWindows) else split.training
     with _refusals_explained():
         run = steadystep.Run(
             model,
             optimizer,
             samples,
-            collate_fn=collate,
+            collate_fn=objective.collate,
             max_grad_norm=1.0,
             precision=options.precision,
             state={"origin": Origin(options, split.digest)},
@@ -61,11 +60,13 @@ def train(model: nn.Module, logits: Callable[[Any, Tensor], Tensor], options: Op
         )
 
     def report(label: str) -> None:
-        metrics = run.evaluate(split.held_out, lambda model, windows: {"loss": loss(model, windows)})
+        metrics = run.evaluate(split.held_out, lambda model, batch: {"loss": loss(model, batch)})
         if run.is_main:
             print(f"{label}: held-out loss {metrics['loss']:.4f}", flush=True)
 
     with _refusals_explained():
+        if options.model and run.is_main:
+            report("pretrained")
         for step in run.train(loss):
             if step.number == 1 and run.is_main:
                 _introduce(model, split)

@@ -123,7 +123,7 @@ def _json_events(ijson: Any, texts: Iterator[str]) -> Iterator[tuple[int, str, A
         for text in texts:
             for line in text.encode().splitlines(keepends=True):
                 parser.send(line)
-                yield from ((number, *event) for event in events)
+                yield from ((number, event, value) for event, value in events)
                 events.clear()
                 number += line.endswith(b"\n")
         parser.close()

@@ -17,19 +17,19 @@ class Report(NamedTuple):
 def report(corpus: Corpus, without_text: Counter[DataFile]) -> Report:
     files, warnings = corpus.files, []
     if passed := [f"{path} ({reason})" for path, reason in corpus.passed_over]:
-        warnings.append(f"passed over {_count(len(passed), 'file')}: {_some(passed)}")
+        warnings.append(f"passed over {counted(len(passed), 'file')}: {_some(passed)}")
     if without_text:
         places = _some([f"{count:,} in {file.path}" for file, count in without_text.items()])
-        records = _count(without_text.total(), "record")
+        records = counted(without_text.total(), "record")
         warnings.append(f"passed over {records} with no text in {corpus.text_field!r}: {places}")
     if not files:
         return Report("Data: Python's language reference", warnings)
-    kinds = ", ".join(_count(count, f"{kind} file") for kind, count in Counter(file.format for file in files).items())
+    kinds = ", ".join(counted(count, f"{kind} file") for kind, count in Counter(file.format for file in files).items())
     names = _some([str(file.path) for file in files])
     return Report(f"Data: {kinds}, {sum(file.size for file in files):,} bytes: {names}", warnings)
 
 
-def _count(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 

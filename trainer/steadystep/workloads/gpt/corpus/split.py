@@ -11,7 +11,7 @@ from steadystep.workloads.gpt.corpus.packing import Encoding
 from steadystep.workloads.gpt.corpus.pieces import Piece
 from steadystep.workloads.gpt.corpus.report import Report, report
 from steadystep.workloads.gpt.corpus.shards import ShardedWindows
-from steadystep.workloads.gpt.corpus.spool import Spool, SpooledWindows
+from steadystep.workloads.gpt.corpus.spool import Spool, SpooledChats, SpooledWindows
 from steadystep.workloads.gpt.options import InputError
 
 MAX_SPOOLED_BYTES = 2**30  # a larger corpus is streamed, in another order
@@ -23,11 +23,11 @@ _FILES_TRIED = 16
 
 @dataclass(frozen=True)
 class Split:
-    """A sample is `context` units and the one after them. None is a target on both sides of the split."""
+    """A window is `context` units and the one after them. None is a target on both sides of the split."""
 
-    training: SpooledWindows | ShardedWindows
+    training: SpooledWindows | ShardedWindows | SpooledChats
     held_out: list[bytes]
-    encoding: Encoding
+    typecode: str  # of a unit
     digest: str  # of what is trained on
     report: Report
 
@@ -45,6 +45,10 @@ def try_some_files(corpus: Corpus) -> None:
             next(documents([Piece(file)], corpus.text_field, lambda _: None), None)
 
 
+def held_out_count(samples: int) -> int:
+    return min(max(1, int(samples * HELD_OUT_SHARE)), MAX_HELD_OUT_SAMPLES)
+
+
 def _unpacked_size(file: DataFile) -> int:
     return file.size * (_USUAL_COMPRESSION if file.format is Format.PARQUET or is_compressed(file.path) else 1)
 
@@ -59,12 +63,12 @@ def _spooled(corpus: Corpus, encoding: Encoding, context: int) -> Split:
         raise InputError(
             f"the data has {length} {encoding.units} of text, and --context {context} needs at least {2 * context + 1}"
         )
-    trained = samples - min(max(1, int(samples * HELD_OUT_SHARE)), MAX_HELD_OUT_SAMPLES)
+    trained = samples - held_out_count(samples)
     every = SpooledWindows(spool, samples, context, width)
     return Split(
         SpooledWindows(spool, trained, context, width),
         [every[index] for index in range(trained, samples)],
-        encoding,
+        encoding.typecode,
         spool.digest((trained * context + 1) * width),
         report(corpus, without_text),
     )
@@ -78,4 +82,4 @@ def _sharded(corpus: Corpus, encoding: Encoding, context: int) -> Split:
     # Of the text itself only the beginning counts. The library checks each shard that it reads on from.
     files = [(file.path.name, file.size) for file in corpus.files]
     digest = hashlib.sha256(ascii((corpus.text_field, files)).encode() + b"".join(held_out)).hexdigest()
-    return Split(training, held_out, encoding, digest, report(corpus, Counter()))
+    return Split(training, held_out, encoding.typecode, digest, report(corpus, Counter()))

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from steadystep.workloads.gpt.options import InputError
 
@@ -54,3 +54,17 @@ class SpooledWindows:
 
     def __getitem__(self, index: int) -> bytes:
         return self._spool.read(range(self._count)[index] * self._stride, self._stride + self._width)
+
+
+class SpooledChats:
+    """Samples of any length, as a map-style dataset. Each lies between two neighbours in `ends`."""
+
+    def __init__(self, spool: Spool, ends: Sequence[int]) -> None:
+        self._spool, self._ends = spool, ends
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        start, end = self._ends[index], self._ends[index + 1]
+        return self._spool.read(start, end - start)
