@@ -8,6 +8,7 @@ import torch
 from steadystep.contract.order import EpochOrder
 from steadystep.workloads.gpt.corpus.chats import find_chats, split_chats
 from steadystep.workloads.gpt.options import InputError, parse_options
+from steadystep.workloads.gpt.origin import Origin
 from support.jobs import finish, job_file, run_command, start
 from support.needs import unavailable
 
@@ -113,6 +114,7 @@ def test_a_resized_lora_job_with_a_kill_equals_a_plain_loop_and_loads_again(
 
 def test_only_the_answers_and_their_ends_are_targets(tmp_path, tokenizer):
     chats = [chat("One?", "Ein 🙂", "Two?", "Zwei\r\nzwo", "Unanswered"), chat("Three?", "Drei")]
+    chats[0][:0] = [*chat("None?"), {"role": "assistant", "content": "Wrong", "weight": 0}]
 
     (first, second), warnings = read(save(tmp_path / "a.jsonl", chats), tokenizer)
 
@@ -162,6 +164,7 @@ def test_chats_read_the_same_from_each_format(tmp_path, tokenizer):
 
     expected = read(save(tmp_path / "a.jsonl", chats), tokenizer)
 
+    assert read(save(tmp_path / "strings.jsonl", map(json.dumps, chats)), tokenizer) == expected
     assert read(tmp_path / "a.json", tokenizer) == read(tmp_path / "a.parquet", tokenizer) == expected
 
 
@@ -170,7 +173,8 @@ def test_chats_read_the_same_from_each_format(tmp_path, tokenizer):
     [
         ("hello", "field 'messages' is \"hello\", not a list of messages"),
         (["hello"], "messages[0] is not a message"),
-        ([{"from": "human", "value": "a"}], "messages[0].role is null, not one of system"),
+        ([{"from": "human", "value": "a"}], "messages[0] is not a message"),
+        ([{"role": "bot", "content": "a"}], 'messages[0].role is "bot", not one of system'),
         (chat("a", 7), "messages[1].content is 7, not a string"),
         (chat("a", "\ud83d"), "messages[1].content has half of a surrogate pair"),
     ],
@@ -178,6 +182,14 @@ def test_chats_read_the_same_from_each_format(tmp_path, tokenizer):
 def test_a_bad_chat_is_named_by_line_and_field(tmp_path, tokenizer, bad, words):
     with pytest.raises(InputError, match=re.escape(f"a.jsonl, line 2: {words}")):
         read(save(tmp_path / "a.jsonl", [chat("a", "b"), bad]), tokenizer)
+
+
+def test_an_adapter_does_not_resume_on_other_frozen_weights():
+    options = parse_options(["--model=base", "--lora"])
+    first, second = (Origin(options, "text", torch.nn.Linear(2, 2).requires_grad_(False)) for _ in range(2))
+
+    with pytest.raises(ValueError, match="began with frozen weights of SHA-256"):
+        second.load_state_dict(first.state_dict())
 
 
 def test_chats_and_adapters_need_a_model(tmp_path, python):

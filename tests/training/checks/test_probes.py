@@ -79,6 +79,11 @@ def test_a_resume_that_computes_something_else_warns(lab, problem, warnings):
     assert len(run.log) == 12
 
 
+def test_so_does_an_extension(lab):
+    lab.run(script("Annealed"), 8, **(JOB | {"duration": {"steps": 4}}))
+    assert "does not compute what it did when step 4 was saved" in lab.run(script("Annealed"), 8, **JOB).text
+
+
 def test_so_does_a_relaunch(lab):
     run = lab.run(script("Annealed"), 8, resize="4:2", resizeStrategy="Relaunch", **JOB)
     assert run.text.count("does not compute what it did when step 4 was saved") == 1

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from steadystep import Loss, Run
 from support.training import batches_of, mishap, plain_loop, script
 
 
@@ -52,3 +53,11 @@ def test_evaluating_on_one_worker_only_is_an_error_and_not_a_hang(lab):
     run = lab.run(script(mishaps=[mishap("evaluate", 2, "body", 0)]), 8, duration={"steps": 5}, replicas=2, expect=2)
 
     assert "After step 2, worker 0 called evaluate on 47 samples, but worker 1 went on to the next step" in run.text
+
+
+def test_two_results_of_one_name_are_refused():
+    model = torch.nn.Linear(1, 1)
+    run = Run(model, torch.optim.SGD(model.parameters()), [1.0], global_batch_size=1, steps=1)
+
+    with pytest.raises(ValueError, match="two results named 'loss'"):
+        run.evaluate([1.0], lambda *_: Loss(5.0, metrics={"loss": 1.0}))

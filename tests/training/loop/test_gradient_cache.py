@@ -43,7 +43,12 @@ def test_an_adaptive_batch_is_refused(recipe_lab):
 @pytest.mark.unit
 @pytest.mark.parametrize(
     ("first", "second", "words"),
-    [(torch.ones(()), None, "a single number"), ("text", None, "a str"), (torch.ones(2, 3), torch.ones(2, 4), "pool")],
+    [
+        (torch.ones(()), None, "a single number"),
+        ("text", None, "a str"),
+        (torch.ones(4), None, "one row for each"),
+        (torch.ones(2, 3), torch.ones(2, 4), "pool"),
+    ],
 )
 def test_what_cannot_be_joined_is_named(first, second, words):
     with pytest.raises(Refusal, match=words):

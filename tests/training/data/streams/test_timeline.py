@@ -103,6 +103,27 @@ def test_a_read_that_fails_is_tried_again_and_then_names_its_shard(monkeypatch):
         next(Reader(Stream(["broken.gz"], read), 10).steps(1, 1))
 
 
+def test_a_stream_that_can_be_read_only_once_is_refused(monkeypatch):
+    monkeypatch.setattr(reading, "_RESTS", (0, 0, 0))
+
+    def once(lines):
+        return Reader(Stream([iter(lines)], lambda file: map(int, file)), 10)
+
+    with pytest.raises(ValueError, match="was read twice, and gave other samples"):
+        once("123456789").fetcher.for_probe(range(4))
+    for lines in ("123x456789", "123x4"):
+        with pytest.raises(ValueError, match=r"failed after 3 samples: ValueError.* The next try gave other samples"):
+            once(lines).lay_out(1)
+
+
+@pytest.mark.parametrize("buffer", [0, 8])
+def test_an_open_shard_that_now_ends_before_its_place_is_refused(buffer):
+    list((reader := Reader(numbered([200], buffer), 4)).steps(1, 4))
+
+    with pytest.raises(ValueError, match="now ends before the place"):
+        Reader(numbered([5], buffer), 4, reader.timeline.state_dict()).lay_out(5)
+
+
 def test_a_file_that_has_changed_is_named_even_if_it_is_not_open(tmp_path):
     paths = [tmp_path / f"{number}.txt" for number in range(40)]
     for path in paths:
@@ -123,6 +144,8 @@ def test_a_file_that_has_changed_is_named_even_if_it_is_not_open(tmp_path):
         (lambda rows: rows.map(lambda row: {"n": -row["n"]}).filter(lambda row: row["n"] % 5), True),
         (lambda rows: rows.shuffle(seed=3, buffer_size=8), None),
         (lambda rows: rows.take(17), False),
+        (lambda rows: rows.filter(lambda row, index: index < 13, with_indices=True), False),
+        (lambda rows: rows.map(lambda batch: batch, batched=True, batch_size=6, drop_last_batch=True), False),
         (lambda rows: rows.skip(7), False),
         (lambda rows: datasets.interleave_datasets([rows, rows.take(9)]), False),
         (lambda rows: datasets.concatenate_datasets([rows, rows.take(9)]), False),
@@ -171,7 +194,8 @@ def test_a_sample_arrives_as_it_was_and_can_call_nothing():
         (lambda: TrainingData(numbered([1]), ByLength([1])), "order is for a map-style dataset"),
         (lambda: Weighted([float("nan")]), "one finite number for each sample"),
         (lambda: Reader(Mix([([1], 1)]), 1, epochs=1), "a Mix has no epochs"),
-        (lambda: Reader(numbered([0, 0]), 1).lay_out(1), "the stream: is empty"),
+        (lambda: Reader(numbered([0, 0]), 1).lay_out(1), "the stream is empty"),
+        (lambda: TrainingData(datasets.IterableDatasetDict(train=None)), "dict of train. Pass one"),
         (lambda: list(Reader(numbered([3]), 2, epochs=1, samples=5).steps(1, 3)), "is 5, but epoch 1 .* has 3"),
     ],
 )

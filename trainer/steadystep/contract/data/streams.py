@@ -167,7 +167,9 @@ class Planner:
     def _begin_epoch(self, source: int) -> None:
         cursor = self.position.cursors[source]
         if not cursor.in_epoch:
-            raise SettingError(f"source {source} of the Mix" if self._order.kind == "Mix" else "the stream", "is empty")
+            name = f"source {source} of the Mix" if self._order.kind == "Mix" else "the stream"
+            why = f" in epoch {cursor.epoch}; it must be possible to read it again" * (cursor.epoch > 1)
+            raise SettingError("dataset", f"{name} is empty{why}")
         cursor.epoch, cursor.in_epoch, cursor.opened, cursor.turn = cursor.epoch + 1, 0, 0, 0
 
     def _next_of(self, source: int) -> Pick | None:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Sized
+from typing import TypeGuard
 
 import torch
 from torch import nn
@@ -22,7 +23,15 @@ def dataset_length(dataset: object) -> int:
         raise Refusal(f"A dataset needs __len__ and __getitem__, or __iter__; a {type(dataset).__name__} will not do.")
     if not len(dataset):
         raise Refusal("The dataset is empty.")
+    if _is_of_splits(dataset):
+        raise Refusal(f"The dataset is a dict of {', '.join(dataset):.200}. Pass one of those splits.")
     return len(dataset)
+
+
+def _is_of_splits(dataset: object) -> TypeGuard[dict[str, object]]:
+    """As Hugging Face's DatasetDict. Another subclass may take numbers in its `__getitem__`."""
+    is_known = type(dataset) is dict or type(dataset).__module__.startswith("datasets.")
+    return is_known and isinstance(dataset, dict) and all(isinstance(key, str) for key in dataset)
 
 
 def check_launch() -> None:

@@ -258,7 +258,7 @@ class Worker:
             declare(group, Action.FINISH, self._state.step)
             if not self.membership.verify(group):
                 return False
-            if self._output and self._state.step < self._timeline.total_steps:  # or nothing can go on from here
+            if self._output:  # at the last step too, since a run can be extended
                 self.membership.verifier.probe_for_checkpoint(group)
             if self.is_main and self._output and not self._output.is_complete():
                 self._output.complete()

@@ -24,7 +24,15 @@ class Encoding(NamedTuple):
     @classmethod
     def of(cls, encoded: Any, samples: int) -> "Encoding":
         tensors: list[Tensor] = []
-        return cls(_outline(encoded, tensors), tensors, samples)
+        outline = _outline(encoded, tensors)
+        # Any other rows would be joined in an order that depends on how the step was split.
+        for tensor in tensors:
+            if len(tensor) != samples:
+                raise Refusal(
+                    f"encode gave a tensor of shape {tuple(tensor.shape)} for {samples} samples. Each needs one row "
+                    "for each sample: return negatives and the like as tensors of their own, or in a second dimension."
+                )
+        return cls(outline, tensors, samples)
 
     @property
     def encoded(self) -> Any:
@@ -59,8 +67,8 @@ class WholeStep:
         kinds = [kind for share in shares for kind in share.kinds]
         if other := next((kind for kind in kinds if kind != kinds[0]), None):
             raise Refusal(
-                f"encode gave {kinds[0]!s:.300} for one micro-batch and {other!s:.300} for another. Only the first "
-                "dimension may differ: pool over tokens, or pad to a fixed length."
+                f"encode gave {kinds[0]!s:.300} for one micro-batch and {other!s:.300} for another. Only the number "
+                "of samples may differ: pool over tokens, or pad to a fixed length."
             )
         self.samples = sum(share.samples for share in shares)
         self._outline: Any

@@ -97,16 +97,20 @@ def _score(context: LoopContext, fetch: Fetch, indexes: range, metric_fn: Metric
         metrics = {"loss": metrics} if isinstance(metrics, Loss) else metrics
         if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
             raise Refusal(f"The metric function must return a dict by name. It gave {type(metrics).__name__}.")
-        pairs = {name: as_sum_and_count(value, size, f"The metric {name!r}") for name, value in _flat(metrics)}
+        pairs = {name: as_sum_and_count(value, size, f"The metric {name!r}") for name, value in _flat(metrics).items()}
         return [(name, (total.item(), count)) for name, (total, count) in pairs.items()]
     halves = cut_share(indexes, -(-len(indexes) // 2))
     return [score for half in halves for score in _score(context, fetch, half, metric_fn)]
 
 
-def _flat(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in metrics.items():
-        yield name, without_metrics(value) if isinstance(value, Loss) else value
-        yield from (value.metrics or {}).items() if isinstance(value, Loss) else ()
+def _flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {name: without_metrics(value) if isinstance(value, Loss) else value for name, value in metrics.items()}
+    for loss in metrics.values():
+        for name, value in (loss.metrics or {}).items() if isinstance(loss, Loss) else ():
+            if name in flat:
+                raise Refusal(f"The metric function gave two results named {name!r}. Rename the one in a Loss.")
+            flat[name] = value
+    return flat
 
 
 @contextlib.contextmanager

@@ -81,5 +81,8 @@ def _scalar(value: Any, source: str) -> torch.Tensor:
         tensor = None
     if tensor is None or tensor.numel() != 1:
         found = type(value).__name__ if tensor is None else f"a tensor of shape {tuple(tensor.shape)}"
-        raise Refusal(f"{source} must return one number, the mean over the batch, or (sum, count). It gave {found}.")
+        hint = " To log more, return Loss(value, metrics={...})." * isinstance(value, Mapping)
+        raise Refusal(
+            f"{source} must return one number, the mean over the batch, or (sum, count). It gave {found}.{hint}"
+        )
     return tensor.reshape(())

@@ -1,5 +1,6 @@
 """Fine-tunes a Hugging Face causal language model."""
 
+import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -15,7 +16,7 @@ from steadystep.workloads.gpt.corpus.chats import split_chats
 from steadystep.workloads.gpt.corpus.finding import Corpus
 from steadystep.workloads.gpt.corpus.packing import Encoding, as_tokens
 from steadystep.workloads.gpt.corpus.split import split_corpus
-from steadystep.workloads.gpt.options import InputError, Options
+from steadystep.workloads.gpt.options import CHAT_CONTEXT, InputError, Options
 from steadystep.workloads.gpt.training import seed_weights, train
 
 
@@ -24,6 +25,8 @@ def fine_tune(options: Options, corpus: Corpus, *, of_chats: bool = False) -> No
     transformers.logging.disable_progress_bar()
     tokenizer, model = _load(str(options.model))
     longest = getattr(model.config, "max_position_embeddings", None) or options.context
+    if of_chats and options.context == CHAT_CONTEXT:
+        options = dataclasses.replace(options, context=min(CHAT_CONTEXT, longest))
     if options.context > longest:
         raise InputError(f"--context {options.context} is more than the {longest} tokens that {options.model} takes")
     if not of_chats:
@@ -53,6 +56,8 @@ def fine_tune(options: Options, corpus: Corpus, *, of_chats: bool = False) -> No
 
 
 def _load(name: str) -> tuple[Any, Any]:
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "tokenizer_config.json").is_file():
+        raise InputError(f"--model {name} is an adapter alone; give the whole model, such as a run's `pretrained`")
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), model

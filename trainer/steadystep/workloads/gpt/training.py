@@ -54,7 +54,7 @@ def train(model: nn.Module, logits: Logits, options: Options, split: Split) -> b
             collate_fn=objective.collate,
             max_grad_norm=1.0,
             precision=options.precision,
-            state={"origin": Origin(options, split.digest)},
+            state={"origin": Origin(options, split.digest, model)},
             loader_workers=None if isinstance(samples, Stream) else 0,  # a spooled sample is one small read
             **_run_settings(options),
         )

@@ -71,9 +71,12 @@ class Buffers:
         if self._sources[pick.key.source].shards is None:
             return
         if (sample := self._await(pick.key, pick.offset + 1).samples.pop(pick.offset, None)) is None:
-            name = self._sources[pick.key.source].name_of(pick.key.shard)
-            raise Refusal(f"The stream's {name} has changed: it now ends before the place that the run had come to.")
+            raise self._ends_early(pick.key)
         self.taken[pick] = sample[0]
+
+    def _ends_early(self, key: ShardKey) -> Refusal:
+        name = self._sources[key.source].name_of(key.shard)
+        return Refusal(f"The stream's {name} has changed: it now ends before the place that the run had come to.")
 
     def _open(self, key: ShardKey, start: int) -> _Buffer:
         buffer = _Buffer(next(self._tickets), start, start, to_check=self.checks.get(key))
@@ -96,6 +99,8 @@ class Buffers:
             self._receive(block=True)
         if buffer.to_check:
             (end, checksum), buffer.to_check = buffer.to_check, None
+            if buffer.length is not None and buffer.length < end:
+                raise self._ends_early(key)
             if buffer.samples.get(end - 1, (b"", None))[1] != checksum:
                 self._has_changed(key)
         return buffer

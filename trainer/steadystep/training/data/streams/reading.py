@@ -15,6 +15,10 @@ from steadystep.training.data.streams.codec import encode
 from steadystep.training.data.streams.sources import Source
 
 _RESTS = (0.2, 1, 4)  # seconds before each further try at one place
+MUST_REPEAT = (
+    "A stream must give the same samples each time that it is read in one epoch: open its files in __iter__ or read, "
+    "not before, and draw random numbers from the global generators of torch, numpy or random."
+)
 
 
 class UnreadableShard(RuntimeError):
@@ -37,6 +41,15 @@ class _Open:
     has_ended: bool = False
 
 
+@dataclass(frozen=True)
+class _Failed:
+    """How far a try came. The next must give the same up to there."""
+
+    count: int
+    checksum: int
+    error: Exception
+
+
 class ShardReader:
     def __init__(self, sources: Sequence[Source], seed: int) -> None:
         self._sources, self._seed = sources, seed
@@ -45,15 +58,17 @@ class ShardReader:
     def read(self, key: ShardKey, start: int, end: int) -> Chunk:
         """To get to `start`, a shard that is not there already is read from its beginning."""
         samples, outer, rests = list[tuple[bytes, int]](), host_generators(), iter(_RESTS)
+        failed: _Failed | None = None
         try:
             while True:
                 before = len(samples)
                 try:
-                    shard = self._advance(key, start + before, end, samples)
+                    shard = self._advance(key, start + before, end, samples, failed)
                 except Refusal:
                     raise
                 except Exception as error:
-                    self.close(key)
+                    if (broken := self._open.pop(key, None)) and not (failed and broken.count <= failed.count):
+                        failed = _Failed(broken.count, broken.checksum, error)
                     rests = iter(_RESTS) if len(samples) > before else rests
                     if (rest := next(rests, None)) is None:
                         raise UnreadableShard(self._failure(key, start + len(samples), error)) from None
@@ -66,7 +81,9 @@ class ShardReader:
     def close(self, key: ShardKey) -> None:
         self._open.pop(key, None)
 
-    def _advance(self, key: ShardKey, start: int, end: int, samples: list[tuple[bytes, int]]) -> _Open:
+    def _advance(
+        self, key: ShardKey, start: int, end: int, samples: list[tuple[bytes, int]], failed: _Failed | None
+    ) -> _Open:
         if (shard := self._open.get(key)) and shard.count <= start:
             restore_host_generators(shard.generators)
         else:
@@ -79,12 +96,23 @@ class ShardReader:
                 shard.has_ended = True
                 break
             shard.count, shard.checksum = shard.count + 1, zlib.crc32(data, shard.checksum)
+            if failed and shard.count == failed.count and shard.checksum != failed.checksum:
+                raise self._not_repeated(key, failed)
             if shard.count > start:
                 samples.append((data, shard.checksum))
+        if failed and shard.has_ended and shard.count < failed.count:
+            raise self._not_repeated(key, failed)
         if shard.count > MAX_SHARD_SAMPLES:
             raise Refusal(f"{self._sources[key.source].name_of(key.shard)} has over {MAX_SHARD_SAMPLES:,} samples.")
         shard.generators = host_generators()
         return shard
+
+    def _not_repeated(self, key: ShardKey, failed: _Failed) -> Refusal:
+        name = self._sources[key.source].name_of(key.shard)
+        return Refusal(
+            f"Reading {name} failed after {failed.count} samples: {failed.error!r:.300}. "
+            f"The next try gave other samples. {MUST_REPEAT}"
+        )
 
     def _failure(self, key: ShardKey, count: int, error: Exception) -> str:
         name, cause = self._sources[key.source].name_of(key.shard), "".join(traceback.format_exception(error))

@@ -113,7 +113,8 @@ def _hugging_face_shards(dataset: Any) -> int:
         raise Refusal("Leave out split_dataset_by_node: Steadystep shares each step's samples out itself.")
     stage = dataset._ex_iterable
     while stage is not None:
-        if hasattr(stage, "ex_iterables") or type(stage).__name__.startswith(_OF_THE_WHOLE):
+        counts_rows = getattr(stage, "with_indices", False) or getattr(stage, "drop_last_batch", False)
+        if counts_rows or hasattr(stage, "ex_iterables") or type(stage).__name__.startswith(_OF_THE_WHOLE):
             return 1
         stage = getattr(stage, "ex_iterable", None)
     return max(1, int(dataset.num_shards))

@@ -24,7 +24,7 @@ Message = dict[str, Any]
 
 
 def find_chats(places: Sequence[str], field: str | None) -> Corpus | None:
-    """The corpus, if its first record has a list in the field."""
+    """The corpus, if its records have `messages`, or a list in the field that is named."""
     with contextlib.suppress(InputError, BadData), os_errors_explained():
         found = find_corpus(places, field or "messages")
         corpus = Corpus(found.text_field, [file for file in found.files if file.format is not Format.TEXT])
@@ -34,7 +34,7 @@ def find_chats(places: Sequence[str], field: str | None) -> Corpus | None:
             with contextlib.closing(read_records(Piece(file), corpus.text_field)) as records:
                 for record in records:
                     if record.value is not None:
-                        return corpus if isinstance(record.value, list) else None
+                        return corpus if not field or isinstance(record.value, list) else None
     return None
 
 
@@ -86,12 +86,15 @@ def _samples(record: Record, field: str, tokenizer: Any, context: int, notes: Co
 
 
 def _messages(value: Any, field: str) -> list[Message]:
+    if isinstance(value, str):  # as a CSV file has it
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value or "null")
     if not isinstance(value, list | None):
         raise BadData(f"field {field!r} is {json.dumps(value, default=str):.40}, not a list of messages")
     messages = []
     for index, given in enumerate(value or []):
         name = f"{field}[{index}]"
-        if not isinstance(given, dict):
+        if not (isinstance(given, dict) and "role" in given):
             raise BadData(f'{name} is not a message, such as {{"role": "user", "content": "..."}}')
         message = {key: item for key, item in given.items() if item is not None}  # Parquet fills in what one lacks
         if (role := message.get("role")) not in _ROLES:
@@ -117,7 +120,7 @@ def _rendered(messages: list[Message], tokenizer: Any) -> list[tuple[str, list[r
 
     texts: list[tuple[str, list[range]]] = []
     for index in reversed(range(1, len(messages))):
-        if messages[index]["role"] == "assistant":
+        if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
             prompt, answered = render(index, prompt=True), render(index + 1, prompt=False)
             if not answered.startswith(prompt):
                 raise BadData("the model's chat template writes an answer's prompt in two ways, so it has no one start")

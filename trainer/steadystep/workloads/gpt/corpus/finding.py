@@ -34,10 +34,11 @@ class Corpus:
     text_field: str
     files: list[DataFile] = field(default_factory=list)
     passed_over: list[tuple[Location, str]] = field(default_factory=list)  # each with the reason
+    field_was_named: bool = False
 
 
 def find_corpus(places: Sequence[str], text_field: str | None) -> Corpus:
-    corpus = Corpus(text_field or "text")
+    corpus = Corpus(text_field or "text", field_was_named=text_field is not None)
     try:
         with os_errors_explained():
             for found in (one for place in places for one in expand(locate(place, "--data"))):

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from steadystep.workloads.gpt.corpus.files import DataFile
+from steadystep.workloads.gpt.corpus.files import DataFile, Format
 from steadystep.workloads.gpt.corpus.finding import Corpus
 
 _NAMED = 5
@@ -22,6 +22,8 @@ def report(corpus: Corpus, without_text: Counter[DataFile]) -> Report:
         places = _some([f"{count:,} in {file.path}" for file, count in without_text.items()])
         records = counted(without_text.total(), "record")
         warnings.append(f"passed over {records} with no text in {corpus.text_field!r}: {places}")
+    if corpus.field_was_named and all(file.format is Format.TEXT for file in files):
+        warnings.append("--text-field is not used: all is read as plain text. Records need a suffix such as .jsonl")
     if not files:
         return Report("Data: Python's language reference", warnings)
     kinds = ", ".join(counted(count, f"{kind} file") for kind, count in Counter(file.format for file in files).items())
