@@ -109,5 +109,7 @@ def finish(process, output, expect=0):
         text, _ = process.communicate(timeout=400)
     finally:
         process.kill()
+        process.wait()
+        process.stdout.close()  # or a timeout would also fail whichever test collects the garbage
     assert expect is None or process.returncode == expect, text
     return Finished(Path(output), process.returncode, text)

@@ -137,10 +137,10 @@ def with_lightning():
     trainer.fit(Module(), val_dataloaders=DataLoader([0]))
 
 
-def snapshot_with_note(state, *, copy_tensors, snapshot=TrainingState.snapshot):
+def snapshot_with_note(state, *, copy_tensors, snapshot=TrainingState.snapshot, **more):
     if copy_tensors:
         note("copied", step=state.step, busy=simulated_device.is_busy())
-    return snapshot(state, copy_tensors=copy_tensors)
+    return snapshot(state, copy_tensors=copy_tensors, **more)
 
 
 if "slow_update" in script:

@@ -118,7 +118,7 @@ def gpt(python, *data):
 
 
 def test_a_stream_from_a_bucket_gives_the_same_bytes_through_a_resize_and_a_stop(tmp_path, python, s3):
-    file = save(tmp_path / "files/a.jsonl", [*TEXTS, None] * 90)
+    file = save(tmp_path / "files/a.jsonl", [None, *TEXTS] * 90)
     s3.upload(file.parent, uri := s3.new_uri())
     times = 2**30 // file.stat().st_size + 1
 

@@ -92,7 +92,7 @@ def test_so_does_a_relaunch(lab):
 @pytest.mark.parametrize(("reproducibility", "warnings"), [("Rounding", 1), ("Bitwise", 0)])
 def test_a_loss_that_depends_on_the_split_is_told_once_with_the_remedy(lab, reproducibility, warnings):
     run = lab.run(script("InBatchNegatives"), 8, 4, replicas=2, resize="4:3", reproducibility=reproducibility, **JOB)
-    assert run.text.count("in-batch negatives, set reproducibility to Bitwise") == warnings
+    assert run.text.count("in-batch negatives, give run.train an `encode`") == warnings
 
 
 def test_the_checks_leave_no_trace(new_lab):

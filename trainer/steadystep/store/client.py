@@ -22,12 +22,12 @@ class Conflict(OSError):
 def client(bucket: str, *, bulk: bool = False) -> Any:
     """`bulk` is for requests of many megabytes. Credentials and the endpoint come from the environment."""
     variables = frozenset(item for item in os.environ.items() if item[0].startswith(tuple(PREFIXES.values())))
-    return _client(bucket, _BULK_SECONDS if bulk else _QUICK_SECONDS, variables, os.getpid())
+    return _client(bucket, _BULK_SECONDS if bulk else _QUICK_SECONDS, variables)
 
 
 @functools.lru_cache(maxsize=16)
-def _client(bucket: str, seconds: int, variables: frozenset[tuple[str, str]], _process: int) -> Any:
-    """The last is for the cache: a forked process cannot use its parent's connections."""
+def _client(bucket: str, seconds: int, variables: frozenset[tuple[str, str]]) -> Any:
+    """Not for a process that is forked after a request: obstore hangs there."""
     check_variables(bucket, dict(variables))
     try:
         from obstore.exceptions import BaseError

@@ -46,6 +46,8 @@ def train(model: nn.Module, logits: Logits, options: Options, split: Split) -> b
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=options.learning_rate, betas=(0.9, 0.95))
     samples = _stream(split.training) if isinstance(split.training, ShardedWindows) else split.training
+    # A spooled sample is one small read. The stores' client hangs in a process that is forked after its first use.
+    forks_readers = isinstance(split.training, ShardedWindows) and split.training.is_local
     with _refusals_explained():
         run = steadystep.Run(
             model,
@@ -55,7 +57,7 @@ def train(model: nn.Module, logits: Logits, options: Options, split: Split) -> b
             max_grad_norm=1.0,
             precision=options.precision,
             state={"origin": Origin(options, split.digest, model)},
-            loader_workers=None if isinstance(samples, Stream) else 0,  # a spooled sample is one small read
+            loader_workers=None if forks_readers else 0,
             **_run_settings(options),
         )
 

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from steadystep.workloads.gpt.corpus.documents import documents
 from steadystep.workloads.gpt.corpus.files import DataFile
@@ -31,6 +32,7 @@ class ShardedWindows:
     def __init__(self, corpus: Corpus, encoding: Encoding, context: int) -> None:
         self._corpus, self._encoding, self._context = corpus, encoding, context
         self.shards = [Shard(number, pieces) for number, pieces in enumerate(_grouped(corpus.files))]
+        self.is_local = all(isinstance(file.path, Path) for file in corpus.files)
         self._held_out: dict[int, int] = {}  # windows, by shard
         self._has_warned = mmap.mmap(-1, 1)  # shared with the processes that are forked to read
 
