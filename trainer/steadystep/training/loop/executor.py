@@ -38,6 +38,10 @@ from steadystep.training.reduction.ddp import DdpReduction
 LossFunction = Callable[[Any, Any], Any]
 
 _SMALL_MODEL_BYTES = 2**24
+_COUNT_BELOW_ONE = (
+    "The loss function returned a pair, which is read as (sum, count), and its count is below 1. If the second is a "
+    "figure to log, such as an accuracy, the loss is being divided by it: return Loss(value, metrics={...})."
+)
 
 
 class StepExecutor:
@@ -221,6 +225,8 @@ class StepExecutor:
                 step.begin_micro_batch(offsets.start, micro_batch.indexes)
                 total, count, metrics = self._loss(micro_batch)
                 step.add_metrics(metrics)
+                if 0 < count < 1:
+                    self._reporter.warn_once("CountBelowOne", _COUNT_BELOW_ONE)
                 loss = step.weigh(total, count, self._context.updater.loss_scale)
                 with self._norms.of_backward() if measures and count else contextlib.nullcontext() as parts:
                     self._reduction.backward(loss, last=offsets is micro_batches[-1])
