@@ -27,6 +27,8 @@ def install(environment, conda):
         subprocess.run([*create, f"python={environment.python}", "pip"], check=True)
     pins = [f"{name}=={version}" for name, version in environment.pins.items()]
     unpinned = [name for name in PACKAGES if name not in environment.pins]
+    if environment.pins.get("numpy", "").startswith("1."):
+        pins.append("pyarrow<25")  # the newest needs NumPy 2, and does not declare that
     pip = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--root-user-action=ignore", "--upgrade"]
     subprocess.run([*pip, *pins, *unpinned, "--editable", f"{ROOT}[test]"], check=True)
     return python
