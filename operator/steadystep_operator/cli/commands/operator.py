@@ -3,6 +3,7 @@
 import logging
 import re
 from enum import StrEnum
+from http import HTTPStatus
 from typing import Annotated
 
 import typer
@@ -25,12 +26,19 @@ def start_logging(style: LogFormat) -> None:
     from pythonjsonlogger.json import JsonFormatter
 
     handler = logging.StreamHandler()
+    handler.addFilter(lambda record: not _is_of_a_removed_api(record))
     if style is LogFormat.JSON:
         names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
         handler.setFormatter(JsonFormatter("%(levelname)s %(name)s %(message)s", rename_fields=names, timestamp="time"))
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("kopf").setLevel(logging.ERROR)  # it warns that signals do not reach its thread
+
+
+def _is_of_a_removed_api(record: logging.LogRecord) -> bool:
+    """When Kueue is uninstalled, kopf logs tracebacks. The watches warn of it themselves, and start again."""
+    error = record.exc_info[1] if record.exc_info else None
+    return record.name.startswith("kopf") and getattr(error, "status", None) == HTTPStatus.NOT_FOUND
 
 
 class PullPolicy(StrEnum):
