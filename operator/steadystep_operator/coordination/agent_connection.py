@@ -39,7 +39,13 @@ class AgentConnection:
     """Dials until closed, keeps the newest report, and delivers the newest generation."""
 
     def __init__(
-        self, endpoint: Endpoint, on_change: Callable[[], None], timeouts: Timeouts, *, expected: bool
+        self,
+        endpoint: Endpoint,
+        on_change: Callable[[], None],
+        on_progress: Callable[[], None],
+        timeouts: Timeouts,
+        *,
+        expected: bool,
     ) -> None:
         """`expected`: the agent is known to have been up, so it gets no time to start."""
         self.endpoint = endpoint
@@ -47,7 +53,7 @@ class AgentConnection:
         self.protocol = PROTOCOL_VERSION  # the agent's, once it has spoken
         self._timeouts = timeouts
         self._ready_seconds = 0.0
-        self._on_change = on_change
+        self._on_change, self._on_progress = on_change, on_progress
         self._silence_left = timeouts.silence if expected else _FIRST_ANSWER_SECONDS
         self._line = b""  # that the report was read from
         self._quiet_seconds = 0.0  # on the present connection
@@ -110,9 +116,12 @@ class AgentConnection:
         if not isinstance(report, Report):
             raise ValueError(f"expected a report, not a {report.kind}")
         is_news = (report is not self.report and report != self.report) or self.silent
+        is_progress = is_news and not self.silent and _but_progress(report) == _but_progress(self.report)
         self.report, self.protocol, self._line = report, report.protocol, line
         self._silence_left, self._quiet_seconds = self._timeouts.silence, 0
-        if is_news:
+        if is_progress:
+            self._on_progress()
+        elif is_news:
             self._on_change()
         return report
 
@@ -139,3 +148,7 @@ class AgentConnection:
                 self._ready_seconds += tick
             if (self.silent, self.has_waited) != before:
                 self._on_change()
+
+
+def _but_progress(report: Report | None) -> object:
+    return report and vars(report) | {"progress": None}

@@ -30,9 +30,14 @@ class Replica:
 
 
 class Coordinator:
-    def __init__(self, on_change: Callable[[], None], timeouts: Timeouts) -> None:
-        """`on_change` is called on the event loop with each piece of news: up to ten a second while a job trains."""
-        self._on_change, self._timeouts = on_change, timeouts
+    def __init__(
+        self, on_change: Callable[[], None], timeouts: Timeouts, on_progress: Callable[[], None] | None = None
+    ) -> None:
+        """`on_change` is called on the event loop with each piece of news.
+
+        News of progress alone, up to ten a second while a job trains, goes to `on_progress` if there is one.
+        """
+        self._on_change, self._on_progress, self._timeouts = on_change, on_progress or on_change, timeouts
         self._connections: dict[str, AgentConnection] = {}
         self._domains: dict[str, tuple[str, ...]] = {}
 
@@ -76,7 +81,9 @@ class Coordinator:
             report = heard if heard and heard.exit else replica.last_report or heard
             return Member(replica.name, report, replica.wanted, lost=True, has_seat=has_seat)
         if connection is None and replica.endpoint:
-            connection = AgentConnection(replica.endpoint, self._on_change, self._timeouts, expected=has_seat)
+            connection = AgentConnection(
+                replica.endpoint, self._on_change, self._on_progress, self._timeouts, expected=has_seat
+            )
             self._connections[replica.name] = connection
         if connection is None:
             return Member(replica.name, wanted=replica.wanted, lost=has_seat, has_seat=has_seat)

@@ -43,9 +43,15 @@ class Observer:
     """Holds nothing that a restarted operator would miss."""
 
     def __init__(
-        self, cache: Cache, locks: OutputLocks, lookups: Lookups, options: OperatorOptions, on_news: Callable[[], None]
+        self,
+        cache: Cache,
+        locks: OutputLocks,
+        lookups: Lookups,
+        options: OperatorOptions,
+        on_news: Callable[[], None],
+        on_progress: Callable[[], None],
     ) -> None:
-        self.coordinator, self.lookups = Coordinator(on_news, options.timeouts), lookups
+        self.coordinator, self.lookups = Coordinator(on_news, options.timeouts, on_progress), lookups
         self._cache, self._locks, self._options = cache, locks, options
         self._forecaster = Forecaster()
         self._refusal: _Refusal | None = None

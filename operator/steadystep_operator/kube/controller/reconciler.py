@@ -37,6 +37,7 @@ from steadystep_operator.kube.policy.status import unreadable_status
 log = logging.getLogger(__name__)
 
 _SURVEY_BATCH = 20
+_JOBS_AT_FULL_RATE = 20  # more share as many writes of progress, or those would swamp the API server
 
 
 class Reconciler:
@@ -190,18 +191,19 @@ class Reconciler:
 
     def _wait_before_saving(self, stored: StoredJob, decision: Decision, now: float) -> float | None:
         """None if there is nothing to save."""
-        saved_at, interval = self._tracked[stored.ref.uid].saved_at, self._options.timeouts.progress
+        timeouts = self._options.timeouts
+        saved_at = self._tracked[stored.ref.uid].saved_at or unix_time(stored.status.heartbeat_time) or 0
+        place = decision.status.queue_position or 1  # each start moves the whole queue
+        slower = max(place, len(self._tracked) / _JOBS_AT_FULL_RATE)
+        interval = min(timeouts.progress * slower, max(timeouts.progress, timeouts.status_heartbeat))
         if decision.launches and decision.events:
             return 0  # events go with a save
         if decision.status == stored.status:
             if stored.status.phase == "Suspended":
                 return None  # nothing of it can go out of date
-            saved_at = saved_at or unix_time(stored.status.heartbeat_time) or 0
-            interval = self._options.timeouts.status_heartbeat
+            interval = timeouts.status_heartbeat
         elif not is_only_progress(stored.status, decision.status):
             return 0
-        elif decision.status.queue_position:  # each start moves the whole queue
-            interval = min(interval * decision.status.queue_position, self._options.timeouts.status_heartbeat)
         return min(interval, max(0, saved_at + interval - now))
 
     def _with_heartbeat(self, status: JobStatus) -> JobStatus:
@@ -253,7 +255,14 @@ class Reconciler:
         uid = stored.ref.uid
         if uid not in self._tracked:
             lookups = Lookups(self._gateway, self._options, self._clock)
-            observer = Observer(self._cache, self._locks, lookups, self._options, on_news=lambda: self._queue.add(uid))
+            observer = Observer(
+                self._cache,
+                self._locks,
+                lookups,
+                self._options,
+                on_news=lambda: self._queue.add(uid),
+                on_progress=lambda: self._queue.add_paced(uid),
+            )
             self._tracked[uid] = TrackedJob(observer, stored.status)
         return self._tracked[uid]
 

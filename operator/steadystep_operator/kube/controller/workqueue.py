@@ -2,6 +2,8 @@
 
 import asyncio
 
+_PACE_SECONDS = 0.01
+
 
 class WorkQueue:
     def __init__(self) -> None:
@@ -9,6 +11,8 @@ class WorkQueue:
         self._waiting: set[str] = set()
         self._busy: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._paced: dict[str, None] = {}  # in order
+        self._pacer: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -18,6 +22,12 @@ class WorkQueue:
             self._waiting.add(key)
             if key not in self._busy:
                 self._ready.put_nowait(key)
+
+    def add_paced(self, key: str) -> None:
+        """For routine work, which is let in one key at a time, so that other news never queues behind it all."""
+        self._paced[key] = None
+        if not self._pacer:
+            self._let_in()
 
     def add_after(self, key: str, seconds: float) -> None:
         """Replaces the key's earlier timer."""
@@ -29,6 +39,7 @@ class WorkQueue:
         key = await self._ready.get()
         self._waiting.remove(key)
         self._busy.add(key)
+        self._paced.pop(key, None)
         return key
 
     def done(self, key: str) -> None:
@@ -40,6 +51,15 @@ class WorkQueue:
         """In place of `done`, after a failure: however much news there is, the key rests for this long."""
         self._waiting.add(key)
         asyncio.get_running_loop().call_later(seconds, self.done, key)
+
+    def close(self) -> None:
+        self._paced.clear()
+
+    def _let_in(self) -> None:
+        self._pacer = asyncio.get_running_loop().call_later(_PACE_SECONDS, self._let_in) if self._paced else None
+        if self._paced and self._ready.empty():
+            del self._paced[key := next(iter(self._paced))]
+            self.add(key)
 
     def _ring(self, key: str) -> None:
         del self._timers[key]

@@ -16,7 +16,6 @@ log = logging.getLogger(__name__)
 
 _CONCURRENT_RECONCILES = 16
 _MAX_RETRY_SECONDS = 15
-_REVISIT_GAP_SECONDS = 0.01
 
 
 class Leader:
@@ -43,14 +42,13 @@ class Leader:
             for loop in loops:
                 loop.cancel()
             self.reconciler.close()
+            self.queue.close()
             if loops:
                 await asyncio.wait(loops, timeout=1)
 
-    async def revisit_all(self) -> None:
-        """One by one, so that a job with news never queues behind them all."""
-        for uid in list(self._cache.jobs):
-            self.queue.add(uid)
-            await asyncio.sleep(_REVISIT_GAP_SECONDS)
+    def revisit_all(self) -> None:
+        for uid in self._cache.jobs:
+            self.queue.add_paced(uid)
 
     async def _work(self) -> None:
         while True:

@@ -136,7 +136,7 @@ class _Service:
         while True:
             await asyncio.sleep(_REVISIT_SECONDS)
             if self._leader:
-                await self._leader.revisit_all()
+                self._leader.revisit_all()
 
     async def _list(self) -> None:
         while True:
