@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from steadystep.workloads.gpt.corpus.documents import checked_text
 from steadystep.workloads.gpt.corpus.files import BadData, Format, os_errors_explained
 from steadystep.workloads.gpt.corpus.finding import Corpus, find_corpus
 from steadystep.workloads.gpt.corpus.pieces import Piece, read_records
@@ -14,7 +15,6 @@ from steadystep.workloads.gpt.corpus.records import Record
 from steadystep.workloads.gpt.corpus.report import counted, report
 from steadystep.workloads.gpt.corpus.split import Split, held_out_count
 from steadystep.workloads.gpt.corpus.spool import Spool, SpooledChats
-from steadystep.workloads.gpt.corpus.text import unix_lines
 from steadystep.workloads.gpt.options import InputError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -99,13 +99,8 @@ def _messages(value: Any, field: str) -> list[Message]:
         message = {key: item for key, item in given.items() if item is not None}  # Parquet fills in what one lacks
         if (role := message.get("role")) not in _ROLES:
             raise BadData(f"{name}.role is {json.dumps(role, default=str):.40}, not one of {', '.join(_ROLES)}")
-        if not isinstance(content := message.get("content", "" if message.get("tool_calls") else None), str):
-            raise BadData(f"{name}.content is {json.dumps(content, default=str):.40}, not a string")
-        try:
-            content.encode()
-        except UnicodeEncodeError as error:
-            raise BadData(f"{name}.content has half of a surrogate pair, {content[error.start]!a}") from None
-        messages.append(message | {"content": unix_lines(content)})
+        content = message.get("content", "" if message.get("tool_calls") else None)
+        messages.append(message | {"content": checked_text(content, f"{name}.content")})
     return messages
 
 

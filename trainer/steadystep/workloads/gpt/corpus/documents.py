@@ -48,10 +48,15 @@ def _text_of(record: Record, field: str) -> str:
     text, number, unit = record
     if text is None:
         return ""
-    if not isinstance(text, str):
-        raise BadData(f"field {field!r} is {json.dumps(text, default=str):.40}, not a string", number, unit)
+    return checked_text(text, f"field {field!r}", number, unit).strip("\n")
+
+
+def checked_text(value: object, name: str, number: int | None = None, unit: str = "line") -> str:
+    """A record's value as text with Unix line ends."""
+    if not isinstance(value, str):
+        raise BadData(f"{name} is {json.dumps(value, default=str):.40}, not a string", number, unit)
     try:
-        text.encode()
+        value.encode()
     except UnicodeEncodeError as error:
-        raise BadData(f"field {field!r} has half of a surrogate pair, {text[error.start]!a}", number, unit) from None
-    return unix_lines(text).strip("\n")
+        raise BadData(f"{name} has half of a surrogate pair, {value[error.start]!a}", number, unit) from None
+    return unix_lines(value)
