@@ -14,9 +14,10 @@ import typer
 from steadystep.contract.steplog import STEP_LOG, StepRecord
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.main import app
-from support.apiserver import ROOT, ApiServer, free_port
+from support.apiserver import ROOT, ApiServer
 from support.command_line import steadystep
 from support.forked import ForkedCommand
+from support.ports import free_port
 
 COMMANDS = typer.main.get_command(app).commands
 

@@ -1,7 +1,6 @@
 import ast
 import difflib
 import re
-import socket
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import yaml
 
 from support.command_line import steadystep
 from support.jobs import finish, job_file, run_command, start
+from support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 MIGRATION = ROOT / "examples/migration"
@@ -48,8 +48,7 @@ def test_the_same_bytes_at_any_size_through_resizes_and_through_a_stop(name, tmp
 
 def torchrun(python, script, folder):
     folder.mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     launcher = [*python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     process = start([*launcher, "--master-port", port, script], cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
     return finish(process, folder / "output")

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import sys
 from pathlib import Path
 from statistics import mean
@@ -10,6 +9,7 @@ from statistics import mean
 import pytest
 
 from support.jobs import finish, job_file, run_command, start
+from support.ports import free_port
 from support.training import (
     FRAMEWORK_WORKER,
     Lab,
@@ -191,8 +191,7 @@ def test_outside_a_job_lightning_keeps_to_its_arguments_or_says_why_not(stock, o
 
 
 def test_lightning_trains_on_the_processes_that_it_starts_itself(outside_a_job):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [{**meeting, "WORLD_SIZE": "2", "NODE_RANK": "0", "LOCAL_RANK": rank} for rank in "01"]  # and no RANK
     run = outside_a_job(*ranks, name="lightning_outside_a_job")
     assert (run.column("samples"), run.column("worldSize")) == ([8] * 3, [2] * 3)

@@ -17,10 +17,11 @@ from released.manifests import shown_jobs
 from released.pod_process import PodProcess
 from released.releases import TODAY
 from released.script_jobs import env_seen, script_command
-from support.apiserver import eventually, free_port, running
+from support.apiserver import eventually, running
 from support.documents import job_document, template
 from support.jobs import read_log
 from support.operator_rig import ON_CLAIM, Scene, name_of, uids
+from support.ports import free_port
 
 # As the operator that stored the jobs had them.
 FLAGS = ("--trainer-image=localhost/steadystep-trainer:dev", "--trainer-image-pull-policy=IfNotPresent")

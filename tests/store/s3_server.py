@@ -5,7 +5,6 @@ import http.client
 import json
 import secrets
 import signal
-import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from obstore.store import S3Store
 
 from support.apiserver import eventually, program, running
+from support.ports import free_port
 
 BUCKET, OPEN_BUCKET = "runs", "open"  # the second also takes requests that are not signed
 KEY, SECRET = "test-key", "test-secret"
@@ -89,8 +89,7 @@ def command(folder, ports, address="127.0.0.1"):
 
 @contextlib.contextmanager
 def started(folder, address="127.0.0.1"):
-    with contextlib.ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+    ports = [free_port() for _ in range(8)]
     one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # for each bucket; more take ten seconds
     with contextlib.ExitStack() as stack:
         for port in ports:  # it puts these there, whatever it is told

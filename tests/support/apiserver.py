@@ -6,7 +6,6 @@ import json
 import secrets
 import select
 import shutil
-import socket
 import ssl
 import subprocess
 import time
@@ -18,6 +17,7 @@ from typing import Any, TypeVar
 import pytest
 
 from support.needs import unavailable
+from support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 CRD = ROOT / "crds/trainingjobs.steadystep.dev.yaml"
@@ -31,11 +31,6 @@ def program(name: str) -> str:
     if found:
         return found
     return unavailable(f"needs {name}: {'install it' if name in ('openssl', 'promtool') else 'run `make tools`'}")
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def eventually(probe: Callable[[], Result], what: str | Callable[[], str], seconds: float = 60) -> Result:
@@ -184,11 +179,12 @@ def api_server(folder: Path) -> Iterator[ApiServer]:
     ]
     log = folder / "apiserver.log"
     with (
-        running(etcd_command, folder / "etcd.log"),
+        running(etcd_command, folder / "etcd.log") as store_process,
         running(apiserver_command, log) as process,
         contextlib.closing(server),
     ):
         eventually(lambda: process.poll() is not None or server.serves("/readyz"), "the API server", seconds=180)
+        assert store_process.poll() is None, (folder / "etcd.log").read_text()[-2000:]
         assert process.poll() is None, log.read_text()[-2000:]
         server.kubectl("apply", "-f", CRD)
         eventually(lambda: server.serves(f"{JOBS}/trainingjobs"), "the CRD")

@@ -16,9 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from steadystep.contract import env
 from steadystep.contract.messages import Exit
-from support.apiserver import JOBS, ApiServer, Refused, eventually, free_port
+from support.apiserver import JOBS, ApiServer, Refused, eventually
 from support.documents import job_document
 from support.forked import ForkedCommand
+from support.ports import free_port
 from support.scripted_agent import ScriptedAgent, progress
 
 Json = dict[str, Any]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import torch
 
 from steadystep.contract.order import EpochOrder
 from support.jobs import finish, job_file, run_command, start
+from support.ports import free_port
 from training import problems
 
 WORKER = str(Path(problems.__file__).with_name("worker.py"))
@@ -44,10 +44,8 @@ class Lab:
 
     def run_without_agent(self, script, workers=1, expect=0, **arguments):
         """As under plain python, or a launcher that sets torchrun's env."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
         env = self._env({**script, "run": {"output_dir": str(self.output), **arguments}})
-        env |= {"WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        env |= {"WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         processes = [start(self._command, env=env | {"RANK": str(rank)}) for rank in range(workers)]
         return [finish(process, self.output, expect) for process in processes][0]  # noqa: RUF015
 

@@ -11,11 +11,12 @@ import pytest
 
 from steadystep.contract.messages import Exit
 from steadystep_operator.api.model import timestamp
-from support.apiserver import eventually, free_port
+from support.apiserver import eventually
 from support.command_line import steadystep
 from support.documents import template
 from support.forked import ForkedCommand
 from support.operator_rig import ON_CLAIM, name_of
+from support.ports import free_port
 from support.scripted_agent import progress
 
 pytestmark = pytest.mark.usefixtures("no_other_cluster")
