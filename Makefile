@@ -51,7 +51,8 @@ test-versions: $(VENV)
 
 chaos: SEED ?= 1
 chaos: $(VENV)
-	$(BIN)/pytest -n 2 tests/chaos --chaos-seed=$(SEED) --chaos-jobs=50 --chaos-resizes=200 -rP $(ARGS)
+	$(BIN)/pytest -n 2 tests/chaos --chaos-seed=$(SEED) --chaos-jobs=50 --chaos-large-jobs=28 \
+		--chaos-resizes=200 -rP $(ARGS)
 
 bench: $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --requirement benchmarks/peers/requirements.txt

@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--clusters", type=int, default=6, help="on how many random clusters to place random jobs")
     parser.addoption("--chaos-seed", type=int, default=0)
     parser.addoption("--chaos-jobs", type=int, default=2, help="how many jobs to run, with ten faults each")
+    parser.addoption("--chaos-large-jobs", type=int, default=1, help="and how many whose state is sharded or preloaded")
     parser.addoption("--chaos-resizes", type=int, default=20, help="over how many resizes to look for leaks")
 
 

@@ -50,6 +50,17 @@ WRONG = [
     ({"batch": {"globalSize": 64, "dropLast": True}, "data": {"samples": 3}}, "spec.batch.dropLast", "every sample"),
     ({"resizeStrategy": "Recreate", "duration": {"epochs": 1}}, "spec.data.samples", "required with epochs"),
     ({"batch": {"globalSize": 8, "adaptive": {"maxGlobalSize": 4}}}, "spec.batch.adaptive.maxGlobalSize", "below"),
+    ({"sharding": "Full"}, "spec.sharding", "needs the resizeStrategy Relaunch"),
+    (
+        {
+            "sharding": "Full",
+            "resizeStrategy": "Relaunch",
+            "batch": {"globalSize": 8, "adaptive": {"maxGlobalSize": 9}},
+        },
+        "spec.sharding",
+        "batch.adaptive",
+    ),
+    ({"sharding": "Optimizer", "resizeStrategy": "Recreate"}, "spec.sharding", "does not go with Recreate"),
     (
         {"batch": {"globalSize": 8, "maxMicroSize": 4, "adaptive": {"maxGlobalSize": 9}}, "reproducibility": "Bitwise"},
         "spec.batch.adaptive",

@@ -11,13 +11,7 @@ import signal
 import psutil
 import pytest
 
-from steadystep.contract.timeouts import Timeouts
 from steadystep.store import locate
-from steadystep_operator.api.jobfile import load_job
-from steadystep_operator.cli.runs.display import PlainDisplay
-from steadystep_operator.local.job import LocalJob
-from steadystep_operator.local.launching import Launcher
-from steadystep_operator.local.replica_env import ReplicaEnv
 from support.jobs import SHORT_TIMEOUTS, Finished, finish, read_log, wait_until
 from support.training import Lab, mishap, script
 
@@ -30,12 +24,18 @@ KINDS = {
     "plain": {},
     **{name: {"data": name} for name in ("stream", "by length", "weighted", "sequential", "whole")},
 }
+SHARDED = ["Deep", "DeepUnderMuon", "DeepUnderAdafactor"]  # with sharding Optimizer
+PRELOADED = "LargeAndDecayed"
+KINDS_OF_STATE = {name: {"problem": name, "scheduler": "cosine"} for name in (*SHARDED, PRELOADED)}
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         option, storages, kinds = metafunc.config.option, itertools.cycle(["folder", "s3"]), itertools.cycle(KINDS)
         jobs = [(f"{option.chaos_seed}.{job}", next(storages), next(kinds)) for job in range(option.chaos_jobs)]
+        for job in range(option.chaos_large_jobs):
+            kind = [*SHARDED, PRELOADED][job % 4]
+            jobs.append((f"{option.chaos_seed}.large.{job}", ("folder", "s3")[job // 4 % 2], kind))
         metafunc.parametrize(("seed", "storage", "kind"), jobs)
 
 
@@ -43,14 +43,19 @@ def pytest_generate_tests(metafunc):
 def undisturbed_run(tmp_path_factory, python):
     @functools.cache
     def run(kind):
-        return Lab(tmp_path_factory.mktemp("undisturbed"), python).run(SCRIPT | KINDS[kind], BATCH, MICRO, **JOB)
+        lab = Lab(tmp_path_factory.mktemp("undisturbed"), python)
+        finished = lab.run(SCRIPT | (KINDS | KINDS_OF_STATE)[kind], BATCH, MICRO, **JOB)
+        scores = {(note["step"], note["loss"]) for note in lab.notes("metrics")}
+        assert len(scores) == len(SCRIPT["evaluate_at"]) - 1
+        return finished, scores
 
     return run
 
 
 class Mischief:
-    def __init__(self, lab, job, draw, s3):
-        self.lab, self.job, self.draw, self.s3, self.done, self.seen = lab, job, draw, s3, [], set()
+    def __init__(self, lab, job, draw, s3, done, is_compared_in_parts):
+        self.lab, self.job, self.draw, self.s3, self.done, self.seen = lab, job, draw, s3, done, set()
+        self.is_compared_in_parts = is_compared_in_parts
 
     async def play(self):
         kinds = [self.kill, self.freeze, self.terminate, self.kill_all, self.scale, self.two_at_once]
@@ -147,8 +152,11 @@ class Mischief:
         """Only a peer can see it, so no other fault may take that peer before the step's vote."""
         if not await self.trains_undisturbed():
             return False
+        # A part's turn may be some steps away. By then a low bit has been rounded off, or the job is at the gate.
+        if self.is_compared_in_parts and self.steps_made() > STEPS - 12:
+            return False
         before = self.divergences()
-        if not await self.order(f"flip {kind} {self.draw.randrange(32)}"):
+        if not await self.order(f"flip {kind} {self.draw.randrange(16 * self.is_compared_in_parts, 32)}"):
             return False
         while self.divergences() <= before:
             await asyncio.sleep(0.02)
@@ -212,24 +220,20 @@ class Mischief:
 
 @pytest.mark.usefixtures("short_timeouts")
 def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, storage, kind, undisturbed_run, capfd, request):
-    undisturbed = undisturbed_run(kind)
+    undisturbed, expected_scores = undisturbed_run(kind)
     draw, folder, s3 = random.Random(seed), lab.output, request.getfixturevalue("s3") if storage == "s3" else None
     lab.output = locate(s3.new_uri()) if s3 else folder
     gate = mishap("wait for the test", STEPS - 1, "body", *range(4), always=True)
     paced = {**SCRIPT, "seconds_a_sample": 0.0025, "mishaps": [gate], "takes_orders": True, "no_space": {"in": "fsync"}}
-    paced |= KINDS[kind]
-    spec = load_job(
-        lab.job(paced, BATCH, MICRO, replicas=3, minReplicas=draw.choice([1, 2]), stepTimeoutSeconds=3, **JOB)
-    ).spec
+    paced |= (KINDS | KINDS_OF_STATE)[kind]
+    spec = {"replicas": 3, "minReplicas": draw.choice([1, 2]), "stepTimeoutSeconds": 3, **JOB}
+    spec |= {"sharding": "Optimizer"} if kind in SHARDED else {}
+    faults = []
 
-    async def play():
-        job = LocalJob(spec, [], Launcher(spec, ReplicaEnv(spec, lab.output, 4), [], None), PlainDisplay(), Timeouts())
-        mischief = Mischief(lab, job, draw, s3)
-        async with asyncio.timeout(500), asyncio.TaskGroup() as tasks:
-            tasks.create_task(mischief.play())
-            return await job.run(), mischief.done
+    async def play(job):
+        await Mischief(lab, job, draw, s3, faults, kind in KINDS_OF_STATE).play()
 
-    result, faults = asyncio.run(play())
+    result = lab.run_and_steer(paced, BATCH, MICRO, play, **spec)
 
     run = Finished(s3.download(str(lab.output), folder) if s3 else folder, 0, "".join(capfd.readouterr()))
     print("Faults:", *faults)
@@ -241,7 +245,10 @@ def test_faults_at_random_instants_leave_the_same_bytes(lab, seed, storage, kind
     for column in ("step", "lr", "loss", "dataDigest"):
         assert run.column(column) == undisturbed.column(column), run.text
     assert run.weight_bytes == undisturbed.weight_bytes
-    assert len({(note["step"], note["loss"]) for note in lab.notes("metrics")}) == len(SCRIPT["evaluate_at"]) - 1
+    scores = [(note["step"], note["loss"]) for note in lab.notes("metrics")]
+    if flips and kind in KINDS_OF_STATE:  # one may be evaluated before it is found. That step is then made again
+        scores = dict(scores).items()
+    assert set(scores) == expected_scores
 
 
 @pytest.mark.timeout(1800)

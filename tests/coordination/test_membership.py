@@ -125,3 +125,28 @@ def test_a_leaver_keeps_the_run_when_only_a_joiner_without_state_is_left():
     repair = next_roster(roster, group, Target(2, 1))
 
     assert (repair.members[0], repair.revoked, repair.halt) == ("b", 2, False)
+
+
+GROWN = Roster(number=2, members=("a", "b", "c"), size=3)
+PRELOADING = Report(phase="forming", generation=2, preloading=True)
+
+
+def test_a_joiner_is_preloaded_in_peace_unless_something_more_urgent_comes():
+    group = members(a=seated(), b=seated(), c=PRELOADING)
+    assert next_roster(GROWN, group, Target(3, 1)) is None
+    assert next_roster(GROWN, group, Target(4, 1)) is None
+
+    smaller = next_roster(GROWN, group, Target(1, 1))
+    assert (smaller.members, smaller.leavers, smaller.revoked) == (("a",), (), 2)
+    assert smaller.cause == "scale"
+    assert removable(smaller, group, 1) == {"b", "c"}
+    paused = next_roster(GROWN, group, Target(0, 1))
+    assert (paused.members, paused.halt) == (("a", "b"), True)
+
+
+def test_after_a_loss_the_survivors_do_not_wait_for_a_joiner_that_is_being_preloaded():
+    group = members(a=seated(exit=KILLED), b=seated(), c=PRELOADING)
+    repaired = next_roster(GROWN, group, Target(3, 1))
+
+    assert (repaired.members, repaired.revoked) == (("b",), 2)
+    assert removable(repaired, group, 3) == {"a"}

@@ -56,6 +56,17 @@ def test_bitwise_with_clipping_ends_on_the_same_bytes_at_any_size(new_lab):
     assert_on_the_device(lab)
 
 
+def test_a_sharded_optimizer_through_a_grow_a_kill_and_a_resume(new_lab):
+    lab, job = new_lab(), {"sharding": "Optimizer", "backoffLimit": 1, **BITWISE}
+    trained = script("Clipped", 48, mishaps=[mishap("SIGKILL", 5, "new weights", 0)])
+    lab.run(trained, 12, 2, replicas=2, resize="2:3,8:0", **job)
+    resumed = lab.run(trained, 12, 2, replicas=3, **job)
+
+    assert (lab.folder / "notes/mishap-0-0").exists()
+    assert resumed.weight_bytes == new_lab().run(script("Clipped", 48), 12, 2, **BITWISE).weight_bytes
+    assert_on_the_device(lab)
+
+
 def test_a_worker_that_runs_out_of_memory_redoes_the_step(lab):
     trained = script("Regression", 48, on_rank={"1": {"memory_for_samples": 4}})
     run = lab.run(trained, 12, replicas=2, **STEPS)

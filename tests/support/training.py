@@ -1,5 +1,6 @@
 """Runs tests/training/worker.py through the library, and the same problem through a plain torch loop."""
 
+import asyncio
 import hashlib
 import json
 import math
@@ -11,9 +12,15 @@ import pytest
 import torch
 
 from steadystep.contract.order import EpochOrder
+from steadystep.contract.timeouts import Timeouts
+from steadystep_operator.api.jobfile import load_job
+from steadystep_operator.cli.runs.display import PlainDisplay
+from steadystep_operator.local.job import LocalJob
+from steadystep_operator.local.launching import Launcher
+from steadystep_operator.local.replica_env import ReplicaEnv
 from support.jobs import finish, job_file, run_command, start
 from support.ports import free_port
-from training import problems
+from training import large_problems, problems
 
 WORKER = str(Path(problems.__file__).with_name("worker.py"))
 FRAMEWORK_WORKER = str(Path(problems.__file__).with_name("framework_worker.py"))
@@ -49,6 +56,19 @@ class Lab:
         processes = [start(self._command, env=env | {"RANK": str(rank)}) for rank in range(workers)]
         return [finish(process, self.output, expect) for process in processes][0]  # noqa: RUF015
 
+    def run_and_steer(self, script, batch, micro, steer, **spec):
+        """With the coordinator in this process. `await steer(job)` runs beside it, and can scale it at any moment."""
+        spec = load_job(self.job(script, batch, micro, **spec)).spec
+
+        async def play():
+            launcher = Launcher(spec, ReplicaEnv(spec, self.output, 4), [], None)
+            job = LocalJob(spec, [], launcher, PlainDisplay(), Timeouts())
+            async with asyncio.timeout(500), asyncio.TaskGroup() as tasks:
+                tasks.create_task(steer(job))
+                return await job.run()
+
+        return asyncio.run(play())
+
     def notes(self, kind):
         path = self.folder / "notes" / f"{kind}.jsonl"
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
@@ -58,6 +78,11 @@ class Lab:
 
     def _env(self, script):
         return {"SCRIPT": json.dumps({**script, "notes": str(self.folder / "notes")})}
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.02)
 
 
 def script(problem="Regression", samples=50, **more):
@@ -98,7 +123,7 @@ class Reference:
 
 def plain_loop(script, batches, rate_after=None, micro=None, skip=()):
     """One process, one pass a step unless `micro` is given, and nothing of the library."""
-    problem = getattr(problems, script["problem"])(script["samples"])
+    problem = (vars(problems) | vars(large_problems))[script["problem"]](script["samples"])
     model, optimizer, rates, losses = problem.model, problem.optimizer, [], []
     scheduler = problems.SCHEDULERS[script["scheduler"]](optimizer, len(batches)) if "scheduler" in script else None
     if rate_after:

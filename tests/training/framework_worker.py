@@ -45,7 +45,8 @@ def with_accelerate():
     from steadystep.integrations.accelerate import Run
 
     accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no")
-    model, optimizer = accelerator.prepare(problem.model, problem.optimizer)
+    model = problem.model if script.get("sharded") else accelerator.prepare(problem.model)
+    optimizer = accelerator.prepare(problem.optimizer)
     stock = None
     if "stock_schedule" in script:  # as the examples of Accelerate have it
         stock = accelerator.prepare(problems.SCHEDULERS["cosine"](problem.optimizer, script["stock_schedule"]))

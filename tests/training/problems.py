@@ -100,6 +100,16 @@ class ResidentAndFused(Resident):
         return torch.optim.AdamW(self.model.parameters(), lr=0.01, fused=True)
 
 
+class Middling(Regression):
+    """With tensors that are just too large to travel in one bundle, so that a joiner draws them from several peers."""
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(6, 1400), nn.Tanh(), nn.Linear(1400, 1))
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
+
+
 class Wide(Regression):
     """Large enough for several of DDP's buckets."""
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import kinds_of_data
+import large_problems
 import problems
 import psutil
 import simulated_device
@@ -27,15 +28,18 @@ from steadystep.training.base.errors import GroupBroken
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.elastic import transaction
+from steadystep.training.elastic.preloading import Preload
+from steadystep.training.optim.several import as_one
+from steadystep.training.sharding import fitting, update
 from steadystep.training.storage import tensor_files
 
 script = json.loads(os.environ["SCRIPT"])
 rank = int(os.environ.get("RANK", 0))
 script |= script.get("on_rank", {}).get(str(rank), {})
 notes = Path(script["notes"])
-problem = getattr(problems, script["problem"])(script["samples"])
+problem = (vars(problems) | vars(large_problems))[script["problem"]](script["samples"])
 current_step = None  # a joiner learns it from its first step
-probing = False
+probing = is_preloading = False
 if script.get("simulated"):
     simulated_device.install()
 
@@ -93,9 +97,10 @@ def ordered_mishap():
 
 
 def flip_a_bit(kind, bit="20"):
-    """In the last element of the first layer's weight, or of its first moment."""
-    weight = next(problem.model.parameters())
-    tensor = weight.data if kind == "weight" else problem.optimizer.state[weight]["exp_avg"]
+    """In the last element of the first layer's weight, or of the first moment that this worker holds."""
+    weights = list(problem.model.parameters())
+    held = (one for weight in weights for one in optimizer.state.get(weight, {}).values() if one.dim())
+    tensor = weights[0].data if kind == "weight" else next(held, weights[0].data)
     tensor.numpy().reshape(-1).view(f"u{tensor.itemsize}")[-1] ^= 1 << int(bit)
 
 
@@ -196,8 +201,44 @@ if script.get("shuffled"):
 def transfer_with_mishaps(group, outgoing, incoming, send_and_receive=Group.send_and_receive):
     mishap("transfer")
     if incoming:
-        note("received", senders=[operation.peer for operation in incoming])
+        note(
+            "received",
+            senders=[operation.peer for operation in incoming],
+            bytes=sum(operation.data.nbytes for operation in incoming),
+            preloading=is_preloading,
+        )
     return send_and_receive(group, outgoing, incoming)
+
+
+def follow_with_mishaps(*arguments, follow=Preload.follow):
+    """For a joiner, a step is here the number of the part."""
+    global is_preloading, current_step
+    is_preloading, current_step = True, (current_step or 0) + 1
+    mishap("preload")
+    follow(*arguments)
+    is_preloading = False
+
+
+def send_with_mishaps(preload, *arguments, send=Preload.send):
+    global current_step
+    step, current_step = current_step, preload.steps_left
+    mishap("parts left")
+    current_step = step
+    send(preload, *arguments)
+
+
+def decide_with_mishaps(*arguments, decide=update.ShardedUpdate.decide, **options):
+    decision = decide(*arguments, **options)
+    if mishap("decision") == "miss":
+        raise GroupBroken("the connection was lost before the last message")
+    return decision
+
+
+def share_with_mishaps(*arguments, share=update.share_weights):
+    mishap("new weights")
+    share(*arguments)
+    if mishap("all weights") == "miss":
+        raise GroupBroken("the connection was lost before the last message")
 
 
 def without_space(*arguments, call, **options):
@@ -210,6 +251,10 @@ def without_space(*arguments, call, **options):
 if name := script.get("no_space", {}).get("in"):
     setattr(os, name, functools.partial(without_space, call=getattr(os, name)))
 Group.send_and_receive = transfer_with_mishaps
+Preload.follow, Preload.send = follow_with_mishaps, send_with_mishaps
+update.ShardedUpdate.decide, update.share_weights = decide_with_mishaps, share_with_mishaps
+if "memory" in script:
+    fitting.memory_of_worker = lambda device: script["memory"]
 if "listens_on" in script:
     torch_private.gloo_options = mock.Mock(side_effect=RuntimeError(script["listens_on"]))
 os.environ["STEADYSTEP_OUTPUT_DIR"] = script.get("output") or os.environ.get("STEADYSTEP_OUTPUT_DIR", "")
@@ -224,7 +269,8 @@ transaction.hold_vote = vote_that_may_not_arrive
 model = problem.model
 if script["problem"] == "Wide":
     model[0].weight.register_hook(lambda gradient: mishap("first layer"))
-problem.optimizer.param_groups[0].update(script.get("optimizer", {}))
+optimizer = as_one(problem.optimizer)
+optimizer.param_groups[0].update(script.get("optimizer", {}))
 if script.get("count_sums"):
     Group.start_sum = lambda *arguments, start_sum=Group.start_sum: note("sums") or start_sum(*arguments)
 if script.get("compile"):
@@ -262,7 +308,7 @@ for step in steps:
     current_step = step.number
     mishap("before the body")
     problem.after_step(step.number)
-    problem.optimizer.param_groups[0].update(script.get("set_in_loop", {}).get(str(step.number), {}))
+    optimizer.param_groups[0].update(script.get("set_in_loop", {}).get(str(step.number), {}))
     children = [child.pid for child in psutil.Process().children()] if script.get("watch") else None
     sockets = psutil.Process().net_connections() if script.get("watch") else []
     usage = psutil.Process() if script.get("measure") else None
@@ -271,7 +317,8 @@ for step in steps:
         step=step.number,
         lr=step.lr,
         skipped=step.skipped,
-        next_rates=[group["lr"] for group in problem.optimizer.param_groups],
+        next_rates=[group["lr"] for group in optimizer.param_groups],
+        holds=[index for index, one in enumerate(model.parameters()) if optimizer.state.get(one)],
         world_size=step.world_size,
         is_main=run.is_main,
         children=children,

@@ -31,6 +31,9 @@ _BY_FILE = {
         "a_frozen_worker_is_replaced",
         "a_kill_during_a_state_transfer",
     ),
+    "training/elastic/test_preloading.py": ("only_what_the_body_changes_is_sent_in_the_pause",),
+    "training/sharding/test_optimizer.py": ("resizes_in_place_give_the_bytes_of_an_unsharded_run",),
+    "training/sharding/test_full.py": (),
     "training/storage/test_checkpoints.py": (
         "checkpoints_are_whole_pruned_and_safe_to_load",
         "a_kill_while_saving_resumes_from_the_checkpoint_before",

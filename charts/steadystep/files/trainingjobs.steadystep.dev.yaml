@@ -264,6 +264,15 @@ spec:
                 - InPlace
                 - Relaunch
                 - Recreate
+              sharding:
+                description: 'What is spread over the workers, for a model whose state does not fit on each. Optimizer: the
+                  optimizer''s state, with two holders for each part. Full: the weights too, by FSDP2; it needs the resizeStrategy
+                  Relaunch. By default the script decides, and otherwise it is None. Immutable.'
+                type: string
+                enum:
+                - None
+                - Optimizer
+                - Full
               verification:
                 description: 'What the job''s checks of itself do when they find something. Enforce: repair it, or refuse.
                   Warn: say so. Disabled: make none. By default the script decides, and otherwise it is Enforce. Immutable.'
@@ -483,6 +492,16 @@ spec:
             - rule: '!has(self.batch.adaptive) || (self.reproducibility != ''Bitwise'' && self.resizeStrategy != ''Recreate'')'
               message: an adaptive batch goes with neither Bitwise nor Recreate
               fieldPath: .batch.adaptive
+            - rule: '!(has(self.sharding) && self.sharding == ''Full'') || self.resizeStrategy == ''Relaunch'''
+              message: sharding Full needs the resizeStrategy Relaunch, since FSDP2 cannot change its size in place
+              fieldPath: .sharding
+            - rule: '!(has(self.sharding) && self.sharding == ''Full'') || !(self.reproducibility == ''Bitwise'' || has(self.batch.adaptive)
+                || has(self.batch.maxMicroSizeByProduct))'
+              message: sharding Full goes with none of Bitwise, batch.adaptive and batch.maxMicroSizeByProduct
+              fieldPath: .sharding
+            - rule: '!has(self.sharding) || self.sharding != ''Optimizer'' || self.resizeStrategy != ''Recreate'''
+              message: sharding Optimizer does not go with Recreate, which replaces every holder at a resize
+              fieldPath: .sharding
             - rule: '!self.batch.dropLast || !has(self.data.samples) || self.data.samples >= self.batch.globalSize'
               message: dropLast would drop every sample, as data.samples is below globalSize
               fieldPath: .batch.dropLast
@@ -588,6 +607,9 @@ spec:
                 == oldSelf.resizeStrategy)
               message: resizeStrategy is immutable; to change it, create another job
               fieldPath: .resizeStrategy
+            - rule: has(self.sharding) == has(oldSelf.sharding) && (!has(self.sharding) || self.sharding == oldSelf.sharding)
+              message: sharding is immutable; to change it, create another job
+              fieldPath: .sharding
             - rule: has(self.verification) == has(oldSelf.verification) && (!has(self.verification) || self.verification ==
                 oldSelf.verification)
               message: verification is immutable; to change it, create another job

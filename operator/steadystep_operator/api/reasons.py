@@ -204,6 +204,11 @@ class Reason(StrEnum):
         "Let the job's pods reach each other on every port, and check `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` "
         "if the template sets them. `steadystep doctor --cluster` tests the network.",
     )
+    STATE_DOES_NOT_FIT = (
+        "StateDoesNotFit",
+        "Scale the job up, or make room for it: it goes on from its checkpoint. `steadystep plan --parameters` shows "
+        "which sizes would do. Raise `minReplicas` to the least of them, so that the job holds no GPUs while it waits.",
+    )
     STEP_OVERDUE = (
         "StepOverdue",
         "`steadystep logs JOB` has the stack of every thread. A worker that others wait for is replaced by itself; if "

@@ -34,6 +34,7 @@ _BELOW_MINIMUM = "minReplicas must not be above replicas, unless replicas is 0"
 _MAX_MICRO_BATCHES = 2**20  # a plan lists each one, and the operator makes plans for everyone
 _ESCAPING_PATH = r"^/|(^|/)[.][.](/|$)|[\x00-\x1f\x7f]"
 _PRODUCTS = "self.batch.maxMicroSizeByProduct"
+_FULL = "has(self.sharding) && self.sharding == 'Full'"
 
 _LENGTH_UNKNOWN = "!has(self.duration.steps) && !(has(self.duration.epochs) && has(self.data.samples))"
 _TOTAL_STEPS = (
@@ -101,6 +102,28 @@ RULES = (
         "an adaptive batch goes with neither Bitwise nor Recreate",
         "!has(self.batch.adaptive) || (self.reproducibility != 'Bitwise' && self.resizeStrategy != 'Recreate')",
         lambda spec: not spec.batch.adaptive or (spec.reproducibility != "Bitwise" and not spec.recreates),
+    ),
+    Rule(
+        "sharding",
+        "sharding Full needs the resizeStrategy Relaunch, since FSDP2 cannot change its size in place",
+        f"!({_FULL}) || self.resizeStrategy == 'Relaunch'",
+        lambda spec: spec.sharding != "Full" or spec.resize_strategy == "Relaunch",
+    ),
+    Rule(
+        "sharding",
+        "sharding Full goes with none of Bitwise, batch.adaptive and batch.maxMicroSizeByProduct",
+        f"!({_FULL}) || !(self.reproducibility == 'Bitwise' || has(self.batch.adaptive) || has({_PRODUCTS}))",
+        lambda spec: (
+            spec.sharding != "Full"
+            or (spec.reproducibility, spec.batch.adaptive, spec.batch.max_micro_size_by_product)
+            == ("Rounding", None, None)
+        ),
+    ),
+    Rule(
+        "sharding",
+        "sharding Optimizer does not go with Recreate, which replaces every holder at a resize",
+        "!has(self.sharding) || self.sharding != 'Optimizer' || self.resizeStrategy != 'Recreate'",
+        lambda spec: spec.sharding != "Optimizer" or not spec.recreates,
     ),
     Rule(
         "batch.dropLast",
@@ -224,7 +247,7 @@ IMMUTABLE = (
     _immutable(
         "batch.maxMicroSize", "oldSelf.reproducibility == 'Bitwise'", " under Bitwise, where it fixes how a step is cut"
     ),
-    *map(_immutable, ("data", "learningRate", "reproducibility", "resizeStrategy", "verification")),
+    *map(_immutable, ("data", "learningRate", "reproducibility", "resizeStrategy", "sharding", "verification")),
     *map(_immutable, ("checkpoint.claimName", "checkpoint.uri", "checkpoint.path", "startFrom")),
 )
 

@@ -198,6 +198,12 @@ class TrainingJobSpec(ClosedModel):
         "stay, and their processes checkpoint and start again; for a framework's loop. Recreate: the pods are "
         "replaced; for an image with nothing of Steadystep in it. Immutable.",
     )
+    sharding: settings.Sharding | None = Field(
+        default=None,
+        description="What is spread over the workers, for a model whose state does not fit on each. Optimizer: the "
+        "optimizer's state, with two holders for each part. Full: the weights too, by FSDP2; it needs the "
+        "resizeStrategy Relaunch. By default the script decides, and otherwise it is None. Immutable.",
+    )
     verification: settings.Verification | None = Field(
         default=None,
         description="What the job's checks of itself do when they find something. Enforce: repair it, or refuse. "
@@ -314,7 +320,7 @@ class TrainingJobSpec(ClosedModel):
         self, job_id: str, source: settings.StartFrom | None = None, output_uri: str | None = None
     ) -> settings.JobSettings:
         return settings.JobSettings(
-            version=2 if source or output_uri else 1,
+            version=settings.JobSettings.version_for(source, output_uri, self.sharding),
             start_from=source,
             output_uri=output_uri,
             job_id=job_id,
@@ -324,5 +330,6 @@ class TrainingJobSpec(ClosedModel):
             resize_strategy=self.resize_strategy,
             derived_env=self.derived_env(),
             verification=self.verification,
+            sharding=self.sharding,
             step_timeout_seconds=self.step_timeout_seconds,
         )

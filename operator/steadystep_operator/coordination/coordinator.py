@@ -51,7 +51,9 @@ class Coordinator:
 
     def announce(self, roster: Roster) -> None:
         """Tell every agent of a roster that has been saved. Repeating this is free."""
-        seats = [self._seat(name) for name in roster.members]
+        domains = dict.fromkeys(self._domains.get(name, ()) for name in roster.members)
+        nodes = {domain: number for number, domain in enumerate(domains)}
+        seats = [self._seat(name, nodes[self._domains.get(name, ())]) for name in roster.members]
         known = tuple(seat for seat in seats if seat)
         if not known or len(known) < len(seats):
             return  # either the missing agents answer, or they are found lost and the roster is replaced
@@ -63,7 +65,7 @@ class Coordinator:
             halt=roster.halt,
             hold_after=roster.hold_after,
             max_micro_batch_size=roster.max_micro_batch_size,
-            nodes=len({self._domains[name] for name in roster.members}),
+            nodes=len(nodes),
         )
         for connection in self._connections.values():
             connection.send(generation)
@@ -98,11 +100,11 @@ class Coordinator:
             has_seat,
         )
 
-    def _seat(self, name: str) -> Seat | None:
+    def _seat(self, name: str, node: int) -> Seat | None:
         connection = self._connections.get(name)
         if connection is None or connection.report is None or connection.report.store_port is None:
             return None
-        return Seat(name=name, host=connection.endpoint.host, store_port=connection.report.store_port)
+        return Seat(name=name, host=connection.endpoint.host, store_port=connection.report.store_port, node=node)
 
 
 def newest_progress(members: Mapping[str, Member]) -> Progress | None:

@@ -26,6 +26,8 @@ def next_roster(roster: Roster, members: Members, target: Target) -> Roster | No
         return _start(roster, members, target)  # joiners alone would go back to the last checkpoint
     if roster.halt:
         return _issue(roster, present, target, "failure", repair=True, halt=True) if disturbed else None
+    if any(member.is_preloading for member in present) and any(member.holds_state for member in present):
+        return _while_preloading(roster, members, present, target, repair=disturbed)
     if not disturbed and not _is_formed(roster, present):
         return None  # one change at a time
     return _change(roster, members, present, target, repair=disturbed)
@@ -47,7 +49,7 @@ def removable(roster: Roster, members: Members, keep: int) -> set[str]:
             gone.add(member.name)
         elif seated:
             staying += member.willing
-        elif member.generation or member.name in roster.leavers:
+        elif (member.generation and not member.is_preloading) or member.name in roster.leavers:
             if 0 < member.generation <= roster.revoked and not member.stopping:
                 gone.add(member.name)
         elif member.willing and not finished:
@@ -120,6 +122,18 @@ def _change(
     if (proposed.hold_after, proposed.max_micro_batch_size) != (roster.hold_after, roster.max_micro_batch_size):
         return replace(proposed, cause="reconfigure")
     return None
+
+
+def _while_preloading(
+    roster: Roster, members: Members, present: Sequence[Member], target: Target, *, repair: bool
+) -> Roster | None:
+    """That can take minutes. Anything more urgent goes first, and the joiners begin again afterwards."""
+    if not repair and all(member.willing for member in present) and target.size >= len(present):
+        return None
+    others = [member for member in present if not member.is_preloading]
+    proposed = _change(roster, members, others, target, repair=repair)
+    # Revoked, or members that are sending to a joiner would wait for it long after it has lost its seat.
+    return proposed and replace(proposed, revoked=roster.number, leavers=())
 
 
 def _main(roster: Roster, members: Members, staying: Sequence[Member]) -> Member:

@@ -73,5 +73,9 @@ class Member:
         return self.report is not None and self.report.holds_state
 
     @property
+    def is_preloading(self) -> bool:
+        return self.report is not None and self.report.preloading
+
+    @property
     def generation(self) -> int:
         return self.report.generation if self.report else 0

@@ -82,3 +82,21 @@ def test_a_mistake_exits_2_and_cannot_act_on_the_terminal(plan):
     outcome = plan(**{"\x1b[2J[bold]": 1})
     assert outcome.code == 2
     assert outcome.err.endswith("spec.\\x1b[2J[bold]: unknown field\n")
+
+
+def test_the_memory_for_a_models_state_at_each_size(plan):
+    sizes = json.loads(steadystep("plan", "--parameters", "7e9", "-o", "json").out)["memory"]
+    assert sizes[0] == {"workers": 1, "bytesBySharding": dict.fromkeys(("None", "Optimizer", "Full"), 112 * 10**9)}
+    assert sizes[4] == {"workers": 16, "bytesBySharding": {"None": 112e9, "Optimizer": 63e9, "Full": 7e9}}
+
+    outcome = plan("--parameters", "7e9", "--replicas", 3, sharding="Optimizer")
+    text = outcome.out
+    assert "saves no checkpoint without checkpoint.claimName" in outcome.err
+    assert "Sharding       Optimizer\n" in text
+    assert "\n3              104.3 GiB      86.9 GiB       34.8 GiB\n" in text
+
+
+@pytest.mark.parametrize("arguments", [("--parameters", "0"), ("--parameters", "nan"), ("--parameters", "inf"), ()])
+def test_a_plan_needs_a_file_or_a_sound_number_of_parameters(arguments):
+    result = steadystep("plan", *arguments)
+    assert (result.code, "--parameters" in result.err) == (2, True)

@@ -55,3 +55,11 @@ def test_a_group_that_cannot_be_made_is_told_with_its_cause():
     status = decide(observe(pod(0), pod(1), reports=reports), Grant(2)).status
 
     assert (status.reason, status.message) == ("CannotConnect", "pod p1: 3 times: no route.")
+
+
+def test_a_job_whose_state_does_not_fit_is_pending_and_says_what_it_lacks():
+    reports = {"p0": training(does_not_fit="With 1 in the job, a worker needs more.")}
+    status = decide(observe(pod(0), reports=reports), Grant(1)).status
+
+    assert (status.phase, status.reason) == ("Pending", "StateDoesNotFit")
+    assert status.message == "With 1 in the job, a worker needs more."

@@ -155,3 +155,12 @@ def test_ddp_without_its_hooks_reduces_nothing():
     torch_private.dismantle(ddp)
     output.backward()
     assert buckets == [0]
+
+
+def test_a_very_deep_graph_can_still_be_freed():
+    loss = torch.ones((), requires_grad=True)
+    for _ in range(100_000):
+        loss = loss * 1.0
+
+    assert torch_private.has_inner_backward(loss), "it is too large to tell"
+    del loss  # which would end the process

@@ -53,13 +53,13 @@ def test_what_cannot_be_trained_is_refused_before_training(arguments, message):
         make_run(**arguments)
 
 
-def test_fsdp_is_refused(monkeypatch):
+def test_fsdp_is_refused_unless_the_sharding_is_full(monkeypatch):
     from torch.distributed.fsdp import fully_shard
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        with pytest.raises(ValueError, match="FSDP is not supported"):
+        with pytest.raises(ValueError, match="For FSDP2, set sharding to Full"):
             make_run(fully_shard(nn.Linear(2, 1)))
     finally:
         torch.distributed.destroy_process_group()

@@ -109,11 +109,11 @@ def test_a_script_that_raises_on_one_worker_costs_one_retry_and_no_step(lab):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_kill_during_a_state_transfer(lab, rank):
-    killed = script(mishaps=[mishap("SIGKILL", 10, "transfer", rank)])
+    killed = script("Middling", mishaps=[mishap("SIGKILL", 10, "transfer", rank)])
     run = lab.run(killed, 8, duration={"steps": 30}, replicas=2, resize="9:3,28:3")
 
     assert list(lab.folder.glob("notes/mishap-*"))
-    assert_undisturbed(run)
+    assert_undisturbed(run, "Middling")
     assert workers_that_ran_every_step(lab) == 1
 
 

@@ -1,9 +1,9 @@
 """The gradient noise scale, on problems where it is known in closed form."""
 
 import pytest
-import torch
 
 from steadystep.contract.goodput.noise import NoiseScale
+from steadystep.training.storage.checkpoints import read_checkpoint
 from support.training import script
 from training.problems import KnownNoise
 
@@ -12,12 +12,12 @@ PLAIN = float(NOISE.sum() / SIGNAL.sum())
 SECOND_MOMENT = SIGNAL + NOISE / BATCH
 UNDER_ADAM = float((NOISE / SECOND_MOMENT).sum() / (SIGNAL / SECOND_MOMENT).sum())
 BY_TOKEN = PLAIN * (1 + 4 + 9 + 16) / 4 / 2.5**2  # a sample weighs 1 to 4 tokens
+SHARDED = {"replicas": 3, "micro": 21, "sharding": "Optimizer"}
 
 
 def estimate(run):
     noise = NoiseScale()
-    checkpoint = max(run.output.glob("checkpoints/step-*")) / "state.pt"
-    noise.load_state_dict(torch.load(checkpoint, weights_only=True)["noise"])
+    noise.load_state_dict(read_checkpoint(max(run.output.glob("checkpoints/step-*")))[1]["noise"])
     return noise.value
 
 
@@ -30,6 +30,8 @@ def estimate(run):
         pytest.param("KnownNoise", {}, {"micro": 60, "reproducibility": "Bitwise"}, PLAIN, id="Bitwise"),
         pytest.param("KnownNoiseInHalf", {"run": {"precision": "fp16"}}, {}, PLAIN, id="loss scaling"),
         pytest.param("KnownNoiseUnderAdam", {}, {}, UNDER_ADAM, id="Adam"),
+        pytest.param("KnownNoiseUnderAdam", {}, SHARDED, UNDER_ADAM, id="Adam, sharded"),
+        pytest.param("KnownNoiseByToken", {}, SHARDED | {"reproducibility": "Bitwise"}, BY_TOKEN, id="sharded Bitwise"),
         pytest.param("KnownNoiseByToken", {}, {}, BY_TOKEN, id="token weights"),
     ],
 )

@@ -85,7 +85,7 @@ def test_the_tree_rounds_alike_however_its_leaves_are_dealt(count, cuts):
         for subtree, vector in own._stack:
             whole.add(subtree, vector)
 
-    assert torch.equal(whole._root()[0], by_definition(leaves))
+    assert torch.equal(whole.root()[0], by_definition(leaves))
 
 
 def test_a_gradient_of_many_megabytes_too(new_lab):

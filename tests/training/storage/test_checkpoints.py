@@ -99,11 +99,11 @@ def test_a_resume_as_another_experiment_is_refused_with_both_values_and_loses_no
 
 def test_a_checkpoint_from_a_later_release_is_refused_and_left_alone(lab):
     paused = lab.run(script(), 8, resize="5:0", **JOB)
-    (paused.output / "checkpoints/step-00000005/manifest.json").write_text('{"version": 3}')
+    (paused.output / "checkpoints/step-00000005/manifest.json").write_text('{"version": 99}')
 
     refused = lab.run(script(), 8, expect=2, **JOB)
 
-    assert "format version 3" in refused.text
+    assert "format version 99" in refused.text
     assert refused.checkpoints == [5]
 
 

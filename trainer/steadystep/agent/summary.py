@@ -25,6 +25,7 @@ def summarize(reports: Sequence[Report]) -> Report:
         generation=slowest.generation,
         holds_state=any(one.holds_state for one in reports),
         stopping=any(one.stopping for one in reports),
+        preloading=any(one.preloading for one in reports),
         overdue=next((one.overdue for one in reports if one.overdue), None),
         cannot_connect=max((one.cannot_connect for one in reports if one.cannot_connect), key=len, default=None),
         outvoted=sum(one.outvoted for one in reports),
@@ -35,7 +36,7 @@ def summarize(reports: Sequence[Report]) -> Report:
 
 def as_termination_message(report: Report) -> bytes:
     """The report as JSON, cut down until the kubelet will keep it whole."""
-    texts = ("storage_problem", "drift", "resume_differs", "overdue", "cannot_connect", "divergence")
+    texts = ("storage_problem", "drift", "resume_differs", "overdue", "cannot_connect", "does_not_fit", "divergence")
     report = report.updated(Report.model_validate({"notices": (), **dict.fromkeys(texts)}))
     if report.progress and len(report.progress.model_dump_json().encode()) > _PROGRESS_BYTES:
         progress = Progress.model_validate(dict(report.progress) | {"metrics": None, "evaluation": None})

@@ -58,6 +58,7 @@ class Seat(JsonModel):
     name: Name
     host: Name
     store_port: Port
+    node: Count | None = None  # the same for seats on one machine
 
 
 class Generation(JsonModel):
@@ -72,6 +73,10 @@ class Generation(JsonModel):
     hold_after: Count | None = None  # from this step on, wait for the next generation
     max_micro_batch_size: BatchSize | None = None
     nodes: int = Field(default=1, ge=1, le=MAX_REPLICAS)  # the machines that the seats are on
+
+    @property
+    def members(self) -> frozenset[str]:
+        return frozenset(seat.name for seat in self.seats)
 
     def revokes(self, other: "Generation") -> bool:
         return self.revoked >= other.number
@@ -179,6 +184,8 @@ class Report(JsonModel):
     resume_differs: Text | None = None  # how the script differs from the one that wrote the checkpoint
     overdue: Text | None = None  # where a worker stands, for as long as its step is far overdue
     cannot_connect: Text | None = None  # why its group keeps failing to form, for as long as it does
+    preloading: bool = False  # a joiner that takes the state while the others train on in their old generation
+    does_not_fit: Text | None = None  # what memory a sharded job lacks at this size, for as long as it waits
     divergence: Divergence | None = None
     outvoted: Count = 0  # how often this member's state differed from that of most workers
     handover: Handover | None = None  # never leaves the replica, like the next

@@ -65,7 +65,7 @@ class Best(JsonModel):
 
 
 class Manifest(JsonModel):
-    version: Literal[1, 2] = 1  # 2 if it has frozen files, which a reader of version 1 would miss
+    version: Literal[1, 2, 3] = 1  # 2 if it has frozen files, which a reader of version 1 would miss; 3 if sharded
     step: int
     experiment: Experiment
     sha256: dict[str, str]  # of each file beside the manifest

@@ -18,6 +18,7 @@ ScheduleName = Literal["Constant", "Linear", "Cosine", "WarmupStableDecay"]
 Reproducibility = Literal["Rounding", "Bitwise"]
 ScalingRule = Literal["AdaScale", "AdamScale", "Linear", "SquareRoot"]
 Verification = Literal["Enforce", "Warn", "Disabled"]
+Sharding = Literal["None", "Optimizer", "Full"]
 ResizeStrategy = Literal["InPlace", "Relaunch", "Recreate"]
 BatchSize = Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH_SIZE)]
 
@@ -116,7 +117,7 @@ class StartFrom(JsonModel):
 class JobSettings(JsonModel):
     """What a job tells its workers when they start."""
 
-    version: Literal[1, 2] = 1  # 2 with `start_from` or `output_uri`, so that a library which knows neither fails
+    version: Literal[1, 2, 3] = 1
     job_id: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")  # differs between two jobs that use one output folder
     experiment: Experiment
     checkpoint: CheckpointPolicy = CheckpointPolicy()
@@ -129,6 +130,12 @@ class JobSettings(JsonModel):
     step_timeout_seconds: float | None = Field(default=None, gt=0)  # None: the limit follows the times of the steps
     start_from: StartFrom | None = None
     output_uri: str | None = None  # the output folder, if it is in an object store
+    sharding: Sharding | None = None  # None: as the script says
+
+    @staticmethod
+    def version_for(start_from: object, output_uri: object, sharding: Sharding | None) -> Literal[1, 2, 3]:
+        """The lowest that will do, so that a library which does not know a setting fails, and no other."""
+        return 3 if sharding not in (None, "None") else 2 if start_from or output_uri else 1
 
     def with_experiment(self, experiment: Experiment) -> Self:
         return self.model_validate(dict(self) | {"experiment": experiment})

@@ -9,7 +9,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import send_to_device
 from torch import nn
 
-from steadystep.contract.settings import Verification
+from steadystep.contract.settings import Sharding, Verification
 from steadystep.integrations._core.feed import ProcessRank
 from steadystep.integrations._core.schedulers import SchedulerTracker, follows_a_metric, refuse_plateau
 from steadystep.integrations._core.session import Session
@@ -49,6 +49,7 @@ class Run:
         seed: int | None = None,
         drop_last: bool | None = None,
         verification: Verification | None = None,
+        sharding: Sharding | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         arguments = {
@@ -59,18 +60,21 @@ class Run:
             "seed": seed,
             "drop_last": drop_last,
             "verification": verification,
+            "sharding": sharding,
         }
         with refusals_reported():
             loader = LoaderOptions(loader_workers or 0, sets_epoch=True)
         self._accelerator, self._stopping = accelerator, False
         self._session = session = Session(
-            dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader, order
+            dataset, collate_fn, rank_of(accelerator), arguments, output_dir, loader, order, can_shard=True
         )
         accelerator.gradient_accumulation_steps = session.feed.accumulation_steps
         # Or a prepared DataLoader that was left at its last batch would make every later micro-batch end a step.
         accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
         with session.refusals_reported():
             check_data_parallel(accelerator)
+            if session.is_sharded and isinstance(model, nn.parallel.DistributedDataParallel):
+                raise Refusal("Under sharding Full, leave the model out of accelerator.prepare: the Run shards it.")
             settings, own = session.options.experiment.learning_rate, getattr(optimizer, "optimizer", optimizer)
             theirs = [getattr(prepared, "scheduler", prepared) for prepared in accelerator._schedulers]
             for name, one in (state or {}).items() if settings and not theirs else ():
@@ -126,5 +130,7 @@ def rank_of(accelerator: Accelerator) -> ProcessRank:
 
 def check_data_parallel(accelerator: Accelerator) -> None:
     kind = accelerator.distributed_type
+    if kind is DistributedType.FSDP:
+        raise Refusal("Accelerate's own FSDP is not supported. Start without it, and set sharding to Full.")
     if kind is not DistributedType.NO and not kind.value.startswith("MULTI_"):
         raise Refusal(f"{kind.value} is not supported: every worker must hold the whole model and optimizer.")

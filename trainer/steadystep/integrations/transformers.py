@@ -28,6 +28,7 @@ from steadystep.training.data.training_data import TrainingData
 from steadystep.training.link.opening import refusals_reported
 from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import JobSchedule, step_scheduler
+from steadystep.training.sharding import fsdp
 
 __all__ = ["Trainer"]
 
@@ -102,7 +103,10 @@ class Trainer(transformers.Trainer):
             loader=loader,
             order=order,
             from_sampler=True,
+            can_shard=not any(kind.__module__.startswith("trl.") for kind in type(self).__mro__),
         )
+        if session.is_sharded:
+            self._shard()
         args.per_device_train_batch_size = self._train_batch_size = session.feed.plan(1).micro_batch_size
         args.gradient_accumulation_steps = session.feed.accumulation_steps
         args.max_steps = session.timeline.total_steps
@@ -141,6 +145,17 @@ class Trainer(transformers.Trainer):
         check_data_parallel(self.accelerator)
         if self.args.auto_find_batch_size or self.args.n_gpu > 1:
             raise Refusal("auto_find_batch_size and several GPUs in one process are not supported.")
+
+    def _shard(self) -> None:
+        """Before the Trainer makes its optimizer."""
+        args, accelerator = self.args, self.accelerator
+        unsupported = {"a save_strategy other than 'no'": args.save_strategy != "no", "fp16": args.fp16}
+        with self._session.refusals_reported():
+            fsdp.check_job(self._session.options, unsupported)
+            fsdp.shard(self.model, self.optimizer, args.device)
+        # It gets its autocast, and is from then on left as it is, where it would be wrapped in DDP.
+        accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
+        self.model._is_accelerate_prepared = True
 
     def _updaters(self) -> list[Any]:
         """The callbacks that change the state as a step ends. It is not whole, and cannot be saved, until they have."""

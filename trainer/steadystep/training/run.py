@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from steadystep.contract import env
-from steadystep.contract.settings import Reproducibility, Verification
+from steadystep.contract.settings import Reproducibility, Sharding, Verification
 from steadystep.contract.steplog import SkipReason
 from steadystep.training.base.device import ComputeDevice, Precision, choose_device, pin_arithmetic
 from steadystep.training.base.errors import Refusal
@@ -35,6 +35,9 @@ from steadystep.training.optim.losses import Loss
 from steadystep.training.optim.plateau import PlateauGuard
 from steadystep.training.optim.several import as_one
 from steadystep.training.optim.update import SchedulerFactory, Updater, build_schedulers
+from steadystep.training.sharding import fsdp
+from steadystep.training.sharding.holdings import Holdings
+from steadystep.training.sharding.independence import check_independence
 from steadystep.training.state.training_state import TrainingState
 from steadystep.training.storage.resuming import check_folder
 
@@ -83,6 +86,7 @@ class Run:
         drop_last: bool | None = None,
         reproducibility: Reproducibility | None = None,
         verification: Verification | None = None,
+        sharding: Sharding | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._link: Link | None = None
@@ -97,13 +101,14 @@ class Run:
             "drop_last": drop_last,
             "reproducibility": reproducibility,
             "verification": verification,
+            "sharding": sharding,
         }
         with self._refusals_reported():
-            check_model(model)
             optimizer = as_one(optimizer)
             data, loader = TrainingData(dataset, order), LoaderOptions(0 if loader_workers is None else loader_workers)
             options = resolve_options(arguments, output_dir, data.samples, data.order, data.values)
             experiment, extras = options.experiment, state or {}
+            check_model(model, may_be_sharded=options.sharding == "Full")
             tuner = (
                 BatchSizeTuner(experiment, data.samples, optimizer) if experiment.adaptive and data.samples else None
             )
@@ -115,12 +120,19 @@ class Run:
             if experiment.bitwise:
                 pin_arithmetic()
             compute = ComputeDevice(model, choose_device(model), precision)
+            if options.sharding == "Full":
+                limits = options.job.device_micro_batch_size
+                fsdp.check_job(options, {"precision fp16": precision == "fp16", "maxMicroSizeByProduct": limits})
+                fsdp.shard(model, optimizer, compute.device)
             compute.move(model, optimizer, extras.values())
+            if options.sharding == "Optimizer":
+                check_independence(optimizer)
             plateau = PlateauGuard(optimizer, extras.values(), job_sets_rate=experiment.learning_rate is not None)
             built = build_schedulers(optimizer, scheduler, experiment.learning_rate, timeline.base_steps)
             updater = Updater(optimizer, built, max_grad_norm, compute)
             parts = updater.stateful_parts | ({"adaptive batch": timeline} if tuner else {})
             parts |= {} if data.samples else {"stream": timeline}
+            whole = TrainingState(model, optimizer, parts, extras, is_sharded=bool(options.sharding))
             self._context = LoopContext(
                 options=options,
                 timeline=timeline,
@@ -130,7 +142,8 @@ class Run:
                 fetcher=data.fetcher(experiment, timeline, collate_fn),
                 compute=compute,
                 updater=updater,
-                state=TrainingState(model, optimizer, parts, extras),
+                state=whole,
+                holdings=Holdings(whole, compute.device) if options.sharding == "Optimizer" else None,
                 loader=loader if data.samples else LoaderOptions(),
                 tuner=tuner,
                 plateau=plateau,
@@ -193,6 +206,8 @@ class Run:
             raise Refusal("A Run trains once: one loop over `train` covers all of its epochs.")
         if encode and self._context.tuner:
             raise Refusal("spec.batch.adaptive: with `encode` the loss depends on the batch's size, so that is fixed.")
+        if self._context.options.sharding == "Full":
+            fsdp.check_job(self._context.options, {"`encode`": encode})
         with contextlib.ExitStack() as cleanup:
             # Forked first: a loader that inherited a peer's socket would hide this worker's death from that peer.
             loader = Loader(self._context.fetcher, self._context.loader, pin_memory=self.device.type == "cuda")

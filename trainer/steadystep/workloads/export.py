@@ -13,13 +13,13 @@ from steadystep.contract.output import MODEL
 from steadystep.store import Location, locate
 from steadystep.store.client import Conflict
 from steadystep.training.base.errors import Refusal
-from steadystep.training.storage.checkpoints import read_checkpoint
+from steadystep.training.storage.checkpoints import read_weights
 from steadystep.training.storage.tensor_files import DamagedCheckpoint
 
 
 def _weights(source: Location) -> Any:
     if source.name != MODEL:
-        return read_checkpoint(source)[1]["parts"]["model"]
+        return read_weights(source)
     try:
         with source.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from steadystep.contract.goodput.steptime import Placement
 from steadystep.contract.model import JsonModel
 from steadystep.contract.schedule import known_warmup_steps
-from steadystep.contract.settings import Experiment, Verification
+from steadystep.contract.settings import Experiment, Sharding, Verification
 from steadystep.contract.timeline import Timeline, known_total_steps
 from steadystep_operator.allocation.goodput.speeds import speed
 from steadystep_operator.api.jobfile import load_job
@@ -26,6 +26,7 @@ from steadystep_operator.api.trainingjob import TrainingJob
 from steadystep_operator.cli.base.errors import UsageError
 from steadystep_operator.cli.base.terminal import printable
 from steadystep_operator.cli.frameworks import Framework, settings_for
+from steadystep_operator.cli.memory_plan import SizeMemory, describe_memory, plan_memory
 from steadystep_operator.plurals import count
 
 
@@ -59,17 +60,39 @@ class JobPlan(JsonModel):
     ranks: list[RankPlan]
     env: dict[str, str]
     forecasts: list[SizeForecast] | None = None
+    sharding: Sharding | None = None
+    memory: list[SizeMemory] | None = None
 
 
 def plan(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")],
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="A TrainingJob in YAML or JSON; - is standard input.")
+    ] = None,
     replicas: Annotated[int | None, typer.Option(help="The size to plan for. By default the job's own.")] = None,
     output: Annotated[Format, typer.Option("--output", "-o", help="How to print the plan.")] = Format.TEXT,
     framework: Annotated[
         Framework | None, typer.Option("--for", help="Print the settings that this framework needs for the plan.")
     ] = None,
+    parameters: Annotated[
+        float | None, typer.Option(help="Show each worker's memory for a model of so many, such as 7e9. Needs no FILE.")
+    ] = None,
 ) -> None:
     """Check a job file, and show what the job does at a size."""
+    if framework and parameters is not None:
+        raise UsageError("--parameters: does not go with --for, whose output is for the framework alone")
+    if file is None:
+        if parameters is None:
+            raise UsageError("FILE: give a job file, or --parameters")
+        if replicas is not None:
+            raise UsageError("--replicas: needs a job file, which says how many workers a replica has")
+        memory = plan_memory(parameters)
+        as_json = output is Format.JSON
+        print(
+            json.dumps({"memory": [one.model_dump() for one in memory]}, indent=2)
+            if as_json
+            else "\n".join(describe_memory(memory))
+        )
+        return
     job = load_job(file)
     if replicas is None:
         replicas = job.spec.replicas or job.spec.min_replicas
@@ -83,15 +106,19 @@ def plan(
         return
     if problem := job.spec.command_problem():
         print(f"warning: {printable(problem)}", file=sys.stderr)
+    if job.spec.sharding in ("Optimizer", "Full") and not (job.spec.checkpoint.claim_name or job.spec.checkpoint.uri):
+        cost = "is refused" if job.spec.sharding == "Full" else "saves no checkpoint"
+        print(f"warning: on a cluster, this sharded job {cost} without checkpoint.claimName or uri", file=sys.stderr)
 
-    figures = plan_job(job, replicas)
+    figures = plan_job(job, replicas, parameters)
     if output is Format.JSON:
-        print(json.dumps(figures.model_dump(exclude=None if figures.forecasts else {"forecasts"}), indent=2))
+        absent = {name for name in ("forecasts", "memory", "sharding") if not getattr(figures, name)}
+        print(json.dumps(figures.model_dump(exclude=absent), indent=2))
     else:
         print("\n".join(_describe(job, figures)))
 
 
-def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
+def plan_job(job: TrainingJob, replicas: int, parameters: float | None = None) -> JobPlan:
     experiment, workers = job.spec.experiment(), job.spec.workers_per_replica
     batch = job.spec.step_plan(replicas)
     total = known_total_steps(experiment)
@@ -110,6 +137,10 @@ def plan_job(job: TrainingJob, replicas: int) -> JobPlan:
         ],
         env=job.spec.plan_env(replicas, node_rank=0),
         forecasts=_forecasts(job, replicas),
+        sharding=job.spec.sharding,
+        memory=None
+        if parameters is None
+        else plan_memory(parameters, job.spec.min_replicas * workers, replicas * workers),
     )
 
 
@@ -146,6 +177,8 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
     yield f"Length         {_length(experiment)}"
     yield f"Learning rate  {_schedule(experiment, figures.warmup_steps)}"
     yield f"Verification   {figures.verification or 'Enforce, unless the script sets it'}"
+    if figures.sharding:
+        yield f"Sharding       {figures.sharding}"
     timeout = figures.step_timeout_seconds
     yield f"Step timeout   {f'{timeout} s' if timeout else 'follows the times of the steps'}"
     yield ""
@@ -165,6 +198,8 @@ def _describe(job: TrainingJob, figures: JobPlan) -> Iterator[str]:
             )
             yield f"{count(one.replicas, 'replica'):<15}{near!s:<14} {far}"
         yield ""
+    if figures.memory:
+        yield from (*describe_memory(figures.memory), "")
     yield "Environment of the first pod"
     yield from (f"  {name}={value}" for name, value in figures.env.items())
 

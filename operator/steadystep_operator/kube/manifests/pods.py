@@ -95,7 +95,7 @@ def pod_settings(
     """`limit` is the largest micro-batch of the pod's device, if it has one of its own."""
     uri = job.spec.checkpoint.uri
     return JobSettings(
-        version=2 if job.spec.start_from or uri else 1,
+        version=JobSettings.version_for(job.spec.start_from, uri, job.spec.sharding),
         start_from=job.spec.source(lambda path: _source_folder(path, uri)),
         output_uri=uri,
         job_id=job.metadata.uid,
@@ -107,6 +107,7 @@ def pod_settings(
         resize_strategy=job.spec.resize_strategy,
         derived_env=template.derived_env,
         verification=job.spec.verification,
+        sharding=job.spec.sharding,
         step_timeout_seconds=template.step_timeout_seconds,
     )
 

@@ -41,6 +41,11 @@ def unconnected(seen: Observation) -> Problem | None:
     return Problem(Reason.CANNOT_CONNECT, f"pod {name}: {told[name]}") if name else None
 
 
+def too_small(seen: Observation) -> Problem | None:
+    told = (member.report.does_not_fit for member in seen.group.seated if member.report)
+    return next((Problem(Reason.STATE_DOES_NOT_FIT, text) for text in told if text), None)
+
+
 def overdue(seen: Observation) -> Problem | None:
     for member in seen.group.seated:
         if member.report and member.report.overdue:

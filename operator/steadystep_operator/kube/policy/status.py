@@ -15,7 +15,7 @@ from steadystep_operator.kube.policy.joiners import turned_away_problem
 from steadystep_operator.kube.policy.observation import Observation, PodGroup
 from steadystep_operator.kube.policy.placement.kueue import queue_problem
 from steadystep_operator.kube.policy.progress import storage_problem
-from steadystep_operator.kube.policy.stall import overdue, stall, unconnected
+from steadystep_operator.kube.policy.stall import overdue, stall, too_small, unconnected
 from steadystep_operator.kube.policy.strategies import strategy_of
 
 NO_CLAIM = Problem(
@@ -100,7 +100,7 @@ def _phase(seen: Observation, grant: Grant) -> JobPhase:
         return "Pending" if roster.cause == "start" else "Resizing"
     if roster.halt or len(roster.members) != grant.size:
         return "Resizing"
-    return "Running" if grant.size >= seen.job.spec.min_replicas else "Pending"
+    return "Running" if grant.size >= seen.job.spec.min_replicas and not too_small(seen) else "Pending"
 
 
 def _problem(seen: Observation, grant: Grant) -> Problem | None:
@@ -126,7 +126,14 @@ def _problem(seen: Observation, grant: Grant) -> Problem | None:
     storage = storage_problem(seen.status) if group.seated else None
     if problem := strategy_of(spec).problem(seen):
         return problem
-    if problem := unconnected(seen) or overdue(seen) or storage or _newer_agent(group) or stall(seen):
+    if (
+        problem := too_small(seen)
+        or unconnected(seen)
+        or overdue(seen)
+        or storage
+        or _newer_agent(group)
+        or stall(seen)
+    ):
         return problem
     # A node with no GPU is told of even if another has taken its place: nothing else would show it.
     if setbacks := [one for one in internal.setbacks.values() if grant.shortfall or one.reason == Reason.NO_GPU]:

@@ -16,7 +16,6 @@ from steadystep.integrations._core.drift import StepFacts, drift
 from steadystep.integrations._core.feed import FedMicroBatch, MicroBatchFeed, ProcessRank
 from steadystep.integrations._core.samplers import began_with_plain_order
 from steadystep.integrations._core.schedulers import SchedulerTracker
-from steadystep.integrations._core.watchdog import Watchdog
 from steadystep.store import Location
 from steadystep.training.base.cuda import require_gpu
 from steadystep.training.base.device import Stopwatch
@@ -36,6 +35,7 @@ from steadystep.training.data.streams.timeline import STREAM_LENGTH, StreamTimel
 from steadystep.training.data.training_data import TrainingData
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.transaction import StepTransaction
+from steadystep.training.elastic.watchdog import Watchdog
 from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.opening import open_link, refusals_reported
@@ -43,6 +43,8 @@ from steadystep.training.link.reporter import Reporter
 from steadystep.training.loop.exits import LoopExit
 from steadystep.training.optim.losses import as_sum_and_count
 from steadystep.training.optim.update import learning_rate
+from steadystep.training.reduction.fsdp import silenced, whole_norms
+from steadystep.training.sharding import fsdp
 from steadystep.training.state.training_state import TrainingState
 
 _COMPLETED: dict[Location, Link] = {}  # by this process
@@ -64,6 +66,7 @@ class Session:
         order: Order | None = None,
         *,
         from_sampler: bool = False,
+        can_shard: bool = False,
     ) -> None:
         """`arguments` are the experiment outside a job. Collective."""
         self._link: Link | None = None
@@ -74,7 +77,7 @@ class Session:
             self.ignores_sampler = bool(order and from_sampler and began_with_plain_order(output_dir))
             data = TrainingData(dataset, None if self.ignores_sampler else order)
             self.options = resolve_options(arguments, output_dir, data.samples, data.order, data.values)
-            _check_job(self.options, process)
+            _check_job(self.options, process, can_shard=can_shard)
             if (folder := self.options.output_dir) and folder in _COMPLETED:
                 self._link = _COMPLETED[folder]  # an agent hears a process only once
                 raise Refusal(
@@ -93,6 +96,10 @@ class Session:
         self._mutes: list[RemovableHandle] = []
         self._voted = False  # on the step that is under way
         self._body_is_open = False  # a step has ended, and its checkpoint or resize is still due
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.options.sharding == "Full"
 
     @property
     def steps_done(self) -> int:
@@ -125,15 +132,20 @@ class Session:
         """
         self._needs_evaluation = needs_evaluation or rates.follows_a_metric
         with self.refusals_reported():
-            check_model(model)
+            check_model(model, may_be_sharded=self.is_sharded)
+            if self.is_sharded:
+                fsdp.check_job(self.options, {"a loss scaler, as for fp16": scaler})
+                fsdp.shard(model, rates.optimizer, self._process.device)
             check_optimizer(rates.optimizer)
             self._rates, self._scaler = rates, scaler
             parts = rates.stateful_parts | ({"loss_scale": scaler} if scaler else {})
             parts |= {"stream": self.timeline} if isinstance(self.timeline, StreamTimeline) else {}
-            self._state = TrainingState(model, rates.optimizer, parts, extras, rates.off_step)
+            self._state = TrainingState(
+                model, rates.optimizer, parts, extras, rates.off_step, is_sharded=self.is_sharded
+            )
             self._link = open_link((self._process.rank, self._process.world_size))
             self._reporter = Reporter(self._link, self.timeline)
-            context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device)
+            context = RunContext(self.options, self.timeline, self.dataset, self._state, self._process.device, None)
             autocast = torch.bfloat16 if half_precision else None
             prober = Prober(
                 self._state,
@@ -147,7 +159,9 @@ class Session:
             self._worker = Worker(context, self._reporter, CPU, prober)
             self._worker.membership.undo_step = self._restore_modes
             self.exit = LoopExit(self._worker, self._link)
-            self._watchdog = Watchdog(self._link, self._worker.membership, self._process.device)
+            self._watchdog = Watchdog(
+                self._link, self._worker.membership, self._process.device, saves=not self.is_sharded
+            )
         self._sees_loss, self._watch = loss is not None, self._worker.membership.watch
         self._carry_on()
         if self.ignores_sampler and self._worker.is_main:
@@ -190,7 +204,9 @@ class Session:
         with self.refusals_reported():
             total, count = as_sum_and_count(result, self._fed.samples, source)
         value: torch.Tensor = result[0] if isinstance(result, tuple | list) else result
-        if not (count and self._fed.indexes):
+        if not (count and self._fed.indexes) and self.is_sharded:
+            total, count = silenced(value), 0
+        elif not (count and self._fed.indexes):
             # Its peers still await this backward pass. A factor of 0 alone would let through the NaN of 0 / 0.
             total, count = value.reshape(()).nan_to_num() * 0, 0
             self._mutes = [p.register_hook(torch.zeros_like) for p in self._state.parameters if p.requires_grad]
@@ -309,7 +325,13 @@ class Session:
         step, self._modes = self._step, [(module, module.training) for module in self._state.modules.values()]
         gradients = [parameter.grad for parameter in self._state.parameters if parameter.grad is not None]
         self._stopwatch.stop()
-        step.vote(step.ballot(self._stopwatch, gradients, self._first_scale))
+        with self.refusals_reported():
+            self._state.used_layers.compare(step.group)
+        step.vote(
+            step.ballot(
+                self._stopwatch, whole_norms(gradients, step.group) if self.is_sharded else gradients, self._first_scale
+            )
+        )
         with self.refusals_reported():
             self._worker.must_redo(step, can_redo=False)  # it raises if the states differ, and the job starts again
         with self._watchdog.suspended(state_is_whole=False):
@@ -357,7 +379,11 @@ class EpochLoader:
         yield from self._session.rest_of_epoch()
 
 
-def _check_job(options: RunOptions, process: ProcessRank) -> None:
+def _check_job(options: RunOptions, process: ProcessRank, *, can_shard: bool) -> None:
+    if options.sharding == "Optimizer":
+        raise Refusal("spec.sharding: Optimizer needs the loop of steadystep.Run, not a framework's.")
+    if options.sharding and not can_shard:
+        raise Refusal("spec.sharding: Full needs steadystep.Run, Accelerate or the Transformers Trainer.")
     if options.experiment.bitwise:
         raise Refusal("spec.reproducibility: Bitwise needs the loop of steadystep.Run, not a framework's.")
     if options.experiment.adaptive:

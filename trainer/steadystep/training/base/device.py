@@ -103,7 +103,8 @@ class ComputeDevice:
                 module.to(self.device)
         for group in optimizer.param_groups:
             for parameter in group["params"]:  # it may train some that no module holds
-                parameter.data = parameter.data.to(self.device)
+                if parameter.device != self.device:
+                    parameter.data = parameter.data.to(self.device)
         if optimizer.state and self.device.type != "cpu":
             optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state beside its parameters
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from steadystep.training.base.dtensors import is_dtensor
+
 
 def dense_strides(tensor: torch.Tensor) -> Sequence[int]:
     """With no gap and no overlap, and in the tensor's own order, which may be channels-last."""
@@ -17,7 +19,8 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def separate_gradients(parameters: Iterable[torch.Tensor]) -> None:
     """Autograd may give two parameters one gradient, as for `a.T + b.T`. What is added to one would reach both."""
-    dense = [(p, p.grad) for p in parameters if p.grad is not None and p.grad.layout == torch.strided]
+    gradients = [(p, p.grad) for p in parameters if p.grad is not None and not is_dtensor(p)]
+    dense = [(p, gradient) for p, gradient in gradients if gradient.layout == torch.strided]
     taken_until = 0
     for parameter, gradient in sorted(dense, key=lambda pair: pair[1].data_ptr()):
         if gradient.data_ptr() < taken_until:

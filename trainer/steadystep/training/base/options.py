@@ -5,15 +5,17 @@ import uuid
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from steadystep.contract import env
-from steadystep.contract.settings import DataOrder, Experiment, JobSettings, Verification
+from steadystep.contract.settings import DataOrder, Experiment, JobSettings, Sharding, Verification
 from steadystep.store import Location, job_output, locate
 from steadystep.training.base.errors import Refusal
+
+_CHOICES = {"verification": Verification, "sharding": Sharding}  # a job that leaves one out lets its script make it
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class RunOptions:
     @property
     def experiment(self) -> Experiment:
         return self.job.experiment
+
+    @property
+    def sharding(self) -> Literal["Optimizer", "Full"] | None:
+        return None if self.job.sharding == "None" else self.job.sharding
 
     @property
     def verifies(self) -> bool:
@@ -43,14 +49,15 @@ def resolve_options(
     order: DataOrder | None = None,
     order_values: "array[int] | None" = None,
 ) -> RunOptions:
-    """`arguments` are named like the fields of Experiment, or are `verification`; None means not given.
+    """`arguments` are named like the fields of Experiment, or are among `_CHOICES`; None means not given.
 
     A stream has no `samples`, unless the job gives them.
     """
     given = {name: value for name, value in arguments.items() if value is not None}
-    verification = given.pop("verification", None)
-    if verification not in (None, *get_args(Verification)):
-        raise Refusal(f"verification must be one of {', '.join(get_args(Verification))}, not {verification!r}.")
+    choices = {name: given.pop(name) for name in _CHOICES if name in given}
+    for name, choice in choices.items():
+        if choice not in (allowed := get_args(_CHOICES[name])):
+            raise Refusal(f"{name} must be one of {', '.join(allowed)}, not {choice!r}.")
     if env.SETTINGS not in os.environ:
         folder = output_dir or os.environ.get(env.OUTPUT_DIR)
         experiment = _validated({**given, "samples": samples, "order": order})
@@ -60,7 +67,7 @@ def resolve_options(
             experiment=experiment,
             shared_output=False,
             balance=False,
-            verification=verification,
+            **choices,
         )
         return RunOptions(alone, path, (), order_values)
 
@@ -77,10 +84,11 @@ def resolve_options(
     overridden = [
         f"{name}={value!r} (the job has {settings[name]!r})" for name, value in given.items() if settings[name] != value
     ]
-    if verification and job.verification is None:
-        job = JobSettings.model_validate(dict(job) | {"verification": verification})
-    elif verification not in (None, job.verification):
-        overridden.append(f"verification={verification!r} (the job has {job.verification!r})")
+    for name, choice in choices.items():
+        if getattr(job, name) is None:
+            job = JobSettings.model_validate(dict(job) | {name: choice})
+        elif choice != getattr(job, name):
+            overridden.append(f"{name}={choice!r} (the job has {getattr(job, name)!r})")
     job_folder = job_output(os.environ)
     if output_dir and locate(output_dir, "output_dir").absolute() not in (
         job_folder,

@@ -44,6 +44,20 @@ def times_changed(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def without_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its attributes, but for its hooks and the wrapper that a scheduler has put around its `step`."""
+    own = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    return own | {name: {} for name in own if name.startswith("_optimizer_") and name.endswith("_hooks")}
+
+
 def layer_versions(state_dict: object) -> Any:
     """What a module's state_dict carries beside its items, or None."""
     return getattr(state_dict, "_metadata", None)
@@ -55,11 +69,12 @@ def set_layer_versions(state_dict: object, versions: Any) -> None:
 
 
 def has_inner_backward(loss: torch.Tensor) -> bool:
-    """Whether reentrant activation checkpointing hides parameters from the loss's graph."""
-    pending, seen = [loss.grad_fn], set()
+    """Whether reentrant activation checkpointing hides parameters from the loss's graph, or may do so."""
+    pending, seen = [loss.grad_fn], set[object]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
+            # Nodes that Python has seen are freed by recursion, so too many would overflow the stack.
+            if node.name() == "CheckpointFunctionBackward" or len(seen) == 20_000:
                 return True
             seen.add(node)
             pending += [following for following, _ in node.next_functions]

@@ -13,7 +13,7 @@ from steadystep.contract import env
 from steadystep.training.base.errors import Refusal
 
 # By name: importing these classes takes seconds, and FSDP2 makes its own at run time.
-_SHARDING_CLASSES = {"FullyShardedDataParallel", "FSDPModule", "DTensor", "ZeroRedundancyOptimizer"}
+_SHARDING_CLASSES = {"FSDPModule", "DTensor", "ZeroRedundancyOptimizer"}
 
 
 def dataset_length(dataset: object) -> int:
@@ -44,13 +44,17 @@ def check_launch() -> None:
         )
 
 
-def check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module, *, may_be_sharded: bool = False) -> None:
     if not isinstance(model, nn.Module):
         raise Refusal(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     for name, module in model.named_modules():
         where = f"The layer {name!r}" if name else "The model"
-        if _is_sharded(module) or any(map(_is_sharded, module.parameters(recurse=False))):
-            raise Refusal(f"{where} is sharded. FSDP is not supported: every worker must hold the whole model.")
+        if type(module).__name__ == "FullyShardedDataParallel":
+            raise Refusal(
+                f"{where} is sharded by FSDP's first version. Pass the plain model, and set sharding to Full."
+            )
+        if not may_be_sharded and (_is_sharded(module) or any(map(_is_sharded, module.parameters(recurse=False)))):
+            raise Refusal(f"{where} is sharded. For FSDP2, set sharding to Full.")
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise Refusal(f"{where} is wrapped in {type(module).__name__}. Pass the model itself.")
         if isinstance(module, nn.SyncBatchNorm):
@@ -66,7 +70,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     if not hasattr(optimizer, "param_groups"):
         raise Refusal(f"The optimizer must be a torch.optim.Optimizer, not {name}.")
     if _is_sharded(optimizer):
-        raise Refusal(f"{name} is not supported: every worker must hold the whole optimizer.")
+        raise Refusal(f"{name} is not supported. Pass a plain optimizer, and set sharding to Optimizer.")
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is inspect.Parameter.empty:
         raise Refusal(f"{name} is not supported: it computes the loss several times in a step.")

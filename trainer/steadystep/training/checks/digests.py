@@ -1,11 +1,14 @@
 """Sums up the weights and the optimizer's state in numbers that workers can compare."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from steadystep.training.base.checksums import crc, for_each_device, row_sums
+from steadystep.training.base.checksums import checksum, crc, for_each_device, row_sums
 from steadystep.training.state.training_state import TrainingState
 
 _MOST_PARTS = 64
@@ -33,7 +36,20 @@ class Digests:
 
     def sums_for_step(self, step: int) -> list[torch.Tensor]:
         """Small tensors, for `of_sums` once they are on the host."""
-        return self._sums(self._tensors_of(self.parts[step % len(self.parts)]))
+        # Under sharding a step replaces most weights by their holder's, and with them the trace of a fault.
+        names = self._state.named_parameters if self._state.is_sharded else ()
+        replaced = [name for name in sorted(names) if self._state.named_parameters[name].requires_grad]
+        return self._sums(self._tensors_of(dict.fromkeys([*self.part_for(step), *replaced])))
+
+    def part_for(self, step: int) -> Sequence[str]:
+        return self.parts[step % len(self.parts)]
+
+    def of_held(self, names: Sequence[str]) -> int:
+        """Of the sharded state that this worker has of these parameters."""
+        if self.mixed_hardware or not self._state.is_sharded:
+            return 0
+        held = (list(self._state.tensors_of(name))[1:] for name in names)
+        return functools.reduce(operator.xor, (checksum(tensor for _, tensor in own) for own in held), 0)
 
     def of_sums(self, sums: Sequence[torch.Tensor]) -> float:
         if self.mixed_hardware:
@@ -47,8 +63,10 @@ class Digests:
     def by_tensor(self, names: Sequence[str]) -> dict[str, float]:
         return {title: self._digest([tensor]) for name in names for title, tensor in self._state.tensors_of(name)}
 
-    def _tensors_of(self, names: Sequence[str]) -> list[torch.Tensor]:
-        return [tensor for name in names for _, tensor in self._state.tensors_of(name)]
+    def _tensors_of(self, names: Iterable[str]) -> list[torch.Tensor]:
+        """Those that every worker has."""
+        most = 1 if self._state.is_sharded else None
+        return [tensor for name in names for _, tensor in itertools.islice(self._state.tensors_of(name), most)]
 
     def _digest(self, tensors: Iterable[torch.Tensor]) -> float:
         return self.of_sums([piece.cpu() for piece in self._sums(tensors)])

@@ -16,6 +16,7 @@ from steadystep.contract.order import derive_seed
 from steadystep.training.base import torch_private
 from steadystep.training.base.checksums import checksum
 from steadystep.training.base.device import describe_hardware
+from steadystep.training.base.dtensors import reshard
 from steadystep.training.data.fetching import MicroBatch
 from steadystep.training.data.seeding import generator_states, generators_preserved, seed_generators
 from steadystep.training.state.findings import Probe
@@ -110,8 +111,20 @@ class Prober:
         trainable = [parameter for parameter in self.state.parameters if parameter.requires_grad]
         if self.collective or not (loss.requires_grad and trainable) or torch_private.has_inner_backward(loss):
             return None
-        gradients = [one for one in torch.autograd.grad(loss, trainable, allow_unused=True) if one is not None]
-        return math.hypot(*map(float, torch_private.norm_of_each(gradients))) if gradients else 0.0
+        norms: list[torch.Tensor] = []
+
+        def keep_only_norm(gradient: torch.Tensor | None) -> torch.Tensor | None:
+            """So that the whole gradient is never in memory."""
+            if gradient is None:
+                return None
+            norms.extend(torch_private.norm_of_each([gradient]))
+            return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+        with contextlib.ExitStack() as hooks:
+            for parameter in trainable:
+                hooks.enter_context(parameter.register_hook(keep_only_norm))
+            torch.autograd.grad(loss, trainable, allow_unused=True)
+        return math.hypot(*map(float, norms))
 
     def _epsilon(self) -> float:
         types = {p.dtype for p in self.state.parameters if p.is_floating_point()} | {self.autocast or torch.float64}
@@ -133,6 +146,7 @@ class Prober:
             ):
                 yield
         finally:
+            reshard(modules if self.state.is_sharded else ())
             for now, before in members:
                 if now.keys() != before.keys() or any(now[key] is not value for key, value in before.items()):
                     now.clear()

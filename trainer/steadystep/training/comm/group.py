@@ -60,9 +60,9 @@ class Group:
     ) -> None:
         """Blocks until all have connected. `host` is the address to listen on, or None to let gloo choose.
 
-        `exchanges` says that `start_exchange` will be used.
+        `exchanges` says that an all-to-all will be used. One worker that says so is enough.
         """
-        self.rank, self.size = rank, size
+        self.rank, self.size, self.device = rank, size, device
         self._host, self._revoked = host, revoked
         self._tree: MessageTree | None = None
         self._unconnected: MessageTree | None = None
@@ -77,9 +77,10 @@ class Group:
         self._backends["cpu"] = self._gloo(dist.PrefixStore("cpu", store), host)
         try:
             # NCCL would wait for a worker whose GPU does not work. Its fingerprint will give that one away.
-            if self.gather(torch.tensor([device.type == "cuda"])).all():
+            on_gpus, will_exchange = self.gather(torch.tensor([device.type == "cuda", exchanges])).T
+            if on_gpus.all():
                 with torch.cuda.device(device):
-                    self._connect_devices(dist.PrefixStore("cuda", store), device, exchanges)
+                    self._connect_devices(dist.PrefixStore("cuda", store), device, bool(will_exchange.any()))
         except BaseException:
             self.close()
             raise
@@ -142,7 +143,11 @@ class Group:
     def start_exchange(self, outgoing: torch.Tensor, incoming: torch.Tensor, senders: Sequence[bool]) -> None:
         """Each of the senders sends outgoing[r] to rank r. `incoming` gets a row from each, in rank order."""
         rows_from, rows_to = list(map(int, senders)), [int(senders[self.rank])] * self.size
-        outgoing = outgoing[: sum(rows_to)]
+        self.start_all_to_all(outgoing[: sum(rows_to)], incoming, rows_to, rows_from)
+
+    def start_all_to_all(
+        self, outgoing: torch.Tensor, incoming: torch.Tensor, rows_to: list[int], rows_from: list[int]
+    ) -> None:
         self._start(
             "alltoall_base", outgoing, incoming, outgoing, rows_from, rows_to, self._patient(dist.AllToAllOptions())
         )

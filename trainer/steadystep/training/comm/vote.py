@@ -1,10 +1,13 @@
 """The exchange that ends a step."""
 
+import functools
 import hashlib
 import math
+import operator
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -15,6 +18,15 @@ from steadystep.training.comm.group import Group
 Sum = tuple[float, float]  # a sum, and the count that it is over
 
 _MOST_SUSPECTS = 128
+
+
+class Readiness(IntEnum):
+    """For the next generation, if its group is prepared ahead. The job is as ready as its least ready worker."""
+
+    NONE = 0  # it is not prepared ahead
+    WAITING = 1  # for the group to be made
+    SENDING = 2  # its joiners are being preloaded
+    READY = 3  # after this step
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,8 @@ class Ballot:
     losses: Sequence[Sum]  # one for each micro-batch
     indexes: Sequence[int]
     digest: float = 0  # of this step's part of the state
+    held_digest: int = 0  # of sharded state. Each tensor has two holders, so all of these must XOR to 0
+    readiness: Readiness = Readiness.NONE
     tolerance: float = 0  # by which digests may differ, relative to their size
     non_finite: bool = False  # its loss, or the summed gradient
     suspects: Sequence[int] = ()  # the samples of its micro-batches whose loss is not finite
@@ -74,6 +88,7 @@ class Tally(BaseModel):
     saves: bool = False
     shrinks: bool = False
     metrics: dict[str, float] = {}
+    readiness: Readiness = Readiness.NONE
     gradient_norm: float | None = None
 
 
@@ -83,10 +98,12 @@ class _Ballots(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
     flags: set[str]  # the names of those of _FLAGS that any has set
-    generation: int
+    generations: tuple[int, int]  # the least and the greatest, like the digests
+    readiness: Readiness
+    held_digest: int
     micro_size: int
     micro_batches: int
-    digests: tuple[float, float]  # the least and the greatest
+    digests: tuple[float, float]
     unused: set[int]  # parameters that got a gradient on none
     # What grows with the number of workers is packed, and only joined on its way.
     seconds: bytes
@@ -107,7 +124,9 @@ _FLAGS = ("stopping", "out_of_memory", "non_finite", "second_try", "saves", "uns
 def hold_vote(group: Group, ballot: Ballot) -> Tally:
     own = _Ballots(
         flags={name for name in _FLAGS if getattr(ballot, name)},
-        generation=ballot.generation,
+        generations=(ballot.generation, ballot.generation),
+        readiness=ballot.readiness,
+        held_digest=ballot.held_digest,
         micro_size=max(ballot.micro_sizes, default=0),
         micro_batches=len(ballot.micro_sizes),
         digests=(ballot.digest, ballot.digest),
@@ -130,7 +149,9 @@ def _merge(parts: Sequence[_Ballots]) -> _Ballots:
     names = dict.fromkeys(name for part in parts for name in part.metrics)
     return _Ballots(
         flags=set().union(*(part.flags for part in parts)),
-        generation=min(part.generation for part in parts),
+        generations=(min(part.generations[0] for part in parts), max(part.generations[1] for part in parts)),
+        readiness=min(part.readiness for part in parts),
+        held_digest=functools.reduce(operator.xor, (part.held_digest for part in parts)),
         micro_size=max(part.micro_size for part in parts),
         micro_batches=max(part.micro_batches for part in parts),
         digests=(min(part.digests[0] for part in parts), max(part.digests[1] for part in parts)),
@@ -152,7 +173,8 @@ def _tally(everyone: _Ballots, parameters: int, tolerance: float) -> Tally:
     losses, seconds = _unpacked(everyone.losses), _unpacked(everyone.seconds)
     non_finite = "non_finite" in everyone.flags
     return Tally(
-        generation=everyone.generation,
+        generation=everyone.generations[0],
+        readiness=everyone.readiness if len(set(everyone.generations)) == 1 else Readiness.NONE,
         stopping="stopping" in everyone.flags,
         redo="out_of_memory" in everyone.flags,
         world_size=len(seconds),
@@ -168,7 +190,7 @@ def _tally(everyone: _Ballots, parameters: int, tolerance: float) -> Tally:
         measured_passes=everyone.measured_passes,
         noise_scale=everyone.noise_scale,
         next_batch=everyone.next_batch,
-        states_agree=digests_agree(everyone.digests, tolerance),
+        states_agree=digests_agree(everyone.digests, tolerance) and not everyone.held_digest,
         non_finite=non_finite,
         second_try="second_try" in everyone.flags,
         suspects=_suspects(everyone) if non_finite else (),

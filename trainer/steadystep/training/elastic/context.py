@@ -15,6 +15,7 @@ from steadystep.training.data.streams.timeline import StreamTimeline
 from steadystep.training.optim.adaptive_batch import BatchSizeTuner
 from steadystep.training.optim.plateau import PlateauGuard
 from steadystep.training.optim.update import Updater
+from steadystep.training.sharding.holdings import Holdings
 from steadystep.training.state.training_state import TrainingState
 
 
@@ -27,6 +28,7 @@ class RunContext:
     dataset: Any
     state: TrainingState
     device: torch.device
+    holdings: Holdings | None  # under Optimizer
 
     @property
     def streams(self) -> StreamTimeline | None:

@@ -24,6 +24,7 @@ class Fingerprint:
     def __init__(self, context: RunContext) -> None:
         settings = context.options.experiment.model_dump(by_alias=False, exclude={"samples", "max_micro_batch_size"})
         settings["verification"] = context.options.job.verification or "Enforce"
+        settings |= {"sharding": context.options.sharding} if context.options.sharding else {}
         if context.streams:
             data = ["a stream", f"shards whose names hash to {names_digest(context.streams.sources)}"]
         else:

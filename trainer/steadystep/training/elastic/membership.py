@@ -1,5 +1,6 @@
 """A worker's way from one generation to the next."""
 
+import functools
 import math
 import os
 import signal
@@ -11,22 +12,22 @@ from typing import NoReturn
 import torch
 
 from steadystep.contract.messages import Exit, Generation, Report
-from steadystep.training.base.device import describe_hardware
-from steadystep.training.base.errors import Fenced, GroupBroken
+from steadystep.training.base.errors import Fenced, GroupBroken, Refusal
 from steadystep.training.checks.hangs import HangWatch
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.intent import Action, declare
-from steadystep.training.comm.vote import Tally
+from steadystep.training.comm.vote import Readiness, Tally
 from steadystep.training.elastic.context import RunContext
-from steadystep.training.elastic.fingerprint import Fingerprint
 from steadystep.training.elastic.forming import TRIES, FailedFormings
+from steadystep.training.elastic.leveller import Leveller
 from steadystep.training.elastic.lifecycle import Lifecycle, State
-from steadystep.training.elastic.starting import StartingPoint
-from steadystep.training.elastic.state_sync import SyncResult, WorkerSummary, sync_state
+from steadystep.training.elastic.next_group import NextGroup, is_large, is_worth_preparing
+from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.elastic.verifier import Verifier
 from steadystep.training.link import trackers
 from steadystep.training.link.reporter import Reporter, log
+from steadystep.training.sharding.holdings import Holdings
 from steadystep.training.storage.output import OutputFolder
 
 # The coordinator usually knows why a group broke. Telling it too soon would get a generation with the dead in it.
@@ -40,65 +41,78 @@ class Membership:
         self, context: RunContext, reporter: Reporter, output: OutputFolder | None, device: torch.device, prober: Prober
     ) -> None:
         """`device` is that of the tensors which the group will carry."""
-        self._options, self._state, self._reporter, self._output = context.options, context.state, reporter, output
-        self._device = device
-        self._link = reporter.link
-        self._fingerprint = Fingerprint(context)
-        self._hardware = describe_hardware(context.device)
+        self._context, self._options, self._state = context, context.options, context.state
+        self._reporter, self._link, self._output, self._device = reporter, reporter.link, output, device
         self.generation: Generation | None = None  # the last that it took, or tried to take, a seat in
         self.group: Group | None = None
         self.rank: int | None = None
         self.watch = HangWatch(context.options, reporter, self._end_stuck_process, in_framework=prober.collective)
         self.verifier = Verifier(context, reporter, prober, self.watch)
-        self.starting_point = StartingPoint(context, output, self.verifier)
+        self._leveller = Leveller(context, reporter, output, self.verifier, rewinds=not prober.collective)
+        self.starting_point = self._leveller.starting_point
         self.undo_step: Callable[[], object] = lambda: None  # makes the state that of the last step, in mid-step
-        self._rewinds = not prober.collective  # a framework's loop cannot be put back to an earlier step
-        self._proven = False
-        self._unproven: SyncResult | None = None
-        self._goes_back_to: int | None = None
+        self._next: NextGroup | None = None
         self._failed_formings = FailedFormings(reporter)
         self.lifecycle = Lifecycle()
 
-    def join(self, tally: Tally | None, holds_gradient: bool) -> Tally | None:
-        """Wait for a seat and form a group. Returns the tally of a step that this worker must still apply."""
-        self.generation, rank = self._wait_for_seat()
-        self.rank = rank
-        self.lifecycle.enter(State.FORMING)
-        self._reporter.forming(self.generation)
-        self.group = self._link.connect(self.generation, rank, self._device, exchanges=self._options.experiment.bitwise)
-        if rank == 0 and self._output:
-            self._output.fence(self.generation.number, rank)
-        missed = self._level(self.group, tally, holds_gradient=holds_gradient)
-        self.lifecycle.enter(State.TRAINING)
-        self._failed_formings.clear()
-        self._link.update(Report(phase="training", holds_state=True, is_main=rank == 0))
-        return missed
+    @property
+    def formed_group(self) -> Group | None:
+        """The group, unless `join` has still to be called."""
+        return None if self.lifecycle.state is State.FORMING else self.group
+
+    def join(self, tally: Tally | None, step: StepTransaction | None) -> Tally | None:
+        """Wait for a seat and form a group. Returns the tally of the `step`, if this worker must still apply it."""
+        group = self.group or self._take_seat()
+        assert self.generation is not None
+        levelled = self._leveller.level(group, self.generation, tally, step)
+        if levelled.is_done:
+            self.lifecycle.enter(State.TRAINING)
+            self._failed_formings.clear()
+            if levelled.shortage:
+                self._await_room(group, levelled.shortage)
+            else:
+                is_main = group.rank == 0
+                self._link.update(
+                    Report(phase="training", holds_state=True, is_main=is_main, preloading=False, does_not_fit=None)
+                )
+        return levelled.missed
 
     def prove(self) -> None:
         """Collective. A framework's loop calls it, once the script's own hooks have set things up for training."""
-        synced, group, self._unproven = self._unproven, self.group, None
-        if synced and group:
-            try:
-                self.verifier.prove(
-                    group, synced.source, synced.joiners, loaded=synced.loaded, went_back=synced.went_back
-                )
-            finally:
-                can_differ = self._rewinds and self._options.enforces and (self._link.elastic or group.size > 1)
-                if synced.loaded and group.rank == 0 and can_differ:
-                    self.starting_point.keep_first_state()
-        self._proven = True
+        if self.group:
+            self._leveller.prove(self.group)
 
     def verify(self, group: Group, *, between_steps: bool = True) -> bool:
         """Collective. Compares the workers' whole states. False if they differed, and have gone back."""
         if self.verifier.states_agree(group, between_steps=between_steps):
             return True
-        self._state.is_current, self._goes_back_to = False, self._state.findings.verified_step
-        if self._rewinds and not self._state.left_loop:
-            self._level(group, None, holds_gradient=False)
+        self._state.is_current, self._leveller.goes_back_to = False, self._state.findings.verified_step
+        if self._leveller.rewinds and not self._state.left_loop:
+            assert self.generation is not None
+            self._leveller.level(group, self.generation, None, None)
             return False
         if self.rank == 0 and self._output:
-            self._output.distrust_after(self._goes_back_to)
+            self._output.distrust_after(self._state.findings.verified_step)
         raise GroupBroken("the workers' states differ")
+
+    def prepare_next(self, newest: Generation | None) -> Readiness:
+        """Begins to make the newest generation's group, if that is worth doing while this one trains on."""
+        present = self.generation
+        if self._next and self._next.generation != newest:
+            self._drop_next()
+        if newest and present and newest.number > present.number and not self._next:
+            if not is_worth_preparing(self._context, self._link, present, newest):
+                return Readiness.NONE
+            rank = self._link.rank_in(newest)
+            connect = None if rank is None else functools.partial(self._connect, newest, rank)
+            self._link.prepare(present, newest)
+            self._next = NextGroup(self._context, present, newest, connect)
+        return self._next.readiness if self._next else Readiness.NONE
+
+    def preload_joiners(self, tally: Tally) -> None:
+        """Just before the optimizer steps."""
+        if self._next and tally.readiness >= Readiness.SENDING:
+            self._next.send(self._leveller.meet_to_preload)
 
     def lose_group(self, fault: GroupBroken | Fenced) -> None:
         gave_up = self.group is not None and self.group.was_given_up  # on a stuck peer, which may be the main one
@@ -126,14 +140,18 @@ class Membership:
         """Drop the group in good order, at a step on which all have agreed. Raises GroupBroken or Fenced."""
         if self.group and (save or self._link.relaunches):
             self.save_together(self.group)
+        elif self.group and self._context.holdings and self._link.elastic:
+            self._hand_over_shards(self.group, self._context.holdings)
         self.close_group()
         self.lifecycle.enter(State.WAITING)
 
     def save_together(self, group: Group) -> None:
         """Collective. Nobody goes on until the checkpoint is on storage."""
         self.verifier.probe_for_checkpoint(group)
+        if self._output:
+            self._output.checkpointer.save_shards(group)
         if self.rank == 0 and self._output:
-            self._output.save()
+            self._output.checkpointer.save()
         elif self._link.relaunches and not self._options.job.shared_output and os.environ["LOCAL_RANK"] == "0":
             self._rescue()  # any replica may be the next main one, and has only its own folder
         declare(group, Action.HALT, self._state.step)
@@ -146,6 +164,11 @@ class Membership:
         self._make_way()
 
     def hold(self) -> None:
+        if self.group and self.generation and self._context.holdings and not self._link.relaunches:
+            if self.generation.hold_after == 0 and self._state.step:
+                self.save_together(self.group)  # nobody could alone, if the replacements never come
+            self._link.update(Report(phase="holding"))
+            self._link.wait_for_generation(self.generation.number, math.inf)  # which tells who must hand over
         self.part()
         self.lifecycle.enter(State.HOLDING)
         self._link.update(Report(phase="holding"))
@@ -161,39 +184,60 @@ class Membership:
             self._output.close()
         self._link.leave()
 
-    def _level(self, group: Group, tally: Tally | None, *, holds_gradient: bool) -> Tally | None:
-        state, digests = self._state, self.verifier.digests
-        own = WorkerSummary(
-            fingerprint=self._fingerprint.digest,
-            hardware=self._hardware,
-            step=state.step if state.is_current else None,
-            tally=tally,
-            holds_gradient=holds_gradient,
-            concluding=state.concluding,
-            left_loop=state.left_loop,
-            proven=self._proven,
-            repeatable=state.findings.repeatable,
-            mixed_hardware=digests.mixed_hardware,
-            goes_back_to=self._goes_back_to,
-            invitation=group.invite(),
-        )
-        synced = sync_state(group, own, state, self._fingerprint, self.starting_point.load)
-        self._goes_back_to = None
-        state.findings.repeatable &= all(one.repeatable for one in synced.summaries)
-        self._note_hardware(synced, group.rank)
-        if group.rank == 0:  # before the proof, which may break the group
-            if self._output:
-                self._output.open_log(resumed=synced.loaded)
-            if synced.summaries[0].step is None:
-                self._reporter.resumed(state.step, group.size)
-        self._proven |= not self._rewinds or (synced.loaded and group.rank == synced.source)
-        is_over = state.concluding if synced.loaded else synced.summaries[synced.source].concluding
-        self._unproven = None if is_over else synced
-        if self._rewinds:
-            self.prove()
-        self._check_storage_is_shared(group)
-        trackers.take_seat(state.step, "" if group.rank else state.run_id)
-        return synced.missed
+    def close(self) -> None:
+        self.watch.close()
+        self.close_group()
+        self._drop_next()
+
+    def _take_seat(self) -> Group:
+        self.generation, rank = self._wait_for_seat()
+        self.rank = rank
+        self.lifecycle.enter(State.FORMING)
+        self._reporter.forming(self.generation)
+        if self._next and self._next.generation != self.generation:
+            self._drop_next()
+        prepared, self._next = self._next, None
+        self.group = prepared.take() if prepared else self._connect(self.generation, rank)
+        if rank == 0 and self._output:
+            self._output.fence(self.generation.number, rank)
+        return self.group
+
+    def _connect(self, generation: Generation, rank: int) -> Group:
+        exchanges = self._options.experiment.bitwise or self._context.holdings is not None or is_large(self._context)
+        return self._link.connect(generation, rank, self._device, exchanges=exchanges)
+
+    def _drop_next(self) -> None:
+        if self._next:
+            self._next.close()
+        self._next = None
+
+    def _hand_over_shards(self, group: Group, holdings: Holdings) -> None:
+        """Collective. Or two that leave together could be the holders of one part."""
+        newest = self._link.generation
+        leaves = self._link.stopping or (newest is not None and self._link.rank_in(newest) is None)
+        leaving = group.gather(torch.tensor([leaves])).flatten().nonzero().flatten().tolist()
+        if not 0 < len(leaving) < group.size:
+            return
+        if holdings.shortage(group, leaving):
+            self.save_together(group)
+        else:
+            holdings.make_second_copies(group, leaving)
+
+    def _await_room(self, group: Group, shortage: str) -> None:
+        """With no state: what the group has is saved, and a larger one will load it."""
+        if not self._link.elastic:
+            raise Refusal(f"{shortage} Use more workers, or sharding Full.")
+        if self._state.is_current:
+            self.save_together(group)
+        self._state.is_current = False
+        self.close_group()
+        self.lifecycle.enter(State.WAITING)
+        if self.generation and self.generation.halt:
+            self.leave()
+        if self.rank == 0:
+            self._reporter.warn("StateDoesNotFit", f"{shortage} The job waits for more workers.")
+        self.lifecycle.enter(State.HOLDING)
+        self._link.update(Report(phase="holding", holds_state=False, does_not_fit=shortage))
 
     def _count_failed_forming(self, fault: GroupBroken) -> None:
         assert self.generation is not None
@@ -248,7 +292,10 @@ class Membership:
             rank = self._link.rank_in(generation)
             if rank is not None:
                 return generation, rank
-            if self.generation:
+            if self._link.report.preloading:  # the members go on without it for now
+                self.generation, self.rank, self.lifecycle = None, None, Lifecycle()
+                self._link.update(Report(phase="ready", generation=0, preloading=False))
+            elif self.generation:
                 if self.lifecycle.state is State.BROKEN:
                     self._rescue()  # those that stay may all be joiners
                 self.leave()
@@ -265,32 +312,13 @@ class Membership:
         return self._link.wait_for_generation(after, math.inf) or self.leave()
 
     def _rescue(self, *, probe: bool = True, is_wanted: Callable[[], bool] = lambda: True) -> None:
-        if self._output and self._state.is_current and self._proven and self.generation and self.rank is not None:
+        holdings = self._context.holdings
+        is_whole = holdings.has_all and not self._state.is_being_updated if holdings else not self._options.sharding
+        is_sound = is_whole and self._state.is_current and self._leveller.is_proven
+        if self._output and is_sound and self.generation and self.rank is not None:
             if probe:
                 self.verifier.probe_for_checkpoint(Group.alone(self._device), alone=True)
             try:
                 self._output.rescue(self.generation.number, self.rank, is_wanted)
             except OSError as error:
                 self._reporter.warn("CheckpointFailed", f"The checkpoint of step {self._state.step} failed: {error}.")
-
-    def _check_storage_is_shared(self, group: Group) -> None:
-        blind = group.gather(torch.tensor([bool(self._output and self._output.seems_unshared())])).sum().item()
-        if not blind:
-            self._reporter.storage_works("StorageNotShared")
-        elif group.rank == 0:
-            self._reporter.storage_failed(
-                "StorageNotShared",
-                f"{blind} of {group.size} workers cannot see what the main worker writes to the output folder. "
-                "If it is lost, so are the checkpoints. Use a volume that all nodes share (ReadWriteMany).",
-            )
-
-    def _note_hardware(self, synced: SyncResult, rank: int) -> None:
-        expected = synced.summaries[synced.source].hardware
-        others = {one.hardware for one in synced.summaries} - {expected}
-        self.verifier.digests.mixed_hardware = bool(others) or any(one.mixed_hardware for one in synced.summaries)
-        if others and rank == 0 and self._options.experiment.bitwise:
-            self._reporter.warn_once(
-                "HardwareDiffers",
-                f"A worker has other hardware ({min(others)}) than the job began on ({expected}). "
-                "The weights may no longer be the same bit for bit at every size.",
-            )

@@ -12,6 +12,7 @@ from steadystep.training.storage.output import OutputFolder
 class StartingPoint:
     def __init__(self, context: RunContext, output: OutputFolder | None, verifier: Verifier) -> None:
         self._state, self._output, self._verifier = context.state, output, verifier
+        self._holdings = context.holdings
         self._first: Snapshot | None = None
         self.is_used = False
 
@@ -19,6 +20,8 @@ class StartingPoint:
         """With a `verified_step`, the workers' states have differed since, and this worker's own is of no use."""
         state, output = self._state, self._output
         self.is_used, state.concluding, state.left_loop = True, False, False
+        if self._holdings:
+            self._holdings.own.clear()  # whatever comes of this, it is no part of the state that its peers had
         if output and verified_step is not None:
             output.distrust_after(verified_step)
         if not (output and output.resume(goes_back=verified_step is not None)) and not state.is_as_built:
@@ -28,6 +31,8 @@ class StartingPoint:
         while state.recent_lines and state.recent_lines[-1][0] > state.step:
             state.recent_lines.pop()
         self._verifier.begin_run()
+        if self._holdings and not state.step:
+            self.keep_first_state()  # before its parts are dealt out
         state.concluding, state.is_current = bool(output and output.is_complete()), True
         state.is_as_built = False
         if state.concluding:

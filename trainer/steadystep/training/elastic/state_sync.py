@@ -1,5 +1,7 @@
 """Brings the members of a new group to one state."""
 
+import contextlib
+import gc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +12,9 @@ from steadystep.training.comm.group import Group
 from steadystep.training.comm.message_tree import Invitation
 from steadystep.training.comm.vote import Tally
 from steadystep.training.elastic.fingerprint import Fingerprint
-from steadystep.training.elastic.state_transfer import TransferRoles, transfer
+from steadystep.training.elastic.routes import waves
+from steadystep.training.elastic.state_transfer import Transfer
+from steadystep.training.sharding.update import Decision
 from steadystep.training.state.training_state import TrainingState
 
 
@@ -32,6 +36,10 @@ class WorkerSummary(BaseModel):
     mixed_hardware: bool = False
     goes_back_to: int | None = None  # it knows that the workers' states have differed since this step
     invitation: Invitation | None = None
+    trains_on: bool = False  # in its old group, and has come only to preload the joiners
+    preloaded: bool = False
+    held: tuple[int, ...] = ()  # under Optimizer: the parameters whose state it has
+    decision: Decision | None = None  # and what it knows of the step after
 
     @property
     def trust(self) -> tuple[int, ...]:
@@ -39,52 +47,80 @@ class WorkerSummary(BaseModel):
         return (-1,) if self.step is None else (self.step, self.proven, not self.left_loop)
 
 
-class SyncResult(NamedTuple):
-    missed: Tally | None  # a step that a peer applied and this worker still has to
+class Meeting(NamedTuple):
+    """All summaries of a group, by rank."""
+
     summaries: Sequence[WorkerSummary]
-    source: int
-    joiners: Sequence[int]  # those that still have to prove themselves
-    loaded: bool  # nobody had the state
-    went_back: bool  # because their states differed
+    goes_back_to: int | None
+
+    @property
+    def source(self) -> int:
+        return max(range(len(self.summaries)), key=lambda rank: self.summaries[rank].trust)
+
+    @property
+    def ahead(self) -> WorkerSummary:
+        return self.summaries[self.source]
+
+    @property
+    def level(self) -> list[int]:
+        """Those at the source's step."""
+        step = self.ahead.step
+        return [rank for rank, one in enumerate(self.summaries) if step is not None and one.step == step]
+
+    @property
+    def one_behind(self) -> list[int]:
+        """Those that can still apply the source's last step themselves."""
+        ahead = self.ahead
+        ready = {rank: one.step for rank, one in enumerate(self.summaries) if one.holds_gradient and ahead.tally}
+        return [rank for rank, step in ready.items() if step is not None and step + 1 == ahead.step]
+
+    @property
+    def receivers(self) -> list[int]:
+        return sorted({*range(len(self.summaries))} - {self.source, *self.level, *self.one_behind})
+
+    @property
+    def unproven(self) -> list[int]:
+        source = self.source
+        return [rank for rank, one in enumerate(self.summaries) if rank != source and not one.proven]
+
+    def going_back(self, to: int | None) -> "Meeting":
+        """As if nobody had the state, and the job had to go back to a checkpoint no later than this step."""
+        summaries = [WorkerSummary.model_validate(dict(one) | {"step": None}) for one in self.summaries]
+        return Meeting(summaries, to)
+
+    def preloading_roles(self) -> tuple[list[int], list[int]] | None:
+        """The donors and the joiners. None on mixed hardware, whose updates would not agree."""
+        if any(one.step is not None and not one.trains_on for one in self.summaries):
+            raise GroupBroken("a member has lost its old group while the others train on in it")
+        is_mixed = any(one.mixed_hardware or one.hardware != self.summaries[0].hardware for one in self.summaries)
+        return None if is_mixed else (self.level, self.receivers)
 
 
-def sync_state(
-    group: Group, own: WorkerSummary, state: TrainingState, fingerprint: Fingerprint, load: Callable[[int | None], None]
-) -> SyncResult:
-    """If nobody has the job's state, rank 0 calls `load`, with the step to go back to if there is one."""
+def meet(group: Group, own: WorkerSummary, fingerprint: Fingerprint) -> Meeting:
+    """Collective. Raises if the workers were not built alike."""
     summaries = [WorkerSummary.model_validate_json(text) for text in group.gather_bytes(own.model_dump_json().encode())]
     goes_back_to = min((one.goes_back_to for one in summaries if one.goes_back_to is not None), default=None)
-    if goes_back_to is not None:
-        summaries, state.is_current = (
-            [WorkerSummary.model_validate(dict(one) | {"step": None}) for one in summaries],
-            False,
-        )
-    source = max(range(group.size), key=lambda rank: summaries[rank].trust)
-    ahead = summaries[source]
-    _check_alike(group, summaries, source, fingerprint)
+    meeting = Meeting(summaries, None)
+    meeting = meeting if goes_back_to is None else meeting.going_back(goes_back_to)
+    _check_alike(group, meeting.summaries, meeting.source, fingerprint)
     group.connect_tree([one.invitation for one in summaries])
+    return meeting
 
-    def is_level(summary: WorkerSummary) -> bool:
-        return summary.step is not None and summary.step == ahead.step
 
-    def missed_one(summary: WorkerSummary) -> bool:
-        is_one_behind = summary.step is not None and summary.step + 1 == ahead.step
-        return is_one_behind and summary.holds_gradient and ahead.tally is not None
-
+def sync_state(group: Group, meeting: Meeting, state: TrainingState, load: Callable[[int | None], None]) -> None:
+    """Collective. If nobody has the job's state, rank 0 calls `load`, with the step to go back to if there is one."""
+    source, receivers = meeting.source, meeting.receivers
     if group.rank == source:
         state.spare.clear()
-    if ahead.step is None and group.rank == source:
-        load(goes_back_to)
-    receivers = [r for r, other in enumerate(summaries) if r != source and not (is_level(other) or missed_one(other))]
-    holders = [rank for rank, other in enumerate(summaries) if rank == source or is_level(other)]
-    joiners = [rank for rank, other in enumerate(summaries) if rank != source and not other.proven]
-    while receivers:
-        # In waves, each of which helps to serve the next: or one worker would have to send to hundreds.
-        wave = receivers[: len(holders) + 1]
-        transfer(group, TransferRoles(source, holders, wave), state)
-        holders, receivers = holders + wave, receivers[len(wave) :]
-    missed = ahead.tally if missed_one(summaries[group.rank]) else None
-    return SyncResult(missed, summaries, source, joiners, loaded=ahead.step is None, went_back=goes_back_to is not None)
+    if meeting.ahead.step is None and group.rank == source:
+        load(meeting.goes_back_to)
+    transfer = Transfer(group, state, compares=any(meeting.summaries[rank].preloaded for rank in receivers))
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled():  # with thousands of tensors, its passes would take as long as all the rest
+            gc.disable()
+            afterwards.callback(gc.enable)
+        for wave in waves(source, meeting.level or [source], receivers):
+            transfer.make(wave)
 
 
 def _check_alike(group: Group, summaries: Sequence[WorkerSummary], source: int, fingerprint: Fingerprint) -> None:

@@ -12,26 +12,19 @@ from functools import cached_property
 
 import torch
 
+from steadystep.training.base.checksums import checksum
 from steadystep.training.base.device import await_copies
 from steadystep.training.base.errors import GroupBroken
 from steadystep.training.base.memory_layout import dense_strides, memory_of
 from steadystep.training.comm.group import Group, P2POp
+from steadystep.training.comm.point_to_point import SMALL_BYTES, in_batches
+from steadystep.training.elastic.routes import Wave
 from steadystep.training.state.frozen import Frozen, Place, put_back
 from steadystep.training.state.serialization import dtype_named, flatten_state, identity, unflatten_state
-from steadystep.training.state.training_state import RECENT_LINES, TrainingState
+from steadystep.training.state.training_state import RECENT_LINES, TrainingState, without_shards
 
-_SMALL_BYTES = 2**16  # smaller tensors travel together, since each message has its cost
-_BYTES_AT_ONCE = 2**28  # bounds what a GPU worker holds on the host
-_MOST_SENDERS = 4  # to one receiver
 # What the loop's body cannot have made different on one worker.
 _ALIKE_ON_ALL = tuple(json.dumps(["'parts'", repr(part)])[:-1] for part in ("model", "optimizer"))
-
-
-@dataclass(frozen=True)
-class TransferRoles:
-    source: int
-    holders: Sequence[int]  # those at the source's step, and the source itself
-    receivers: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -49,10 +42,6 @@ class _TensorSpec:
         dtype = dtype_named(self.dtype)
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="cpu", pin_memory=pinned)
 
-    def taken_from(self, spare: list[torch.Tensor]) -> torch.Tensor:
-        index = next((i for i, tensor in enumerate(spare) if tensor.nbytes == self.size and self.fits(tensor)), None)
-        return self.new() if index is None else spare.pop(index)
-
     def fits(self, tensor: torch.Tensor) -> bool:
         return list(tensor.shape) == self.shape and (str(tensor.dtype), list(tensor.stride())) == (
             self.dtype,
@@ -66,124 +55,135 @@ class _TensorSpec:
         return memory_of(tensor)
 
 
-def transfer(group: Group, roles: TransferRoles, state: TrainingState) -> None:
-    """Collective."""
-    frozen = state.frozen.find() if group.rank == roles.source or group.rank in roles.receivers else {}
-    held = _held_by_receivers(group, roles, frozen)
-    outline, own = flatten_state(state.snapshot(copy_tensors=False, frozen=frozen, without=held))
-    text = None
-    if group.rank == roles.source:
-        layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
-        lines = list(itertools.islice(reversed(state.recent_lines), RECENT_LINES))[::-1]
-        header = [outline, layouts, lines, state.concluding, state.left_loop, state.run_id]
-        text = memoryview(bytearray(json.dumps(header).encode()))
-    outline, layouts, lines, concluding, left_loop, run_id = json.loads(
-        bytes(group.broadcast_bytes(text, roles.source))
-    )
-    specs = [_TensorSpec(*layout) for layout in layouts]
-    if group.rank not in roles.receivers:
-        _send(group, roles, specs, own)
-        return
+class Transfer:
+    def __init__(self, group: Group, state: TrainingState, *, compares: bool) -> None:
+        """If it `compares`, the receivers have been preloaded, and only what differs from the source's is sent."""
+        self._group, self._state, self._compares = group, state, compares
+        self._checksums: dict[str, str] | None = None
 
-    spare, state.spare, state.is_current = state.spare, [], False
-    state.is_as_built = False
-    weights = {identity(parameter) for parameter in state.parameters}
-    try:
-        tensors = _receive(
-            group, roles, specs, {name: one for name, one in own.items() if identity(one) in weights}, spare
+    def make(self, wave: Wave) -> None:
+        """Collective."""
+        group, state = self._group, self._state
+        is_source, is_receiver = group.rank == wave.source, group.rank in wave.senders
+        frozen = state.frozen.find() if is_source or is_receiver else {}
+        held = self._held_by_receivers(wave, frozen)
+        snapshot = state.snapshot(copy_tensors=False, frozen=frozen, without=held)
+        outline, own = flatten_state(
+            without_shards(snapshot, state.sharded_weights()) if state.is_sharded else snapshot
         )
-    except GroupBroken:
-        for parameter in state.parameters:  # a peer that was only frozen may yet write to where they lay
-            parameter.data = parameter.data.clone()
-        raise
-    put_back(snapshot := unflatten_state(outline, tensors), {place: frozen[place] for place in held})
-    state.load(snapshot)
-    state.recent_lines.clear()
-    state.recent_lines.extend(map(tuple, lines))
-    state.concluding, state.left_loop, state.run_id, state.is_current = concluding, left_loop, run_id, True
+        text = None
+        if is_source:
+            layouts = [(name, str(one.dtype), one.shape, dense_strides(one)) for name, one in own.items()]
+            lines = list(itertools.islice(reversed(state.recent_lines), RECENT_LINES))[::-1]
+            header = [outline, layouts, lines, state.concluding, state.left_loop, state.run_id]
+            text = memoryview(bytearray(json.dumps(header).encode()))
+        alike = self._alike_on_all(wave, own)
+        outline, layouts, lines, concluding, left_loop, run_id = json.loads(
+            bytes(group.broadcast_bytes(text, wave.source))
+        )
+        specs = [_TensorSpec(*layout) for layout in layouts if layout[0] not in alike]
+        if not is_receiver:
+            self._send(wave, specs, own)
+            return
+
+        state.is_current = state.is_as_built = False
+        weights = {identity(parameter) for parameter in state.parameters}
+        try:
+            tensors = self._receive(wave, specs, {name: one for name, one in own.items() if identity(one) in weights})
+        except GroupBroken:
+            state.move_weights()
+            raise
+        finally:
+            state.spare.clear()
+        snapshot = unflatten_state(outline, tensors | {name: own[name] for name in alike})
+        put_back(snapshot, {place: frozen[place] for place in held})
+        state.load(snapshot)
+        state.recent_lines.clear()
+        state.recent_lines.extend(map(tuple, lines))
+        state.concluding, state.left_loop, state.run_id, state.is_current = concluding, left_loop, run_id, True
+
+    def _held_by_receivers(self, wave: Wave, own: Frozen) -> list[Place]:
+        """The source's frozen parameters that need not travel."""
+        group = self._group
+        offer = json.dumps(list(own)).encode() if group.rank == wave.source else b""
+        if not (offered := list(map(tuple, json.loads(group.gather_bytes(offer)[wave.source])))):
+            return []
+        lacks = torch.tensor([group.rank in wave.senders and place not in own for place in offered])
+        wanted = group.gather(lacks).any(0).tolist()
+        return [place for place, is_wanted in zip(offered, wanted, strict=True) if not is_wanted]
+
+    def _alike_on_all(self, wave: Wave, own: Mapping[str, torch.Tensor]) -> set[str]:
+        """The large tensors that the receivers have as the source has them."""
+        if not self._compares:
+            return set()
+        parties = (wave.source, *wave.senders)
+        if self._group.rank in parties and self._checksums is None:
+            large = {name: one for name, one in own.items() if one.nbytes >= SMALL_BYTES and _is_trained(name)}
+            self._checksums = {name: f"{one.dtype}{one.shape}{checksum([one])}" for name, one in large.items()}
+        texts = self._group.gather_bytes(json.dumps(self._checksums if self._group.rank in parties else {}).encode())
+        first, *others = (json.loads(texts[rank]) for rank in parties)
+        return {name for name, digest in first.items() if all(one.get(name) == digest for one in others)}
+
+    def _send(self, wave: Wave, specs: Sequence[_TensorSpec], own: Mapping[str, torch.Tensor]) -> None:
+        group, gpus = self._group, {tensor.device for tensor in own.values() if tensor.is_cuda}
+        copying = [receiver for receiver, sender in wave.copies.items() if sender == group.rank]
+        if copying and (small := _small(specs)):
+            pieces = [spec.bytes_of(own[spec.name]) for spec in small]
+            await_copies(gpus)
+            bundle = torch.cat(pieces)
+            group.send_and_receive([P2POp(bundle, receiver, 0) for receiver in copying], [])
+        for batch in _batches(wave, specs):
+            operations = []
+            for tag, spec, senders in batch:
+                if receivers := [receiver for receiver, sender in senders.items() if sender == group.rank]:
+                    data = spec.bytes_of(own[spec.name])
+                    operations += [P2POp(data, receiver, tag) for receiver in receivers]
+            await_copies(gpus)
+            group.send_and_receive(operations, [])
+
+    def _receive(
+        self, wave: Wave, specs: Sequence[_TensorSpec], weights: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        group, tensors = self._group, {}
+        if small := _small(specs):
+            bundle = torch.empty(sum(spec.size for spec in small), dtype=torch.uint8)
+            group.send_and_receive([], [P2POp(bundle, wave.copies[group.rank], 0)])
+            for spec, part in zip(small, bundle.split([spec.size for spec in small]), strict=True):
+                tensors[spec.name] = spec.new()
+                memory_of(tensors[spec.name]).copy_(part)
+        for batch in _batches(wave, specs):
+            operations = []
+            for tag, spec, senders in batch:
+                weight = weights.get(spec.name)
+                if weight is not None and weight.is_cuda:
+                    tensors[spec.name] = spec.new(pinned=True)
+                elif weight is not None and spec.fits(weight):
+                    tensors[spec.name] = weight
+                else:
+                    tensors[spec.name] = self._state.spare_like(spec.new())
+                operations.append(P2POp(spec.bytes_of(tensors[spec.name]), senders[group.rank], tag))
+            group.send_and_receive([], operations)
+            for _, spec, _ in batch:
+                if (weight := weights.get(spec.name)) is not None and weight.is_cuda:
+                    tensors[spec.name] = weight.copy_(tensors[spec.name], non_blocking=True)  # while the next comes
+        return tensors | {spec.name: spec.new() for spec in specs if not spec.size}
 
 
-def _held_by_receivers(group: Group, roles: TransferRoles, own: Frozen) -> list[Place]:
-    """The source's frozen parameters that need not travel."""
-    offer = json.dumps(list(own)).encode() if group.rank == roles.source else b""
-    if not (offered := list(map(tuple, json.loads(group.gather_bytes(offer)[roles.source])))):
-        return []
-    lacks = torch.tensor([group.rank in roles.receivers and place not in own for place in offered])
-    return [
-        place for place, is_wanted in zip(offered, group.gather(lacks).any(0).tolist(), strict=True) if not is_wanted
-    ]
-
-
-def _send(group: Group, roles: TransferRoles, specs: Sequence[_TensorSpec], own: Mapping[str, torch.Tensor]) -> None:
-    gpus = {tensor.device for tensor in own.values() if tensor.is_cuda}
-    if group.rank == roles.source and (small := _small(specs)):
-        pieces = [spec.bytes_of(own[spec.name]) for spec in small]
-        await_copies(gpus)
-        bundle = torch.cat(pieces)
-        group.send_and_receive([P2POp(bundle, receiver, 0) for receiver in roles.receivers], [])
-    for batch in _batches(roles, specs):
-        operations = []
-        for tag, spec, senders in batch:
-            if receivers := [receiver for receiver, sender in senders.items() if sender == group.rank]:
-                data = spec.bytes_of(own[spec.name])
-                operations += [P2POp(data, receiver, tag) for receiver in receivers]
-        await_copies(gpus)
-        group.send_and_receive(operations, [])
-
-
-def _receive(
-    group: Group,
-    roles: TransferRoles,
-    specs: Sequence[_TensorSpec],
-    weights: Mapping[str, torch.Tensor],
-    spare: list[torch.Tensor],
-) -> dict[str, torch.Tensor]:
-    tensors = {}
-    if small := _small(specs):
-        bundle = torch.empty(sum(spec.size for spec in small), dtype=torch.uint8)
-        group.send_and_receive([], [P2POp(bundle, roles.source, 0)])
-        for spec, part in zip(small, bundle.split([spec.size for spec in small]), strict=True):
-            tensors[spec.name] = spec.new()
-            spec.bytes_of(tensors[spec.name]).copy_(part)
-    for batch in _batches(roles, specs):
-        operations = []
-        for tag, spec, senders in batch:
-            weight = weights.get(spec.name)
-            if weight is not None and weight.is_cuda:
-                tensors[spec.name] = spec.new(pinned=True)
-            else:
-                tensors[spec.name] = weight if weight is not None and spec.fits(weight) else spec.taken_from(spare)
-            operations.append(P2POp(spec.bytes_of(tensors[spec.name]), senders[group.rank], tag))
-        group.send_and_receive([], operations)
-        for _, spec, _ in batch:
-            if (weight := weights.get(spec.name)) is not None and weight.is_cuda:
-                tensors[spec.name] = weight.copy_(tensors[spec.name], non_blocking=True)  # while the next batch comes
-    return tensors | {spec.name: spec.new() for spec in specs if not spec.size}
+def _is_trained(name: str) -> bool:
+    return name.startswith(_ALIKE_ON_ALL)
 
 
 def _small(specs: Sequence[_TensorSpec]) -> list[_TensorSpec]:
-    return [spec for spec in specs if 0 < spec.size < _SMALL_BYTES]
+    return [spec for spec in specs if 0 < spec.size < SMALL_BYTES]
 
 
-def _batches(
-    roles: TransferRoles, specs: Sequence[_TensorSpec]
-) -> Iterator[list[tuple[int, _TensorSpec, dict[int, int]]]]:
+def _batches(wave: Wave, specs: Sequence[_TensorSpec]) -> Iterator[list[tuple[int, _TensorSpec, Mapping[int, int]]]]:
     """The large tensors, each with a tag and with its sender by receiver. All workers work out the same."""
-    batch, size = [], 0
-    loads = [0] * min(_MOST_SENDERS, len(roles.holders))
+    routed, loads = [], [0] * max(map(len, wave.senders.values()))
     for tag, spec in enumerate(specs, start=1):
-        if spec.size < _SMALL_BYTES:
-            continue
-        lane = loads.index(min(loads))
-        loads[lane] += spec.size
-        senders = {
-            receiver: roles.holders[(turn * len(loads) + lane) % len(roles.holders)]
-            for turn, receiver in enumerate(roles.receivers)
-        }
-        batch.append(
-            (tag, spec, senders if spec.name.startswith(_ALIKE_ON_ALL) else dict.fromkeys(senders, roles.source))
-        )
-        if (size := size + spec.size) >= _BYTES_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    yield batch
+        if spec.size >= SMALL_BYTES:
+            lane = loads.index(min(loads))
+            loads[lane] += spec.size
+            senders = {receiver: own[lane] for receiver, own in wave.senders.items()}
+            routed.append(((tag, spec, senders if _is_trained(spec.name) else wave.copies), spec.size))
+    return in_batches(routed)

@@ -2,21 +2,23 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
+from steadystep.contract.messages import Generation
 from steadystep.contract.order import micro_batch_seed, update_seed
 from steadystep.contract.steplog import SkipReason, StepRecord, finite_or_none
 from steadystep.training.base import torch_private
 from steadystep.training.base.device import Stopwatch, to_host
 from steadystep.training.checks.digests import Digests
 from steadystep.training.comm.group import Group
-from steadystep.training.comm.vote import Ballot, Sum, Tally, hold_vote
+from steadystep.training.comm.vote import Ballot, Readiness, Sum, Tally, hold_vote
 from steadystep.training.data.seeding import seed_generators
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.link.base import Link
 from steadystep.training.optim.losses import SumAndCount
+from steadystep.training.sharding.update import ShardedUpdate
 
 
 class StepTransaction:
@@ -28,10 +30,19 @@ class StepTransaction:
     tally: Tally  # once the vote has a result
 
     def __init__(
-        self, context: RunContext, link: Link, group: Group, digests: Digests | None, *, saves: bool, second_try: bool
+        self,
+        context: RunContext,
+        link: Link,
+        group: Group,
+        digests: Digests | None,
+        prepare_next: Callable[[Generation | None], Readiness],
+        *,
+        saves: bool,
+        second_try: bool,
     ) -> None:
         self._context, self._link, self.group, self._digests = context, link, group, digests
-        self._saves, self._second_try = saves, second_try
+        self._prepare_next, self._saves, self._second_try = prepare_next, saves, second_try
+        self.update: ShardedUpdate | None = None  # once it has begun, if it is one
         self.number = context.state.step + 1
         self.span = context.timeline.span(self.number)
         self.holds_gradient = False  # the whole of it, from the vote to the commit: a peer may have applied it
@@ -56,6 +67,11 @@ class StepTransaction:
             self._weighed.append((self._indexes, total.detach(), count))
         # Dividing by the step's samples is right for means. For counts, the vote brings the correction.
         return total.double() * scale / self.span.size
+
+    @property
+    def counts(self) -> list[float]:
+        """Of this worker's micro-batches."""
+        return [count for *_, count in self._weighed]
 
     def add_metrics(self, metrics: Mapping[str, SumAndCount]) -> None:
         self._metrics += metrics.items()
@@ -94,7 +110,8 @@ class StepTransaction:
             if math.isnan(total) or (math.isinf(total) and not may_overflow)
         ]
         return Ballot(
-            generation=self._link.newest_number,
+            generation=newest.number if newest else 0,
+            readiness=self._prepare_next(newest),
             stopping=self._link.stopping,
             seconds=stopwatch.seconds,
             micro_sizes=[len(indexes) for indexes, _, _ in self._weighed],
@@ -103,6 +120,7 @@ class StepTransaction:
             gradient_norm=math.hypot(*norms[:trained]) / loss_scale if trained else None,
             indexes=[index for indexes in self._fetched.values() for index in indexes],
             digest=self._digests.of_sums(list(copies)) if self._digests else 0,
+            held_digest=self._digests.of_held(self._digests.part_for(self.number)) if self._digests else 0,
             tolerance=self._digests.tolerance if self._digests else 0,
             non_finite=verifies and (bool(spoilt) or not finite),
             suspects=[index for indexes in spoilt for index in indexes],
@@ -136,6 +154,7 @@ class StepTransaction:
     def commit(self, rate: float, *, overflowed: bool) -> StepRecord:
         """Call once the optimizer has stepped, or has skipped the step."""
         self._context.state.step, self.holds_gradient = self.number, False
+        self._context.state.is_being_updated, self.update = False, None
         tally = self.tally
         loss = tally.loss_sum / tally.count if tally.count else math.nan
         norm = tally.gradient_norm * self._correction if tally.count and tally.gradient_norm is not None else math.nan

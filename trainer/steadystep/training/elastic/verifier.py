@@ -1,6 +1,9 @@
 """The checks that take a whole group: its workers hold the same state, and a joiner computes what they do."""
 
+import functools
 import json
+import math
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -19,10 +22,15 @@ from steadystep.training.link.reporter import Reporter
 from steadystep.training.state.findings import Probe
 
 _REPEATS = 3  # a script that flips a coin of its own may agree with itself once or twice by chance
+_PROBES_IN_A_STEP = 4
 _MOST_RETURNS = 10  # to one verified state
 _ADVICE = (
     "Every worker must run the same code on the same data, and a variable that changes during training belongs in "
     "`state`. If neither is the cause, suspect its device."
+)
+_SHARDING_ADVICE = (
+    " Under sharding, the optimizer must also update each parameter from its own gradient and state alone, and draw no "
+    "random numbers."
 )
 
 
@@ -35,13 +43,14 @@ class Verifier:
         )
         self._samples = min(MOST_SAMPLES, context.timeline.batch, limit or MOST_SAMPLES)
         self._reporter, self._link, self._prober, self._watch = reporter, reporter.link, prober, watch
-        self._length = context.timeline.samples
+        self._batch, self._length = context.timeline.batch, context.timeline.samples
         self._joined_late = False  # so it has not run every step's body
         self.digests = Digests(context.state)
         self._differing: Group | None = None  # under Warn: its states would differ at every later step
 
     def compares_in(self, group: Group) -> bool:
-        return self._options.verifies and group.size > 1 and group is not self._differing
+        has_replicas = group.size > 1 and self._options.sharding != "Full"
+        return self._options.verifies and has_replicas and group is not self._differing
 
     def states_agree(self, group: Group, *, between_steps: bool) -> bool:
         """Collective. Compares the whole state. If False, it has been told, and the job must go back."""
@@ -50,7 +59,11 @@ class Verifier:
                 declare(group, Action.VERIFY, self._state.step)
             parts, tolerance = self.digests.parts, self.digests.tolerance
             rows = group.gather(torch.tensor([self.digests.of_part(part) for part in parts], dtype=torch.float64))
-            odd = [part for part, own in zip(parts, rows.T.tolist(), strict=True) if not digests_agree(own, tolerance)]
+            agree = [digests_agree(own, tolerance) for own in rows.T.tolist()]
+            if self._state.is_sharded:
+                held = group.gather(torch.tensor([self.digests.of_held(part) for part in parts])).T.tolist()
+                agree = [one and not functools.reduce(operator.xor, own) for one, own in zip(agree, held, strict=True)]
+            odd = [part for part, is_alike in zip(parts, agree, strict=True) if not is_alike]
             if odd:
                 own = json.dumps(self.digests.by_tensor([name for part in odd for name in part]))
                 self._tell_of_divergence([json.loads(text) for text in group.gather_bytes(own.encode())], group.rank)
@@ -79,7 +92,9 @@ class Verifier:
         findings.verified_step = self._state.step
         findings.probe_samples = findings.probe_samples or self._samples
 
-    def prove(self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool, went_back: bool) -> None:
+    def prove(
+        self, group: Group, source: int, joiners: Sequence[int], *, loaded: bool, went_back: bool, preloaded: bool
+    ) -> None:
         """Collective. The joiners must agree with the source; and it with a state that it has `loaded`.
 
         Raises TurnedAway on a joiner that differs, and GroupBroken on the others.
@@ -88,6 +103,8 @@ class Verifier:
         stored = self._state.findings.probe
         expected = stored if loaded and stored and stored.step == self._state.step else None
         if not self._probes or not (joiners or loaded):
+            return
+        if preloaded and not loaded and self._agree_on_fewer(group, source, joiners):
             return
         own = self._probe(group) if self._prober.collective or group.rank in (source, *joiners) else None
         probes = self._gather(group, own)
@@ -121,9 +138,19 @@ class Verifier:
     def _probes(self) -> bool:
         return self._options.verifies and self._state.findings.repeatable
 
-    def _probe(self, group: Group) -> Probe:
+    def _agree_on_fewer(self, group: Group, source: int, joiners: Sequence[int]) -> bool:
+        """Collective. A probe is most of a preloaded joiner's pause, so it is kept to a small part of a step."""
+        samples = max(1, self._batch // group.size // _PROBES_IN_A_STEP)
+        if samples >= self._state.findings.probe_samples:
+            return False
+        probes = self._gather(group, self._probe(group, samples) if group.rank in (source, *joiners) else None)
+        # Too few for the script, as for BatchNorm or in-batch negatives, give an error or no gradient.
+        says_enough = all(one.gradient and math.isfinite(one.gradient) for one in probes.values())
+        return says_enough and not any(difference(probes[source], probes[rank]) for rank in joiners)
+
+    def _probe(self, group: Group, samples: int = 0) -> Probe:
         with self._watch.during(Stage.COMPUTING, self._state.step + 1, group):
-            return self._prober.probe(self._state.findings.probe_samples, self._length)
+            return self._prober.probe(samples or self._state.findings.probe_samples, self._length)
 
     def _gather(self, group: Group, own: Probe | None) -> dict[int, Probe]:
         with self._watch.during(Stage.AWAITING_GRADIENTS, self._state.step + 1, group):
@@ -192,7 +219,7 @@ class Verifier:
         )
 
     def _tell_of_divergence(self, everyone: Sequence[Mapping[str, float]], rank: int) -> None:
-        tensor, odd, is_outvoted = _odd_ones(everyone, self.digests.tolerance)
+        tensor, odd, is_outvoted = _odd_ones(everyone, self.digests.tolerance, sharded=self._state.is_sharded)
         step, verified, before = self._state.step, self._state.findings.verified_step, self._link.report.divergence
         workers = " and ".join(f"worker {one}" for one in odd[:8])
         problem = f"After step {step}, {tensor} " + (
@@ -207,6 +234,7 @@ class Verifier:
             raise Refusal(
                 f"{problem}, and did so again when the steps were repeated. So the script itself causes it: every "
                 "worker must change the model and the optimizer alike, whatever its rank and is_main."
+                + (_SHARDING_ADVICE if self._state.is_sharded else "")
             )
         divergence = Divergence(step=step, tensor=tensor[:MAX_TEXT], verified_step=verified, times=times)
         outvoted = self._link.report.outvoted + (is_outvoted and rank in odd)
@@ -219,15 +247,23 @@ def _describe_odd_one(rank: int, source: int, step: int, odd: Mapping[int, str])
     return f"Worker {rank} does not compute what worker {source} does after step {step}: {odd[rank]}."
 
 
-def _odd_ones(everyone: Sequence[Mapping[str, float]], tolerance: float) -> tuple[str, list[int], bool]:
+def _odd_ones(
+    everyone: Sequence[Mapping[str, float]], tolerance: float, *, sharded: bool
+) -> tuple[str, list[int], bool]:
     """The first tensor that differs, and who is outside its majority. With none: one of each side, and False."""
-    digests = {name: [own.get(name, 1e300) for own in everyone] for own in everyone for name in own}
-    tensor = next((name for name, own in digests.items() if not digests_agree(own, tolerance)), next(iter(digests)))
-    values = digests[tensor]
-    sides = [
-        next(rank for rank, other in enumerate(values) if digests_agree((other, own), tolerance)) for own in values
-    ]
-    side, votes = Counter(sides).most_common(1)[0]
+    digests = {
+        name: {rank: own.get(name, 1e300) for rank, own in enumerate(everyone) if name in own or not sharded}
+        for name in dict.fromkeys(name for own in everyone for name in own)
+    }
+    differing = [name for name, own in digests.items() if not digests_agree(list(own.values()), tolerance)]
+    if sharded:  # a holder's bad state spoils the weights of all that it sends them to, who would outvote the other
+        differing.sort(key=lambda name: len(digests[name]))
+    values = digests[tensor := next(iter(differing or digests))]
+    sides = {
+        rank: next(first for first, other in values.items() if digests_agree((other, own), tolerance))
+        for rank, own in values.items()
+    }
+    side, votes = Counter(sides.values()).most_common(1)[0]
     if 2 * votes > len(sides):
-        return tensor, [rank for rank, own in enumerate(sides) if own != side], True
-    return tensor, sorted(set(sides)), False
+        return tensor, [rank for rank, own in sides.items() if own != side], True
+    return tensor, sorted(set(sides.values())), False

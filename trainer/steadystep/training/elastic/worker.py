@@ -13,13 +13,14 @@ from steadystep.training.checks.hangs import Stage
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
 from steadystep.training.comm.intent import Action, declare
-from steadystep.training.comm.vote import Tally
+from steadystep.training.comm.vote import Readiness, Tally
 from steadystep.training.data.streams.timeline import StreamTimeline
 from steadystep.training.elastic.context import RunContext
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.link import trackers
 from steadystep.training.link.reporter import Reporter
+from steadystep.training.sharding.fsdp import check_optimizer_state
 from steadystep.training.storage.output import OutputFolder
 
 _MOST_NON_FINITE_STEPS = 10
@@ -33,7 +34,9 @@ class Worker:
         self._context, self._state, self._timeline = context, context.state, context.timeline
         self._reporter, self._link = reporter, reporter.link
         folder = context.options.output_dir
-        self._output = OutputFolder(folder, context.options, context.state, reporter) if folder else None
+        self._output = (
+            OutputFolder(folder, context.options, context.state, context.holdings, reporter) if folder else None
+        )
         self.membership = Membership(context, reporter, self._output, device, prober)
         self._tried: int | None = None  # the step that was not finite at its first try
         self._tally: Tally | None = None  # of the last step applied
@@ -63,9 +66,9 @@ class Worker:
         membership, step = self.membership, self.step
         while True:
             try:
-                group, generation = membership.group, membership.generation
+                group, generation = membership.formed_group, membership.generation
                 if group is None or generation is None:
-                    missed = membership.join(self._tally, holds_gradient=step is not None and step.holds_gradient)
+                    missed = membership.join(self._tally, step)
                     if step and missed:
                         step.tally, step.late = missed, True
                         return step
@@ -107,6 +110,8 @@ class Worker:
         self._tally = tally = step.tally
         state, self._tried = self._state, None
         trackers.begin_body(record.step)
+        if self._context.options.sharding == "Full":
+            check_optimizer_state(state.optimizer)
         state.recent_lines.append((record.step, record.to_line()))
         placement = Placement(tally.world_size, self.generation.nodes)
         state.step_timer.step_finished(tally, self.generation.number, placement)
@@ -153,7 +158,8 @@ class Worker:
             return
         self._state.structure.check()
         stop = tally.stopping and not step.late
-        parts = stop or tally.generation > self.generation.number
+        is_preparing = tally.readiness in (Readiness.WAITING, Readiness.SENDING)
+        parts = stop or (tally.generation > self.generation.number and not is_preparing)
         try:
             # A late worker's peers are past this point.
             if (group := membership.group) and not step.late:
@@ -163,7 +169,7 @@ class Worker:
                 if saves or (parts and (tally.shrinks or self._link.relaunches)):
                     saves &= membership.verify(group)
                 if saves:
-                    self._save_in_background(group)
+                    self._save_as_it_trains(group)
             if membership.group and parts:
                 membership.part()
         except (GroupBroken, Fenced) as fault:
@@ -179,15 +185,15 @@ class Worker:
         membership, self._state.left_loop = self.membership, True
         while True:
             try:
-                if (group := membership.group) is None:
-                    membership.join(self._tally, holds_gradient=False)
+                if (group := membership.formed_group) is None:
+                    membership.join(self._tally, None)
                     if self._state.left_loop:
                         continue
                     raise LeftAlone("The job went back to its last verified state while this worker left the loop.")
                 declare(group, Action.LEAVE, self._state.step)
                 all_have_left()
                 membership.verify(group)
-                membership.verifier.probe_for_checkpoint(group)
+                self._prepare_last_checkpoint(group)
                 renames = self._output.prepare_completion() if self.is_main and self._output else ()
                 declare(group, Action.LEAVE, self._state.step)  # nobody goes on before the model is saved
                 return renames
@@ -204,8 +210,7 @@ class Worker:
             self._output.withdraw_model()
 
     def close(self) -> None:
-        self.membership.watch.close()
-        self.membership.close_group()
+        self.membership.close()
         if self._output:
             self._output.close()
 
@@ -233,16 +238,26 @@ class Worker:
             self._link,
             group,
             verifier.digests if verifier.compares_in(group) else None,
-            saves=self.is_main and self._output is not None and self._output.checkpoint_is_due(number),
+            self.membership.prepare_next,
+            saves=self.is_main and self._output is not None and self._output.checkpointer.is_due(number),
             second_try=self._tried == number,
         )
 
-    def _save_in_background(self, group: Group) -> None:
+    def _save_as_it_trains(self, group: Group) -> None:
         if self._output:
             self.membership.verifier.probe_for_checkpoint(group)
-            self.membership.starting_point.forget_first_state()
-            if self.is_main:
-                self._output.save_in_background()
+            if self._output.checkpointer.is_enabled:
+                self.membership.starting_point.forget_first_state()
+            if self._state.is_sharded:
+                self._output.checkpointer.save_shards(group, insists=False)
+            elif self.is_main:
+                self._output.checkpointer.save_in_background()
+
+    def _prepare_last_checkpoint(self, group: Group) -> None:
+        """It can be resumed too, since a run can be extended."""
+        self.membership.verifier.probe_for_checkpoint(group)
+        if self._output:
+            self._output.checkpointer.save_shards(group)
 
     def _follow_out_of_the_loop(self) -> NoReturn:
         """As a joiner of workers that have all left. It runs nothing below the loop, since they may have failed."""
@@ -258,8 +273,8 @@ class Worker:
             declare(group, Action.FINISH, self._state.step)
             if not self.membership.verify(group):
                 return False
-            if self._output:  # at the last step too, since a run can be extended
-                self.membership.verifier.probe_for_checkpoint(group)
+            if self._output:
+                self._prepare_last_checkpoint(group)
             if self.is_main and self._output and not self._output.is_complete():
                 self._output.complete()
             declare(group, Action.FINISH, self._state.step)  # nobody goes on before the model is saved

@@ -31,6 +31,7 @@ class Link(ABC):
         self.timeouts = env.timeouts(os.environ)
         self.lock = threading.RLock()  # over the report: checkpoints, heartbeats and watchdogs have threads
         self._interrupted = False
+        self._prepared: tuple[Generation, Generation] | None = None
         self._handlers_before: dict[signal.Signals, Any] = {}
         self.catch_signals()
 
@@ -62,7 +63,22 @@ class Link(ABC):
 
     def is_given_up(self) -> bool:
         """Whether the coordinator has revoked the generation that this worker is in."""
+        if self._prepared and self._prepared[0].number == self.report.generation:
+            return self.is_revoked(self._prepared[0])
         return self.generation is not None and 0 < self.report.generation <= self.generation.revoked
+
+    def prepare(self, present: Generation, coming: Generation) -> None:
+        """This worker trains on in its present generation while the coming one's group is made."""
+        if self._prepared is None or self._prepared[0].number != present.number:
+            self._prepared = present, coming
+
+    def is_revoked(self, generation: Generation) -> bool:
+        """If only joiners are lost before the members have gone over to their group, the old one is still sound."""
+        if (newest := self.generation) is None or not newest.revokes(generation):
+            return False
+        present, coming = self._prepared or (newest, newest)
+        is_spared = present.number == generation.number and newest.revoked == coming.number
+        return not (is_spared and present.members <= newest.members and not coming.members <= newest.members)
 
     def leave(self) -> NoReturn:
         self.update(Report(phase="left"))

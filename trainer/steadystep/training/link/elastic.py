@@ -79,9 +79,6 @@ class ElasticLink(Link):
             generation, lambda store: Group(store, rank, size, device, self.host, revoked, exchanges=exchanges)
         )
 
-    def is_revoked(self, generation: Generation) -> bool:
-        return self.generation is not None and self.generation.revokes(generation)
-
     def meet(self, generation: Generation, action: Callable[[dist.Store], T]) -> T:
         """Act on the generation's store. Raises GroupBroken if that fails, or the generation is revoked meanwhile."""
         results: list[T] = []

@@ -13,6 +13,7 @@ from torch import nn
 from steadystep.contract.batch import cut_share, plan_batch
 from steadystep.contract.data.streams import Pick, ShardKey
 from steadystep.contract.order import derive_seed
+from steadystep.training.base.dtensors import reshard
 from steadystep.training.base.errors import Refusal
 from steadystep.training.base.validation import dataset_length
 from steadystep.training.comm.group import Group
@@ -25,6 +26,7 @@ from steadystep.training.data.streams.fetching import batch_of, in_shard_order
 from steadystep.training.data.streams.sources import Mix, Source, is_stream
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.optim.losses import Loss, as_sum_and_count, without_metrics
+from steadystep.training.sharding.fsdp import EMPTY_UNDER_FULL
 
 MetricFunction = Callable[[Any, Any], Mapping[str, Any] | Loss]
 Fetch = Callable[[range], MicroBatch]
@@ -42,18 +44,31 @@ def evaluate(
         group.rank if group else 0,
         group.size if group else 1,
     )
+    in_lockstep = context.options.sharding == "Full"
+    if in_lockstep and not (group and samples):
+        problem = (
+            "on a stream"
+            if group
+            else "outside the loop, where a worker is alone. Once training has finished, evaluate model.pt"
+        )
+        raise Refusal(f"sharding Full does not go with run.evaluate {problem}.")
     if group:
         declare(group, Action.EVALUATE, context.state.step, samples)
     fetcher = context.fetcher.over(dataset)
     with generators_preserved(context.compute.device), _in_eval_mode(context.model), torch.no_grad():
         batches: Iterable[tuple[Fetch, range]]
         if samples:
-            cuts = plan_batch(samples, size, limit, fixed_cuts=True).micro_batches(rank)
+            plan = plan_batch(samples, size, limit, fixed_cuts=True)
+            cuts = plan.micro_batches(rank)
+            for _ in range(plan.accumulation_steps - len(cuts) if in_lockstep else 0):
+                _score(context, lambda part: fetcher.fetch(part, _EPOCH), plan.micro_batches(0)[0], metric_fn)
             batches = ((lambda part: fetcher.fetch(part, _EPOCH), indexes) for indexes in cuts)
         else:
             batches = _of_stream(fetcher, context.options.experiment.seed, limit, group)
         scores = [score for fetch, indexes in batches for score in _score(context, fetch, indexes, metric_fn)]
+    reshard(context.model.modules() if in_lockstep else ())
     if group:
+        context.state.used_layers.compare(group)
         scores = [score for text in group.gather_bytes(json.dumps(scores).encode()) for score in json.loads(text)]
     by_name = defaultdict(list)
     for name, loss in scores:
@@ -84,6 +99,8 @@ def _score(context: LoopContext, fetch: Fetch, indexes: range, metric_fn: Metric
     compute = context.compute
     try:
         _, batch, size = fetch(indexes)
+        if not size and context.options.sharding == "Full":
+            raise Refusal(EMPTY_UNDER_FULL)
         if not size:
             return []
         batch = compute.place(batch)
@@ -91,7 +108,7 @@ def _score(context: LoopContext, fetch: Fetch, indexes: range, metric_fn: Metric
         with compute.autocast():
             metrics = metric_fn(context.model, batch)
     except torch.OutOfMemoryError:
-        if len(indexes) == 1 or context.options.experiment.bitwise:
+        if len(indexes) == 1 or context.options.experiment.bitwise or context.options.sharding == "Full":
             raise
     else:
         metrics = {"loss": metrics} if isinstance(metrics, Loss) else metrics

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,9 +13,10 @@ from torch import nn
 from steadystep.contract.batch import BatchPlan, plan_batch
 from steadystep.contract.goodput.noise import Measurement
 from steadystep.contract.goodput.steptime import Placement
+from steadystep.contract.memory import HOLDERS
 from steadystep.contract.steplog import StepRecord
 from steadystep.training.base.device import Stopwatch
-from steadystep.training.base.errors import GroupBroken
+from steadystep.training.base.errors import GroupBroken, Refusal
 from steadystep.training.checks.hangs import HangWatch, Stage
 from steadystep.training.checks.probe import Prober
 from steadystep.training.comm.group import Group
@@ -27,13 +29,17 @@ from steadystep.training.elastic.transaction import StepTransaction
 from steadystep.training.link.reporter import Reporter
 from steadystep.training.loop.gradient_cache import GradientCache
 from steadystep.training.loop.micro_batches import Assignment, MicroBatchPlanner
+from steadystep.training.loop.sharded_step import ShardedStep
 from steadystep.training.optim.gradient_norms import GradientNorms, add_up
-from steadystep.training.optim.losses import BatchLoss
+from steadystep.training.optim.losses import BatchLoss, Loss
 from steadystep.training.optim.update import learning_rate
 from steadystep.training.reduction.base import Reduction
 from steadystep.training.reduction.bitwise import BitwiseReduction
 from steadystep.training.reduction.buffers import Buffers
 from steadystep.training.reduction.ddp import DdpReduction
+from steadystep.training.reduction.fsdp import FsdpReduction, silenced
+from steadystep.training.reduction.sharded import ShardedReduction
+from steadystep.training.sharding.fsdp import EMPTY_UNDER_FULL
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -66,9 +72,11 @@ class StepExecutor:
             else None
         )
         self._trainable: list[nn.Parameter] = []
-        self._reduction = self._new_reduction()
+        self._is_full = context.options.sharding == "Full"
+        self._reduction = self._new_reduction(spreads_sums=False)
+        self._sharded: ShardedStep | None = None
         self._prefetched_for: tuple[int, Assignment] | None = None
-        self.planner = MicroBatchPlanner(context, measures_noise=not encode)
+        self.planner = MicroBatchPlanner(context, measures_noise=not (encode or self._is_full))
         self._last: StepTransaction | None = None
         self.drew_random_numbers: bool | None = None  # in its first micro-batch
 
@@ -76,7 +84,7 @@ class StepExecutor:
         """Compile kernels and touch memory with throwaway micro-batches, so that the job does not wait for that."""
         compiled = self._context.compute.compiled
         is_small = sum(p.nbytes for p in self._trainable) < _SMALL_MODEL_BYTES
-        if self._device.type == "cpu" and is_small and not compiled:
+        if self._is_full or (self._device.type == "cpu" and is_small and not compiled):
             return
         assignment = self.planner.even_assignment(world_size)
         size = len(assignment.micro_batches(1, assignment.plan(assignment.batch))[0])
@@ -106,7 +114,7 @@ class StepExecutor:
             return self._loss(micro_batch)[:2]
 
         return Prober(
-            self._state, self._device, fetch, loss, dtype, forget=fetcher.forget_probe, is_split=not self._cache
+            self._state, self._device, fetch, loss, dtype, self._is_full, fetcher.forget_probe, not self._cache
         )
 
     def restore_buffers(self) -> None:
@@ -126,12 +134,15 @@ class StepExecutor:
             self._begin(step.number, group, plan, assignment)
             with watch.during(Stage.AWAITING_BODIES, step.number, group):
                 declare(group, Action.STEP, self._state.step)
+            if self._context.holdings:
+                with watch.during(Stage.AWAITING_GRADIENTS, step.number, group):
+                    self._context.holdings.even_out(group)
             stopwatch = Stopwatch(self._device)
             if self._cache:
                 squares = self._accumulate_through(self._cache, step, micro_batches, watch)
             else:
                 with watch.during(Stage.COMPUTING, step.number, group):
-                    squares = self._accumulate(step, micro_batches)
+                    squares = self._accumulate(step, micro_batches, assignment.fillers(plan))
             stopwatch.stop()
             if squares is None:
                 self._make_room(step.number, micro_batches)
@@ -160,18 +171,20 @@ class StepExecutor:
         if not tally.redo:
             self.planner.observe(assignment, plan, tally.seconds)
 
-    def apply(self, step: StepTransaction) -> StepRecord:
+    def update_shards(self, step: StepTransaction, watch: HangWatch) -> None:
+        """Collective, between the vote and `apply`. Does nothing where every worker holds the whole gradient."""
+        if self._context.holdings and isinstance(self._reduction, ShardedReduction):
+            self._sharded = ShardedStep(self._context, self._context.holdings, step)
+            with watch.during(Stage.AWAITING_GRADIENTS, step.number, step.group):
+                self._sharded.update(self._reduction, self._norms)
+
+    def apply(self, step: StepTransaction, before_update: Callable[[], object]) -> StepRecord:
         tally, updater, tuner = step.tally, self._context.updater, self._context.tuner
         progress = self._context.timeline.progress_after(step.number - 1)
         self._reduction.install(tally.used)
         self._buffers.take_changes()
-        if tally.measured_passes > 1 and not tally.non_finite:
-            whole = self._norms.of_step() / self._gradient_factor(step) ** 2
-            self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
-        step.prepare_update(updater.parameters)
-        with tuner.scaled_optimizer(tally) if tuner else contextlib.nullcontext():
-            rate = learning_rate(updater.optimizer)
-            overflowed = not step.skipped and not updater.update()
+        sharded = self._sharded
+        rate, overflowed = (sharded.rate, sharded.overflowed) if sharded else self._update(step, before_update)
         if overflowed or step.skipped in ("non-finite", "requested"):
             self._buffers.restore()
         record = step.commit(rate, overflowed=overflowed)
@@ -179,6 +192,19 @@ class StepExecutor:
             record = tuner.advance(record, tally)
         updater.move_schedule(progress, self._context.timeline.progress_after(step.number))
         return record
+
+    def _update(self, step: StepTransaction, before_update: Callable[[], object]) -> tuple[float, bool]:
+        """Returns the learning rate, and whether the gradient has overflowed."""
+        tally, updater, tuner = step.tally, self._context.updater, self._context.tuner
+        if tally.measured_passes > 1 and not tally.non_finite:
+            whole = self._norms.of_step() / self._gradient_factor(step) ** 2
+            self._state.noise.add(Measurement(tally.measured_passes, tally.squares, whole, tally.count, tally.samples))
+        step.prepare_update(updater.parameters)
+        # Joiners that are being preloaded could not tell that it is to be skipped.
+        may_overflow = updater.scales_loss and not math.isfinite(tally.gradient_norm or 0)
+        with tuner.scaled_optimizer(tally) if tuner else contextlib.nullcontext():
+            rate = learning_rate(updater.optimizer)
+            return rate, not step.skipped and not updater.update((lambda: None) if may_overflow else before_update)
 
     def _rehearse(self, size: int) -> None:
         """Through the reduction too, so that its buckets exist."""
@@ -203,9 +229,11 @@ class StepExecutor:
         return self._context.updater.loss_scale / step.span.size
 
     def _begin(self, step: int, group: Group, plan: BatchPlan, assignment: Assignment) -> None:
-        if list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]:
+        spreads_sums, self._sharded = self._context.holdings is not None and group.size > HOLDERS, None
+        is_stale = list(map(id, self._trainable)) != [id(p) for p in self._state.parameters if p.requires_grad]
+        if is_stale or spreads_sums != isinstance(self._reduction, ShardedReduction):
             self._reduction.discard()
-            self._reduction = self._new_reduction()
+            self._reduction = self._new_reduction(spreads_sums=spreads_sums)
         self._clear_gradients()
         self._buffers.remember()
         self._reduction.begin(group, plan)
@@ -214,10 +242,14 @@ class StepExecutor:
             self._loader.serve(assignment.requests(self._context.timeline, step))
         self._prefetched_for = step + 1, assignment
 
-    def _accumulate(self, step: StepTransaction, micro_batches: list[range]) -> list[float] | None:
+    def _accumulate(
+        self, step: StepTransaction, micro_batches: list[range], fillers: list[range]
+    ) -> list[float] | None:
         """Returns the squared gradient norms, if this step measures the noise. None if memory ran out."""
-        measures, norms = step.number % self.planner.noise_interval == 0, []
-        if not micro_batches:
+        measures, norms = step.number % self.planner.noise_interval == 0 and not self._is_full, []
+        if measures and isinstance(self._reduction, ShardedReduction):  # only a holder knows the optimizer's scale
+            measures, self._reduction.scale_of = False, self._norms.scale_of
+        if not (micro_batches or fillers):
             self._loader.take()
         try:
             for offsets in micro_batches:
@@ -232,6 +264,8 @@ class StepExecutor:
                     self._reduction.backward(loss, last=offsets is micro_batches[-1])
                 if parts is not None:
                     norms.append((parts, count))
+            for _ in fillers:
+                self._reduction.backward(silenced(self._loss(self._loader.take()).total), last=False)
         except torch.OutOfMemoryError:
             return None
         squares = add_up([parts for parts, _ in norms])
@@ -251,11 +285,19 @@ class StepExecutor:
             return [] if cache.backward(step, self._reduction) else None
 
     def _loss(self, micro_batch: MicroBatch) -> BatchLoss:
+        if not micro_batch.size and self._is_full:
+            raise Refusal(EMPTY_UNDER_FULL)
         if not micro_batch.size:
             return BatchLoss.of_nothing()
         place, cache = self._context.compute.place, self._cache
         given = cache.encoding_of(micro_batch).encoded if cache else place(micro_batch.batch)
-        return BatchLoss.of(self._loss_fn(given), micro_batch.size)
+        loss = BatchLoss.of(result := self._loss_fn(given), micro_batch.size)
+        if self._is_full and not loss.over:  # its peers await this backward pass all the same
+            value = result.value if isinstance(result, Loss) else result
+            return loss._replace(
+                total=silenced(torch.as_tensor(value[0] if isinstance(value, tuple | list) else value))
+            )
+        return loss
 
     def _call(self, function: LossFunction, given: Any) -> Any:
         """One of the script's."""
@@ -267,7 +309,7 @@ class StepExecutor:
         return result
 
     def _make_room(self, step: int, micro_batches: list[range]) -> None:
-        self._reporter.warn("OutOfMemory", self.planner.halve(step, max(map(len, micro_batches))))
+        self._reporter.warn("OutOfMemory", self.planner.halve(step, max(map(len, micro_batches), default=1)))
         self._undo()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -285,7 +327,11 @@ class StepExecutor:
         for parameter in self._state.parameters:
             parameter.grad = None
 
-    def _new_reduction(self) -> Reduction:
+    def _new_reduction(self, *, spreads_sums: bool) -> Reduction:
         self._trainable = [parameter for parameter in self._state.parameters if parameter.requires_grad]
-        kind = BitwiseReduction if self._experiment.bitwise else DdpReduction
-        return kind(self._trainable, self._buffers, self._device)
+        bitwise, holdings = self._experiment.bitwise, self._context.holdings
+        if self._is_full:
+            return FsdpReduction(self._trainable, self._buffers, self._state.used_layers)
+        if holdings and spreads_sums:
+            return ShardedReduction(self._trainable, self._buffers, self._device, holdings.by_id, bitwise=bitwise)
+        return (BitwiseReduction if bitwise else DdpReduction)(self._trainable, self._buffers, self._device)

@@ -1,5 +1,6 @@
 """The library's own training loop."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from steadystep.training.base.errors import Fenced, GroupBroken
 from steadystep.training.data.loading import Loader
 from steadystep.training.elastic.context import LoopContext
 from steadystep.training.elastic.transaction import StepTransaction
+from steadystep.training.elastic.watchdog import Watchdog
 from steadystep.training.elastic.worker import Worker
 from steadystep.training.link.base import Link
 from steadystep.training.link.reporter import Reporter
@@ -28,6 +30,9 @@ class Loop:
         self._executor = StepExecutor(context, loss_fn, encode, loader, self._reporter)
         self._worker = Worker(context, self._reporter, context.device, self._executor.prober())
         self._worker.membership.undo_step = self._executor.restore_buffers
+        self._is_full = context.options.sharding == "Full"
+        if self._is_full:
+            Watchdog(link, self._worker.membership, context.device, saves=False)
         self.exit = LoopExit(self._worker, link)
         self._advised = False
         self._evaluated: set[str] = set()  # the names of what `evaluate` has returned
@@ -48,7 +53,7 @@ class Loop:
         """Yields each finished step, and ends when the run is complete. A worker that leaves exits in here."""
         plateau = self._context.plateau
         while step := self._next_voted_step():
-            record = self._executor.apply(step)
+            record = self._executor.apply(step, functools.partial(self._worker.membership.preload_joiners, step.tally))
             self._worker.record(step, record)
             if self.is_main:
                 self._advise()
@@ -85,6 +90,8 @@ class Loop:
                 return evaluate(self._context, dataset, metric_fn, limit, membership.group)
             except GroupBroken as fault:
                 # With no agent that would save and stop in the middle of the body. The next step finds the fault again.
+                if self._is_full:
+                    raise
                 if self._reporter.link.elastic:
                     membership.lose_group(fault)
         # Groups form only between steps. Alone, a worker reaches the same result, more slowly.
@@ -98,8 +105,10 @@ class Loop:
             try:
                 if step.late:
                     return step
+                self._worker.membership.prove()
                 self._executor.compute(step, generation.nodes, self._worker.membership.watch)
                 if not self._worker.must_redo(step):
+                    self._executor.update_shards(step, self._worker.membership.watch)
                     return step
             except (GroupBroken, Fenced) as fault:
                 self._worker.membership.lose_group(fault)

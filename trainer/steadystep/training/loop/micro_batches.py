@@ -30,6 +30,7 @@ class Assignment:
     fixed_cuts: bool
     speeds: Speeds = None
     splits_every: int | None = None  # so many steps, a step of one micro-batch is made in two
+    in_lockstep: bool = False  # every worker makes as many passes as the busiest, as FSDP2 needs
 
     def plan(self, samples: int) -> BatchPlan:
         return _cached_plan(samples, self.world_size, self.job_limit, fixed_cuts=self.fixed_cuts, speeds=self.speeds)
@@ -47,10 +48,15 @@ class Assignment:
             return cut_share(micro_batches[0], -(-size // 2)) if size >= _FEWEST_TO_SPLIT else micro_batches
         return micro_batches
 
+    def fillers(self, plan: BatchPlan) -> list[range]:
+        """Passes that weigh nothing."""
+        missing = plan.accumulation_steps - len(plan.ranks[self.rank]) if self.in_lockstep else 0
+        return plan.micro_batches(0)[:1] * missing if missing else []
+
     def requests(self, timeline: Timeline, first_step: int) -> Iterator[FetchRequest]:
         for step in range(first_step, timeline.base_steps + 1):
-            span = timeline.span(step)
-            for offsets in self.micro_batches(step, self.plan(span.size)) or [range(0)]:
+            plan = self.plan((span := timeline.span(step)).size)
+            for offsets in self.micro_batches(step, plan) + self.fillers(plan) or [range(0)]:
                 yield FetchRequest.within(span, offsets)
 
 
@@ -61,6 +67,7 @@ class MicroBatchPlanner:
         self._measures_noise = measures_noise
         self._job, self._experiment, self._timeline = context.options.job, context.options.experiment, context.timeline
         self.job_limit = self._experiment.max_micro_batch_size
+        self._in_lockstep = context.options.sharding == "Full"
         self._device_limit = None if self._experiment.bitwise else self._job.device_micro_batch_size
         self._memory_limit: int | None = None  # found by running out of it
         self._group: Group | None = None
@@ -86,6 +93,7 @@ class MicroBatchPlanner:
             own_limit=min(filter(None, limits)) if self._device_limit or self._memory_limit else None,
             fixed_cuts=bitwise,
             splits_every=self.noise_interval if may_split and self._measures_noise else None,
+            in_lockstep=self._in_lockstep,
         )
 
     def assignment_in(self, group: Group) -> Assignment:
@@ -94,7 +102,7 @@ class MicroBatchPlanner:
         return replace(self.even_assignment(group.size), rank=group.rank, speeds=self._balancer.speeds)
 
     def observe(self, assignment: Assignment, plan: BatchPlan, seconds: Sequence[float]) -> None:
-        if self._job.balance:
+        if self._job.balance and not self._in_lockstep:
             self._balancer.observe(
                 plan.shares, seconds, lambda speeds: replace(assignment, speeds=speeds).plan(assignment.batch)
             )
@@ -104,6 +112,8 @@ class MicroBatchPlanner:
         problem = f"Out of memory in step {step}, with a micro-batch of {size}"
         if self._experiment.bitwise:
             raise Refusal(f"{problem}. Bitwise cannot cut a step differently: start again with a lower maxMicroSize.")
+        if self._in_lockstep:
+            raise Refusal(f"{problem}. Under sharding Full a worker cannot redo it alone: lower maxMicroSize.")
         if size == 1:
             raise Refusal(f"{problem}: the model does not fit on this device.")
         self._memory_limit = -(-size // 2)

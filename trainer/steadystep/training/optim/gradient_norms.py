@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,9 +43,22 @@ class GradientNorms:
                 hooks.callback(parameter.register_hook(functools.partial(note, parameter, group)).remove)
             yield parts
 
-    def of_step(self) -> float:
+    def of_step(self, only: Collection[int] | None = None) -> float:
+        """`only` has ids of parameters."""
         self._read_steps()
-        return add_up([[self._part(p, group, p.grad) for p, group in self._trained() if p.grad is not None]])[0]
+        wanted = ((p, group) for p, group in self._trained() if only is None or id(p) in only)
+        return add_up([[self._part(p, group, p.grad) for p, group in wanted if p.grad is not None]])[0]
+
+    def scale_of(self, parameter: nn.Parameter) -> torch.Tensor:
+        """What each element of its gradient is multiplied by before it is squared."""
+        self._read_steps()
+        group = self._groups.get(id(parameter))
+        scale, weight = self._scale(parameter, group) if group else (None, 0)
+        return torch.full_like(parameter, weight**0.5) if scale is None else scale.mul_(weight**0.5)
+
+    @functools.cached_property
+    def _groups(self) -> dict[int, dict[str, object]]:
+        return {id(parameter): group for parameter, group in self._trained()}
 
     def _read_steps(self) -> None:
         """A fused optimizer counts on the device, where reading each count would be a wait."""
@@ -58,21 +71,27 @@ class GradientNorms:
         return ((p, group) for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad)
 
     def _part(self, parameter: nn.Parameter, group: dict[str, object], gradient: torch.Tensor) -> ParameterNorm:
-        wide = torch.promote_types(gradient.dtype, torch.float32)
+        scale, weight = self._scale(parameter, group)
+        scaled = gradient if scale is None else scale.mul_(gradient)
+        return ParameterNorm(torch.linalg.vector_norm(scaled, dtype=_wide(parameter)), weight)
+
+    def _scale(self, parameter: nn.Parameter, group: dict[str, object]) -> tuple[torch.Tensor | None, float]:
         state = self._optimizer.state.get(parameter, {})
         second, betas = state.get("exp_avg_sq"), group.get("betas")
-        if isinstance(second, torch.Tensor) and second.shape == gradient.shape and isinstance(betas, Sequence):
-            second = second.to(wide)
-            if id(parameter) not in self._scales:
-                assert self._steps is not None
-                bias_correction = 1 - float(betas[1]) ** float(self._steps[id(parameter)])
-                self._scales[id(parameter)] = second.mean().mul_(_FLOOR).add_(1e-16), bias_correction
-            floor, weight = self._scales[id(parameter)]
-            gradient = second.maximum(floor).rsqrt_().mul_(gradient)
-        else:
+        if not (isinstance(second, torch.Tensor) and second.shape == parameter.shape and isinstance(betas, Sequence)):
             # A weight that Adam has not yet seen has no scale to be measured in.
-            weight = 0 if not state and is_adam_like(self._optimizer) else 1
-        return ParameterNorm(torch.linalg.vector_norm(gradient, dtype=wide), weight)
+            return None, 0 if not state and is_adam_like(self._optimizer) else 1
+        second = second.to(_wide(parameter))
+        if id(parameter) not in self._scales:
+            assert self._steps is not None
+            bias_correction = 1 - float(betas[1]) ** float(self._steps[id(parameter)])
+            self._scales[id(parameter)] = second.mean().mul_(_FLOOR).add_(1e-16), bias_correction
+        floor, weight = self._scales[id(parameter)]
+        return second.maximum(floor).rsqrt_(), weight
+
+
+def _wide(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def add_up(passes: Sequence[Sequence[ParameterNorm]]) -> list[float]:

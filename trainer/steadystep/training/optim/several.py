@@ -23,14 +23,22 @@ def members_of(optimizer: Optimizer) -> Sequence[Optimizer]:
     return optimizer.members if isinstance(optimizer, JointOptimizer) else [optimizer]
 
 
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return all(type(one).__module__.startswith("torch.optim") for one in members_of(optimizer))
+
+
 class JointOptimizer(Optimizer):
     """Has no state of its own. Its groups are its members', in their order."""
 
     def __init__(self, members: Sequence[Optimizer]) -> None:
         self.members = members
-        self.state = _JointState(members)  # type: ignore[assignment]
+        self.note_parameters()
         first, *others = (member.defaults for member in members)
         self.defaults = {key: value for key, value in first.items() if all(key in other for other in others)}
+
+    def note_parameters(self) -> None:
+        """Again if the members have been given others."""
+        self.state = _JointState(self.members)  # type: ignore[assignment]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

@@ -1,5 +1,6 @@
 """Turns a step's gradient into new weights, and moves the learning rate on."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from steadystep.contract.schedule import Schedule
 from steadystep.contract.settings import LearningRate
 from steadystep.training.base.device import ComputeDevice
+from steadystep.training.base.dtensors import is_raised_by_dtensor
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.several import members_of
 
 SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
+
+NOTHING_TO_TRAIN = "The loss does not depend on any parameter that the optimizer trains."
 
 
 class JobSchedule:
@@ -98,7 +102,7 @@ class LossScale:
     """torch's GradScaler, with its scale kept on the host: each reading from a GPU would wait for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._scaler = torch.amp.GradScaler(device.type)
+        self._device, self._scaler = device, torch.amp.GradScaler(device.type)
         self._scaler.scale(torch.zeros((), device=device))  # it sets itself up on first use
         self.value = self._scaler.get_scale()
 
@@ -111,6 +115,12 @@ class LossScale:
         self._scaler.update()
         before, self.value = self.value, self._scaler.get_scale()
         return self.value >= before
+
+    def advance(self, *, overflowed: bool) -> None:
+        """For a step whose gradient it has not seen. It is shown one that has fared alike."""
+        stand_in = torch.zeros(1, device=self._device, requires_grad=True)
+        stand_in.grad = torch.full_like(stand_in, math.inf if overflowed else 0)
+        self.step(torch.optim.SGD([stand_in]))
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()
@@ -134,7 +144,7 @@ class Updater:
             raise Refusal(f"max_grad_norm must be above 0, or None for no clipping. It is {max_grad_norm!r}.")
         self.optimizer = optimizer
         self._schedulers = schedulers
-        self._max_grad_norm = max_grad_norm
+        self.max_grad_norm = max_grad_norm
         self._scale = LossScale(compute.device) if compute.precision == "fp16" else None
 
     @property
@@ -153,6 +163,10 @@ class Updater:
         return [parameter for parameter in self.trained if parameter.grad is not None]
 
     @property
+    def scales_loss(self) -> bool:
+        return self._scale is not None
+
+    @property
     def loss_scale(self) -> float:
         return self._scale.value if self._scale else 1.0
 
@@ -165,15 +179,36 @@ class Updater:
                 for _ in range(int(before), int(after)):
                     step_scheduler(scheduler)
 
-    def update(self) -> bool:
+    def update(self, before_step: Callable[[], object]) -> bool:
         """Clip the gradient and apply it. False if it has overflowed, and so was not applied."""
         if not (parameters := self.parameters):
-            raise Refusal("The loss does not depend on any parameter that the optimizer trains.")
+            raise Refusal(NOTHING_TO_TRAIN)
         if self._scale:
             self._scale.unscale(self.optimizer)
-        if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
+        if self.max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+        before_step()
         if self._scale:
             return self._scale.step(self.optimizer)  # an overflow on one worker is in everyone's sum, so all skip
-        self.optimizer.step()
+        try:
+            self.optimizer.step()
+        except (AssertionError, RuntimeError) as error:
+            if is_raised_by_dtensor(error):
+                raise Refusal(
+                    f"sharding Full does not go with {type(self.optimizer).__name__}, whose step fails on sharded "
+                    f"parameters with {error!r}. Use AdamW or SGD, or sharding Optimizer."
+                ) from error
+            raise
         return True
+
+    def update_shard(self, norms: Sequence[torch.Tensor], *, overflowed: bool) -> None:
+        """As `update`, with only some of the gradients, which are unscaled. `norms` are those of all."""
+        if self._scale:
+            self._scale.advance(overflowed=overflowed)
+        if overflowed:
+            return
+        if self.max_grad_norm is not None and (parameters := self.parameters):
+            # A norm is its own norm, so torch adds these up just as it would the gradients'.
+            total = torch.nn.utils.get_total_norm(norms)
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, total)
+        self.optimizer.step()

@@ -37,7 +37,7 @@ class BitwiseReduction:
         if loss.requires_grad:
             torch.autograd.backward(loss)
         number = next(self._own_numbers)
-        leaves = [_gradients_of(same) for same in self._by_type.values()]
+        leaves = [gradients_of(same) for same in self._by_type.values()]
         if self._statistics.length:
             leaves.append([self._statistics.term(number, self._numbers_of[-1].stop)])
         for tree, parts in zip(self._trees, leaves, strict=True):
@@ -64,11 +64,7 @@ class BitwiseReduction:
         for same, total in zip(self._by_type.values(), self._totals, strict=False):
             for parameter, part in zip(same, total, strict=True):
                 if id(parameter) in wanted:
-                    gradient = part.view(parameter.shape)
-                    laid_out_alike = (
-                        parameter.is_contiguous() and part.storage_offset() * part.itemsize % ALIGNMENT == 0
-                    )
-                    parameter.grad = gradient if laid_out_alike else torch.empty_like(parameter).copy_(gradient)
+                    parameter.grad = as_gradient_of(parameter, part)
         self._buffers.take_shared()
         if self._statistics.length:
             self._statistics.install(self._totals[-1][0])
@@ -79,6 +75,12 @@ class BitwiseReduction:
             tree.discard()
 
 
-def _gradients_of(parameters: Sequence[nn.Parameter]) -> Vector:
+def as_gradient_of(parameter: nn.Parameter, flat: torch.Tensor) -> torch.Tensor:
+    gradient = flat.view(parameter.shape)
+    laid_out_alike = parameter.is_contiguous() and flat.storage_offset() * flat.itemsize % ALIGNMENT == 0
+    return gradient if laid_out_alike else torch.empty_like(parameter).copy_(gradient)
+
+
+def gradients_of(parameters: Sequence[nn.Parameter]) -> Vector:
     separate_gradients(parameters)
     return [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in parameters]

@@ -35,16 +35,11 @@ def subtrees(leaves: range) -> list[Subtree]:
     return found
 
 
-class TreeSum:
-    """Serves step after step. A step's sum is valid until the next step's `across`."""
+class PartialSums:
+    """The sums of whole subtrees, each joined with its neighbour as soon as it has one."""
 
-    def __init__(self, like: torch.Tensor, lengths: Sequence[int]) -> None:
-        self._like = like
-        gaps = [-length % (ALIGNMENT // like.itemsize) for length in lengths]
-        self._gaps = like.new_zeros(sum(gaps)).split(gaps)
-        self._lengths = list(chain.from_iterable(zip(lengths, gaps, strict=True)))
+    def __init__(self) -> None:
         self._stack: list[tuple[Subtree, Vector]] = []
-        self._kept: dict[tuple[str, int], torch.Tensor] = {}
 
     def add(self, subtree: Subtree, vector: Vector) -> None:
         """Subtrees must come from left to right. Takes ownership of the vector."""
@@ -54,10 +49,34 @@ class TreeSum:
             subtree, vector = Subtree(left.start, 2 * left.width), total
         self._stack.append((subtree, vector))
 
+    def take(self) -> list[Vector]:
+        """All of them, from left to right."""
+        taken, self._stack = self._stack, []
+        return [vector for _, vector in taken]
+
+    def root(self) -> Vector:
+        _, total = self._stack.pop()
+        while self._stack:
+            total, right = self._stack.pop()[1], total
+            torch_private.add_each(total, right)
+        return total
+
+
+class TreeSum(PartialSums):
+    """Serves step after step. A step's sum is valid until the next step's `across`."""
+
+    def __init__(self, like: torch.Tensor, lengths: Sequence[int]) -> None:
+        super().__init__()
+        self._like = like
+        gaps = [-length % (ALIGNMENT // like.itemsize) for length in lengths]
+        self._gaps = like.new_zeros(sum(gaps)).split(gaps)
+        self._lengths = list(chain.from_iterable(zip(lengths, gaps, strict=True)))
+        self._kept: dict[tuple[str, int], torch.Tensor] = {}
+
     def across(self, group: Group, leaves_of: Sequence[range]) -> Sequence[torch.Tensor]:
         """The sum of all workers' leaves."""
         if group.size == 1:
-            return self._root()
+            return self.root()
         length = sum(self._lengths)
         width = -(-length // group.size)  # of a slice; the last ends in padding
         theirs = [subtrees(leaves) for leaves in leaves_of]
@@ -77,20 +96,13 @@ class TreeSum:
         for subtree in sorted(slices):
             self.add(subtree, [slices[subtree]])
         total: Sequence[torch.Tensor] = (
-            group.gather_into(outgoing, self._root()[0]).view(-1)[:length].split(self._lengths)
+            group.gather_into(outgoing, self.root()[0]).view(-1)[:length].split(self._lengths)
         )
         return total[::2]
 
     def discard(self) -> None:
         """Lets go of the memory too: an abandoned exchange may still write to it."""
         self._stack, self._kept = [], {}
-
-    def _root(self) -> Vector:
-        _, total = self._stack.pop()
-        while self._stack:
-            total, right = self._stack.pop()[1], total
-            torch_private.add_each(total, right)
-        return total
 
     def _memory(self, purpose: str, turn: int, *shape: int) -> torch.Tensor:
         """On the CPU it is kept, as fresh pages cost more than the exchange. CUDA's allocator has its own cache."""

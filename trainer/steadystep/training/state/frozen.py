@@ -9,6 +9,7 @@ from torch import nn
 
 from steadystep.training.base import torch_private
 from steadystep.training.base.checksums import checksum
+from steadystep.training.base.dtensors import is_dtensor
 from steadystep.training.state.serialization import identity
 from steadystep.training.state.snapshot import tensor_bytes
 
@@ -64,7 +65,6 @@ def _mark(parameter: nn.Parameter) -> object:
     return torch_private.times_changed(parameter), checksum([parameter.data])
 
 
-def _is_plain(value: object) -> bool:
-    return (
-        isinstance(value, torch.Tensor) and value.layout == torch.strided and bool(value.numel() and value.data_ptr())
-    )
+def _is_plain(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not is_dtensor(value)
+    return is_dense and bool(value.numel() and value.data_ptr())

@@ -3,18 +3,29 @@
 import base64
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from steadystep.training.base import torch_private
+from steadystep.training.base.dtensors import is_dtensor
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
 
-def flatten_state(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+def _exact_name(path: tuple[object, ...]) -> str:
+    return json.dumps(path, default=str)
+
+
+def readable_name(path: Sequence[object]) -> str:
+    return "/".join(str(key).strip("'") for key in path)
+
+
+def flatten_state(
+    value: Any, name_of: Callable[[tuple[object, ...]], str] = _exact_name
+) -> tuple[Any, dict[str, torch.Tensor]]:
     """Takes what `plain` gives. The tensors are named by their paths, and one that occurs twice by its first."""
     tensors: dict[str, torch.Tensor] = {}
     names: dict[object, str] = {}
@@ -22,9 +33,10 @@ def flatten_state(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     def outline(value: Any, path: tuple[object, ...]) -> Any:
         kind = type(value).__name__
         if isinstance(value, torch.Tensor):
-            dense = value.to_dense()
-            name = names.setdefault(identity(dense), json.dumps(path, default=str))
-            tensors[name] = dense
+            dense = value if value.layout == torch.strided else value.to_dense()
+            if (name := names.get(key := identity(dense))) is None:
+                name = names[key] = name_of(path) + (f"#{len(tensors)}" if name_of(path) in tensors else "")
+                tensors[name] = dense
             return ["tensor", name, value.is_sparse]
         if kind in _SEQUENCES:
             return [kind, [outline(item, (*path, index)) for index, item in enumerate(value)]]
@@ -63,6 +75,8 @@ def unflatten_state(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 def identity(tensor: torch.Tensor) -> Sequence[object]:
     """Equal for two views of the same elements, such as tied weights."""
+    if is_dtensor(tensor):
+        return (id(tensor),)  # a worker may have none of its rows
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 

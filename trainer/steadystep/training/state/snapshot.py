@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from steadystep.training.base import torch_private
+from steadystep.training.base.dtensors import is_dtensor
 from steadystep.training.base.errors import Refusal
 from steadystep.training.state.serialization import identity
 
@@ -40,6 +41,8 @@ def plain(value: Any, path: str, *, copy_tensors: bool) -> Any:
         )
 
     def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+        if is_dtensor(tensor):
+            return tensor.detach().clone()
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
         if (key := identity(tensor)) not in copies:  # tied weights stay one tensor

@@ -2,7 +2,7 @@
 
 import copy
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,16 +11,19 @@ from torch import nn
 
 from steadystep.contract.goodput.noise import NoiseScale
 from steadystep.training.base import torch_private
+from steadystep.training.base.dtensors import is_dtensor, local_part
 from steadystep.training.base.errors import Refusal
 from steadystep.training.optim.gradient_norms import is_adam_like
 from steadystep.training.optim.several import members_of
+from steadystep.training.reduction.used_layers import UsedLayers
 from steadystep.training.state.attributes import Attributes
 from steadystep.training.state.evaluations import Evaluations
 from steadystep.training.state.findings import Findings
 from steadystep.training.state.frozen import FrozenParameters, Place
 from steadystep.training.state.optimizer_settings import Settings, settings_of
-from steadystep.training.state.optimizer_state import put_in_order, undo_casts
+from steadystep.training.state.optimizer_state import load_exactly, put_in_order
 from steadystep.training.state.rescheduling import Rescheduler
+from steadystep.training.state.serialization import flatten_state
 from steadystep.training.state.snapshot import plain
 from steadystep.training.state.step_timer import StepTimer
 from steadystep.training.state.structure import Structure
@@ -39,6 +42,8 @@ class TrainingState:
         parts: Mapping[str, Any],
         extras: Mapping[str, Any],
         off_step: Collection[str] = (),
+        *,
+        is_sharded: bool = False,
     ) -> None:
         """`off_step` names the schedulers among the `parts` that move with something other than the steps."""
         for name, extra in extras.items():
@@ -47,7 +52,7 @@ class TrainingState:
         # Saved without torch.compile's wrapper, so that the weights load into the plain model.
         self.model = torch_private.uncompiled(model)
         self.compiled = any(map(torch_private.is_compiled, model.modules()))
-        self._optimizer = optimizer
+        self.optimizer, self.is_sharded = optimizer, is_sharded
         self._parts = {"model": self.model, **parts, **{f"state[{name!r}]": extra for name, extra in extras.items()}}
         self.extras = extras
         roots = {name: part for name, part in self._parts.items() if isinstance(part, nn.Module)}
@@ -60,12 +65,15 @@ class TrainingState:
         self._attributes = Attributes({**self.modules, **optimizers}, device)
         self.frozen = FrozenParameters(roots)
         self.structure = Structure(self.model, optimizer)
+        self.used_layers = UsedLayers(self.model)
         self._never_finite = set(_non_finite(self._tensors()))  # such as a mask, or an observer's first minimum
         self._first_settings: Settings | None = settings_of(optimizer.param_groups)  # when the run began
         self.findings, self.evaluations = Findings(), Evaluations()
         self.run_id = uuid.uuid4().hex  # until a peer or run.json has another
         self.step = 0
-        self.spare: list[torch.Tensor] = []
+        self.spare: dict[object, list[torch.Tensor]] = defaultdict(list)  # by layout
+        self.loaded_from = ""  # the checkpoint that has the sharded tensors of what was loaded last
+        self.is_being_updated = False  # under Optimizer: some weights may be those of the next step
         self.noise, self.step_timer = NoiseScale(), StepTimer()
         self.is_current = False  # whether this is the job's state, not just what the script built
         self.is_as_built = True  # nothing has been loaded into it, even in part, and no step made
@@ -75,7 +83,10 @@ class TrainingState:
         self.body_has_ended = False  # that one after all: a framework's loop was left within the step after
         # The log's newest lines, by step: whoever becomes the main worker may have to write them.
         self.recent_lines: deque[tuple[int, str]] = deque(maxlen=RECENT_LINES)
-        self.snapshot(copy_tensors=False)  # refuses unsafe state now, not at the first checkpoint
+        saved = self.snapshot(copy_tensors=False)["parts"]  # refuses unsafe state now, not at the first checkpoint
+        for name in saved.keys() - {"model", "optimizer"} if is_sharded else ():
+            if any(map(is_dtensor, flatten_state(saved[name])[1].values())):
+                raise Refusal(f"sharding Full does not go with sharded tensors outside the model, as in {name}.")
         self.rescheduler = Rescheduler(optimizer, parts, off_step)
 
     def hold_more_lines(self) -> None:
@@ -84,9 +95,24 @@ class TrainingState:
 
     def set_memory_aside(self) -> None:
         """For the moments that a peer will send: a transfer into untouched memory takes three times as long."""
-        moments = 2 if is_adam_like(self._optimizer) else bool(self._optimizer.defaults.get("momentum"))
-        if not self._optimizer.state:
-            self.spare = [torch.zeros_like(p) for p in self.parameters * moments if p.requires_grad and p.is_cpu]
+        moments = 2 if is_adam_like(self.optimizer) else bool(self.optimizer.defaults.get("momentum"))
+        if not (self.optimizer.state or self.is_sharded):
+            for spare in (torch.zeros_like(p) for p in self.parameters * moments if p.requires_grad and p.is_cpu):
+                self.spare[_layout(spare)].append(spare)
+
+    def spare_like(self, fresh: torch.Tensor) -> torch.Tensor:
+        """One of those that were set aside, or else the `fresh` one."""
+        return same.pop() if (same := self.spare.get(_layout(fresh))) else fresh
+
+    def move_weights(self) -> None:
+        """To fresh memory, after a transfer has failed: a peer that was only frozen may yet write to the old."""
+        for parameter in self.parameters:
+            if not is_dtensor(parameter):
+                parameter.data = parameter.data.clone()
+
+    def sharded_weights(self) -> dict[str, torch.Tensor]:
+        """Under `Full`: the entries of the model's state_dict of which each worker has a part."""
+        return {key: value for key, value in self.model.state_dict().items() if is_dtensor(value)}
 
     def snapshot(
         self, *, copy_tensors: bool, frozen: Collection[Place] = (), without: Collection[Place] = ()
@@ -105,7 +131,7 @@ class TrainingState:
             "trainable": [parameter.requires_grad for parameter in self.parameters],
             "other_parameters": plain(others, "parameters", copy_tensors=copy_tensors),
             "names": [name_of[id(parameter)] for parameter in self.parameters],
-            "groups": [[name_of[id(p)] for p in group["params"]] for group in self._optimizer.param_groups],
+            "groups": [[name_of[id(p)] for p in group["params"]] for group in self.optimizer.param_groups],
             "attributes": plain(self._attributes.state_dict(), "attributes", copy_tensors=copy_tensors),
             "epoch_begun": self.epoch_begun,
             "first_settings": self._first_settings,
@@ -123,14 +149,15 @@ class TrainingState:
         stored = snapshot["parts"]
         if stored.keys() != self._parts.keys():
             raise Refusal(f"The run's state has {', '.join(stored)}; but this script has {', '.join(self._parts)}.")
+        self.loaded_from, self.is_being_updated = snapshot.get("sharded_in", ""), False
+        if "sharded_in" in snapshot:  # each worker reads its own part of those afterwards
+            stored["model"].update(self.sharded_weights())
         if set(names := snapshot.get("names", ())) == self.named_parameters.keys():  # the first format has none
             self.parameters[:] = [self.named_parameters[name] for name in names]
-            put_in_order(self._optimizer, snapshot["groups"], self._name_of())
+            put_in_order(self.optimizer, snapshot["groups"], self._name_of())
         for name, part in self._parts.items():
             try:
-                part.load_state_dict(stored[name])
-                if part is self._optimizer:
-                    undo_casts(part, stored[name])
+                load_exactly(part, stored[name]) if part is self.optimizer else part.load_state_dict(stored[name])
             except (RuntimeError, ValueError, KeyError) as error:
                 raise Refusal(f"The run's {name} does not fit this script's: {error}") from None
         for parameter, value in zip(self.parameters[self._own_count :], snapshot["other_parameters"], strict=True):
@@ -149,10 +176,10 @@ class TrainingState:
     def tensors_of(self, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         """A parameter, and what the optimizer keeps for it."""
         parameter = self.named_parameters[name]
-        yield name, parameter.data
-        for key, value in sorted(self._optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
+        yield name, local_part(parameter.data)
+        for key, value in sorted(self.optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
             if isinstance(value, torch.Tensor):
-                yield f"the optimizer's {key} of {name}", value
+                yield f"the optimizer's {key} of {name}", local_part(value)
 
     def first_non_finite(self) -> str | None:
         return next((name for name in _non_finite(self._tensors()) if name not in self._never_finite), None)
@@ -160,8 +187,8 @@ class TrainingState:
     def layout(self) -> list[str]:
         """What must be equal on all workers, in words that an error can show."""
         tensors = {name: value for name, value in self.model.state_dict().items() if isinstance(value, torch.Tensor)}
-        groups, name_of = self._optimizer.param_groups, self._name_of()
-        kinds = " and ".join(type(one).__name__ for one in members_of(self._optimizer))
+        groups, name_of = self.optimizer.param_groups, self._name_of()
+        kinds = " and ".join(type(one).__name__ for one in members_of(self.optimizer))
         return [
             *(f"{name} of shape {tuple(tensors[name].shape)}, {tensors[name].dtype}" for name in sorted(tensors)),
             f"{kinds} with groups of {[len(group['params']) for group in groups]} parameters",
@@ -176,6 +203,27 @@ class TrainingState:
         for name in self.named_parameters:
             yield from self.tensors_of(name)
         yield from self.model.named_buffers()
+
+
+def without_optimizer_state(snapshot: Snapshot) -> Snapshot:
+    """Without what the optimizer keeps for each parameter."""
+    optimizer = snapshot["parts"]["optimizer"]
+    numbers = {number for group in optimizer["param_groups"] for number in group["params"]}
+    rest = {key: value for key, value in optimizer["state"].items() if key not in numbers}
+    return snapshot | {"parts": snapshot["parts"] | {"optimizer": optimizer | {"state": rest}}}
+
+
+def without_shards(snapshot: Snapshot, weights: Collection[str], checkpoint: str = "") -> Snapshot:
+    """What all workers of a sharded job have alike. `weights` are the keys of those that are sharded."""
+    snapshot = without_optimizer_state(snapshot) | {"sharded_in": checkpoint}
+    model = snapshot["parts"]["model"] = copy.copy(snapshot["parts"]["model"])
+    for key in weights:
+        model.pop(key, None)
+    return snapshot
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _name_parameters(roots: Mapping[str, nn.Module], optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:

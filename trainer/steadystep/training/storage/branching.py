@@ -14,7 +14,7 @@ from steadystep.store.missing import why_no_checkpoint
 from steadystep.training.state.rescheduling import Rescheduler
 from steadystep.training.state.training_state import Snapshot
 from steadystep.training.storage.changed_settings import Warn, changes_a_rate, take_up_settings
-from steadystep.training.storage.checkpoints import read_checkpoint
+from steadystep.training.storage.checkpoints import Reading
 from steadystep.training.storage.tensor_files import DamagedCheckpoint
 
 _BRANCH_INSTEAD = "To go on under another schedule, start a new job with spec.startFrom"
@@ -33,10 +33,10 @@ def extend(snapshot: Snapshot, folder: Location, rescheduler: Rescheduler) -> No
     _reschedule(snapshot, rescheduler)
 
 
-def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler, warn: Warn) -> Snapshot:
+def branch(source: StartFrom, experiment: Experiment, rescheduler: Rescheduler, read: Reading, warn: Warn) -> Snapshot:
     """Only reads the source."""
     folder = source_folder(source)
-    manifest, snapshot = _read_source(source)
+    manifest, snapshot = _read_source(source, read)
     check_branch(manifest.experiment, experiment, manifest.step, source.skip_steps)
     is_alike = known_total_steps(manifest.experiment) == known_total_steps(experiment)
     is_alike &= manifest.experiment.learning_rate == experiment.learning_rate
@@ -65,7 +65,7 @@ def progress_of(snapshot: Snapshot) -> float:
     return progress
 
 
-def _read_source(source: StartFrom) -> tuple[Manifest, Snapshot]:
+def _read_source(source: StartFrom, read: Reading) -> tuple[Manifest, Snapshot]:
     try:
         checkpoints = list_checkpoints(source_folder(source))
     except (FileNotFoundError, PermissionError) as error:
@@ -79,7 +79,7 @@ def _read_source(source: StartFrom) -> tuple[Manifest, Snapshot]:
     if (skipped := min(source.skip_steps, default=math.inf)) <= step:
         raise SettingError("spec.startFrom.skipSteps", f"step {skipped} is in the checkpoint of step {step} already")
     try:
-        return read_checkpoint(checkpoints[step])
+        return read(checkpoints[step])
     except DamagedCheckpoint as damage:
         raise SettingError("spec.startFrom.step", f"{checkpoints[step]} is damaged: {damage}") from None
 

@@ -1,13 +1,13 @@
-"""A worker's side of the output folder. Only the main worker writes, except to rescue a broken group's state."""
+"""A worker's side of the output folder. Only the main worker writes, but for shards and for a rescue."""
 
 import contextlib
+import functools
 import os
-import time
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from pydantic import ValidationError
 
@@ -19,57 +19,57 @@ from steadystep.contract.output import (
     MODEL,
     ORDER,
     RUN,
-    UNFINISHED,
-    Completion,
     Manifest,
     RunInfo,
 )
 from steadystep.contract.settings import SettingError, StartFrom
 from steadystep.contract.timeline import known_total_steps
-from steadystep.store import Location, ObjectPath, create_file, list_checkpoints
+from steadystep.store import Location, ObjectPath, list_checkpoints, locate
 from steadystep.training.base.errors import Fenced, Refusal
 from steadystep.training.base.options import RunOptions
 from steadystep.training.link.reporter import Reporter
-from steadystep.training.state.snapshot import weights_sha256
+from steadystep.training.sharding.holdings import Holdings
 from steadystep.training.state.training_state import Snapshot, TrainingState
 from steadystep.training.storage.branching import branch, extend, progress_of, source_folder
 from steadystep.training.storage.buffered_log import BufferedStepLog
 from steadystep.training.storage.changed_settings import warn_of_kept_settings
-from steadystep.training.storage.checkpoints import write_checkpoint
+from steadystep.training.storage.checkpointer import Checkpointer
+from steadystep.training.storage.checkpoints import (
+    Reading,
+    read_checkpoint,
+    stored_state,
+)
+from steadystep.training.storage.completion import write_model
 from steadystep.training.storage.evaluation_log import EvaluationLog
 from steadystep.training.storage.rescuers import announced, await_rescuer, staging_folders
 from steadystep.training.storage.resuming import check_folder, completed_step, newest_checkpoint, stored_run_id
+from steadystep.training.storage.retrying import Retrying
 from steadystep.training.storage.step_log import copy_log
-from steadystep.training.storage.tensor_files import save_tensors
 from steadystep.training.storage.writers.fencing import Writer
 from steadystep.training.storage.writers.folder_writer import FolderWriter, lock_folder
 from steadystep.training.storage.writers.object_writer import ObjectWriter
 
-_LONGEST_REST_SECONDS = 30
-
-T = TypeVar("T")
-
 
 class OutputFolder:
-    def __init__(self, folder: Location, options: RunOptions, state: TrainingState, reporter: Reporter) -> None:
+    def __init__(
+        self, folder: Location, options: RunOptions, state: TrainingState, holdings: Holdings | None, reporter: Reporter
+    ) -> None:
         self._folder, self._options, self._state, self._reporter = folder, options, state, reporter
+        self._holdings, self._retrying = holdings, Retrying(state, reporter)
         self._writers: list[Writer] = []  # the last is current; a checkpoint may still be using an earlier one
         self._pending_fence: tuple[int, int] | None = None  # the generation and rank of the next writer
         self._log = BufferedStepLog(state, self._current_writer, self._prepare_takeover, reporter.warn)
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="steadystep-checkpoint")
         self._evaluations = EvaluationLog(reporter.warn_once)
-        self._stored_frozen: set[str] = set()  # by digest: what a checkpoint need not copy
-        self._writing: Future[None] | None = None
+        self.checkpointer = Checkpointer(options, state, holdings, reporter, self._writers, self._log, self._background)
         self._lock: BinaryIO | None = None
-        self._saved_step: int | None = None
         self._branched_at: int | None = None
         self._has_written_order = False
-        self._saved_at, self._is_overdue = time.monotonic(), False
         if isinstance(folder, ObjectPath):
             state.hold_more_lines()
 
     def is_complete(self) -> bool:
-        return self._until_reached(lambda: completed_step(self._folder)) == self._state.step
+        return self._retrying.until_reached(lambda: completed_step(self._folder)) == self._state.step
 
     def seems_unshared(self) -> bool:
         """Ask once the main worker has fenced the folder."""
@@ -82,7 +82,7 @@ class OutputFolder:
         try:
             if env.SETTINGS not in os.environ and rank == 0 and self._lock is None and isinstance(self._folder, Path):
                 self._lock = lock_folder(self._folder)
-            self._current_writer() if self._state.is_current else self._until_reached(self._current_writer)
+            self._current_writer() if self._state.is_current else self._retrying.until_reached(self._current_writer)
         except OSError as error:
             if self._state.is_current:
                 return
@@ -94,7 +94,7 @@ class OutputFolder:
 
     def resume(self, *, goes_back: bool) -> bool:
         """Load the newest whole checkpoint, or else the one that the job starts from. False if there is none."""
-        return self._until_reached(lambda: self._resume(goes_back=goes_back))
+        return self._retrying.until_reached(lambda: self._resume(goes_back=goes_back))
 
     def _resume(self, *, goes_back: bool) -> bool:
         experiment, source = self._options.experiment, self._options.job.start_from
@@ -103,11 +103,15 @@ class OutputFolder:
         origin = check_folder(self._folder, experiment, source)
         self._state.run_id = stored_run_id(self._folder) or self._state.run_id
         writer, own = self._current_writer(), self._state.frozen.find() if list_checkpoints(self._folder) else {}
-        found = newest_checkpoint(writer, experiment, self._reporter, own, expects_one=not (source or goes_back))
+        weights = self._state.sharded_weights().keys() if self._state.is_sharded else None
+        read = functools.partial(read_checkpoint, own=own, sharded_weights=weights)
+        found = newest_checkpoint(writer, experiment, self._reporter, read, expects_one=not (source or goes_back))
         if found:
             self._go_on_from(*found)
         elif source:
-            self._branch(StartFrom.model_validate(dict(source) | {"step": origin.step}) if origin else source)
+            self._branch(StartFrom.model_validate(dict(source) | {"step": origin.step}) if origin else source, read)
+        elif self._holdings:
+            self.checkpointer.is_overdue = True  # the main worker has the only other state to go back to
         if not self.is_complete():
             self._writers[-1].remove(self._folder / COMPLETED)
             if list_checkpoints(self._folder, unfinished=True):
@@ -122,26 +126,40 @@ class OutputFolder:
             extend(snapshot, self._folder, self._state.rescheduler)
         warn_of_kept_settings(snapshot, self._state.rescheduler, self._reporter.warn_once)
         self._state.load(snapshot)
-        self._saved_step = self._state.step
-        self._reporter.link.update(Report(last_checkpoint=self._saved_step))
+        self.checkpointer.saved_step = self._state.step
+        self._reporter.link.update(Report(last_checkpoint=self.checkpointer.saved_step))
         # A script that stopped early would have done so in a longer run too.
         if is_longer and length in (None, progress_of(snapshot)):
             for name in (COMPLETED, MODEL):
                 self._writers[-1].remove(self._folder / name)
 
-    def _branch(self, source: StartFrom) -> None:
+    def _branch(self, source: StartFrom, read: Reading) -> None:
         writer = self._writers[-1]
-        self._state.load(branch(source, self._options.experiment, self._state.rescheduler, self._reporter.warn_once))
+        self._state.load(
+            branch(source, self._options.experiment, self._state.rescheduler, read, self._reporter.warn_once)
+        )
         self._branched_at = self._state.step
         self._write_run_info(writer, StartFrom.model_validate(dict(source) | {"step": self._state.step}))
         copy_log(source_folder(source), self._state.step, writer)
-        self._is_overdue = True  # the source may not keep its checkpoint for long
+        self.checkpointer.is_overdue = True  # the source may not keep its checkpoint for long
+
+    def read_shards(self, checkpoint: str, rank: int) -> None:
+        """This worker's part of the one that the main worker has resumed from."""
+
+        def read() -> None:
+            with stored_state(locate(checkpoint)) as stored:
+                if self._holdings:
+                    self._holdings.read(rank, functools.partial(stored.optimizer_state, self._state))
+                else:
+                    stored.load_rows(self._state)
+
+        self._retrying.until_reached(read)
 
     def distrust_after(self, step: int) -> None:
         """Take the checkpoints after this step out of use."""
-        self._wait()
-        self._saved_step = None
-        self._until_reached(lambda: self._set_aside_after(step))
+        self.checkpointer.wait()
+        self.checkpointer.saved_step = None
+        self._retrying.until_reached(lambda: self._set_aside_after(step))
 
     def _set_aside_after(self, step: int) -> None:
         writer = self._current_writer()
@@ -174,42 +192,9 @@ class OutputFolder:
         elif self._writers:
             self._background.submit(self._evaluations.write_or_warn, self._writers[-1])
 
-    def checkpoint_is_due(self, step: int) -> bool:
-        policy = self._options.job.checkpoint
-        if self._writers and self._writers[-1].is_cut_off:
-            self._is_overdue = True  # as soon as the store is back
-            return False
-        if self._is_overdue or (policy.every_steps and step % policy.every_steps == 0):
-            return True
-        return policy.every_seconds is not None and time.monotonic() - self._saved_at >= policy.every_seconds
-
-    def save_in_background(self) -> None:
-        """Blocks only to copy the state, and while the checkpoint before is still being written."""
-        while self._writing and not self._writing.done() and not self._writers[-1].is_cut_off:
-            wait([self._writing], self._reporter.link.timeouts.heartbeat)
-        if self._writers and self._writers[-1].is_cut_off:
-            self._is_overdue = True
-            return
-        self._wait()
-        if self._saved_step != self._state.step and not self._log.awaits_takeover:
-            self._saved_at, self._is_overdue = time.monotonic(), False
-            snapshot = self._snapshot()
-            self._writing = self._background.submit(self._save_or_warn, self._writers[-1], snapshot)
-
-    def save(self) -> None:
-        """Holds the state until storage takes it."""
-        self._until_written("The checkpoint", self._save_now)
-
-    def _save_now(self) -> None:
-        self._wait()
-        self._log.catch_up()
-        self._reporter.storage_works("StepLogFailed")
-        if self._saved_step != self._state.step:
-            self._save(self._writers[-1], self._snapshot())
-
     def rescue(self, generation: int, rank: int, is_wanted: Callable[[], bool]) -> None:
         """Save without a group, unless a peer saves this step or a later generation has taken over."""
-        self._wait()
+        self.checkpointer.wait()
         timeouts = self._reporter.link.timeouts
         if not await_rescuer(self._folder, self._options.job.job_id, timeouts, is_wanted):
             return
@@ -218,13 +203,13 @@ class OutputFolder:
                 self.fence(generation, rank)
                 with announced(self._current_writer(), timeouts):
                     self.open_log()
-                    self._save_now()
+                    self.checkpointer.save_alone()
 
     def prepare_completion(self) -> tuple[tuple[str, str], ...]:
         """Save the checkpoint and the model. Returns the renames that make the run complete."""
         self._check_end_of_branch()
-        self.save()
-        return self._until_written("The model", self._write_model)
+        self.checkpointer.save()
+        return self._retrying.until_written("The model", self._write_model)
 
     def _check_end_of_branch(self) -> None:
         """With a stream or an adaptive batch, only now is the run's length known."""
@@ -237,25 +222,14 @@ class OutputFolder:
             self._reporter.warn_once("SkipNotReached", f"spec.startFrom.skipSteps has {last}; the run ended at {step}.")
 
     def _write_model(self) -> tuple[tuple[str, str], ...]:
-        writer, weights = self._writers[-1], self._state.weights()
-        writer.publish_log()
+        self._writers[-1].publish_log()
         self.log_evaluations(at_once=True)
-        with writer.creating(MODEL) as file:
-            save_tensors(weights, file)
-        completion = Completion(step=self._state.step, weights_sha256=weights_sha256(weights))
-        with create_file(writer.staging / COMPLETED) as file:
-            file.write(completion.model_dump_json(indent=2).encode())
-        marks = [path / UNFINISHED for path in list_checkpoints(self._folder, unfinished=True).values()]
-        renames = [
-            *((mark, writer.staging / UNFINISHED) for mark in marks),
-            (writer.staging / COMPLETED, self._folder / COMPLETED),
-        ]
-        return tuple((str(source), str(destination)) for source, destination in renames)
+        return write_model(self._writers[-1], self._folder, self._state, self._options.sharding)
 
     def complete(self) -> None:
         self.prepare_completion()
         writer = self._writers[-1]
-        self._until_written(
+        self._retrying.until_written(
             COMPLETED, lambda: writer.write_text(COMPLETED, (writer.staging / COMPLETED).read_bytes().decode())
         )
 
@@ -272,52 +246,25 @@ class OutputFolder:
         if self._lock:
             self._lock.close()
 
-    def _until_written(self, what: str, write: Callable[[], T]) -> T:
-        problem = f"{what} of step {self._state.step} cannot be written"
-        return self._retried(write, OSError, problem, "The job holds its state, and retries.")
-
-    def _until_reached(self, attempt: Callable[[], T]) -> T:
-        """A store that is away costs time, and none of the job's retries."""
-        if env.SETTINGS not in os.environ and not self._state.is_current:
-            return attempt()  # nothing would be lost, and no status would say why it waits
-        return self._retried(attempt, ConnectionError, "The store cannot be reached", "The job waits for it.")
-
-    def _retried(self, attempt: Callable[[], T], passing: type[OSError], problem: str, meanwhile: str) -> T:
-        link, rest, stop_seen = self._reporter.link, self._reporter.link.timeouts.heartbeat, None
-        has_failed = passing is OSError  # a write that works also ends an earlier one's problem
-        while True:
-            try:
-                result = attempt()
-            except passing as error:
-                stop_seen = (stop_seen or time.monotonic()) if link.stopping else None
-                if stop_seen and time.monotonic() - stop_seen > link.timeouts.silence:
-                    raise
-                self._reporter.storage_failed("CheckpointFailed", f"{problem}: {error}. {meanwhile}")
-                time.sleep(link.timeouts.heartbeat if link.stopping else rest)
-                rest, has_failed = min(2 * rest, _LONGEST_REST_SECONDS), True
-            else:
-                if has_failed:
-                    self._reporter.storage_works("CheckpointFailed")
-                return result
-
     def _current_writer(self) -> Writer:
         if self._pending_fence:
             job, timeouts = self._options.job.job_id, self._reporter.link.timeouts
             if isinstance(self._folder, ObjectPath):
                 before = self._writers[-1] if self._writers else None
-                self._writers = [ObjectWriter(self._folder, job, self._pending_fence, timeouts, before)]
+                self._writers[:] = [ObjectWriter(self._folder, job, self._pending_fence, timeouts, before)]
             else:
-                spare = self._writers if self._writing is not None and not self._writing.done() else []
-                self._writers = [*spare, FolderWriter(self._folder, job, *self._pending_fence, spare=spare)]
+                spare = list(self._writers) if self.checkpointer.is_writing else []
+                self._writers[:] = [*spare, FolderWriter(self._folder, job, *self._pending_fence, spare=spare)]
             self._pending_fence = None
         return self._writers[-1]
 
     def _prepare_takeover(self, writer: Writer) -> None:
-        self._wait()  # a checkpoint may still be syncing the log that is about to be closed
-        if self._saved_step is not None and not list_checkpoints(self._folder):
-            gone = f"The checkpoints in {self._folder} are gone, the one of step {self._saved_step} too."
+        checkpointer = self.checkpointer
+        checkpointer.wait()  # a checkpoint may still be syncing the log that is about to be closed
+        if checkpointer.saved_step is not None and not list_checkpoints(self._folder):
+            gone = f"The checkpoints in {self._folder} are gone, the one of step {checkpointer.saved_step} too."
             self._reporter.warn("CheckpointsRemoved", f"{gone} Training goes on, and saves a new one at once.")
-            self._saved_step, self._is_overdue = None, True
+            checkpointer.saved_step, checkpointer.is_overdue = None, True
         origin = self._options.job.start_from
         with contextlib.suppress(FileNotFoundError, ValidationError):
             stored = RunInfo.model_validate_json((self._folder / RUN).read_bytes())
@@ -335,45 +282,3 @@ class OutputFolder:
             with writer.creating(ORDER) as file:
                 write_values(file, values)
             self._has_written_order = True
-
-    def _snapshot(self) -> Snapshot:
-        if self._options.verifies and (name := self._state.first_non_finite()):
-            problem = f"After step {self._state.step}, {name} is not finite"
-            if self._options.enforces:
-                raise Refusal(f"{problem}, so nothing more is saved. The checkpoints before it are kept.")
-            self._reporter.warn_once("NonFiniteState", f"{problem}. It is saved even so, as verification is Warn.")
-        unfinished = self._state.left_loop and not self._state.body_has_ended
-        frozen = self._state.frozen.find()
-        stored = [place for place in frozen if place[2] in self._stored_frozen]
-        return self._state.snapshot(copy_tensors=True, frozen=frozen, without=stored) | {"left_loop": unfinished}
-
-    def _wait(self) -> None:
-        if self._writing:
-            wait([self._writing])
-            self._writing.result()
-
-    def _save(self, writer: Writer, snapshot: Snapshot) -> None:
-        self._log.sync_through(snapshot["step"])
-        self._stored_frozen = set()  # if this fails, their file may be gone
-        write_checkpoint(
-            writer,
-            snapshot,
-            self._options.experiment,
-            self._options.job.checkpoint.keep,
-            unfinished=snapshot["left_loop"],
-        )
-        self._stored_frozen = {digest for *_, digest in snapshot["frozen"]}
-        if snapshot["left_loop"]:
-            return
-        self._saved_step = snapshot["step"]
-        self._reporter.storage_works("CheckpointFailed")
-        self._reporter.link.update(Report(last_checkpoint=self._saved_step))
-
-    def _save_or_warn(self, writer: Writer, snapshot: Snapshot) -> None:
-        try:
-            self._save(writer, snapshot)
-        except Fenced:
-            pass  # the successor saves from here on
-        except OSError as error:
-            message = f"The checkpoint of step {snapshot['step']} failed: {error}. Earlier ones are kept."
-            self._reporter.storage_failed("CheckpointFailed", message)

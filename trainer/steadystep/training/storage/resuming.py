@@ -15,9 +15,8 @@ from steadystep.contract.settings import Experiment, StartFrom
 from steadystep.store import Location, list_checkpoints
 from steadystep.training.base.errors import Refusal
 from steadystep.training.link.reporter import Reporter
-from steadystep.training.state.frozen import Frozen
 from steadystep.training.state.training_state import Snapshot
-from steadystep.training.storage.checkpoints import read_checkpoint
+from steadystep.training.storage.checkpoints import Reading
 from steadystep.training.storage.step_log import last_logged_step
 from steadystep.training.storage.tensor_files import DamagedCheckpoint
 from steadystep.training.storage.writers.fencing import Writer
@@ -55,7 +54,7 @@ def completed_step(folder: Location) -> int | None:
 
 
 def newest_checkpoint(
-    writer: Writer, experiment: Experiment, reporter: Reporter, own: Frozen, *, expects_one: bool
+    writer: Writer, experiment: Experiment, reporter: Reporter, read: Reading, *, expects_one: bool
 ) -> tuple[Manifest, Snapshot] | None:
     folder = writer.folder
     logged, checkpoints = last_logged_step(folder), list_checkpoints(folder)
@@ -68,7 +67,7 @@ def newest_checkpoint(
     # One that the log does not reach is a last resort: resuming from it leaves a gap in the log.
     for step in sorted(checkpoints, key=lambda step: step > logged):
         try:
-            manifest, snapshot = read_checkpoint(checkpoints[step], own)
+            manifest, snapshot = read(checkpoints[step])
         except DamagedCheckpoint as damage:
             kept = writer.set_aside(checkpoints[step])
             reporter.warn(

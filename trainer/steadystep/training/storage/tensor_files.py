@@ -13,13 +13,13 @@ class DamagedCheckpoint(Exception):
     """A checkpoint that is not what its manifest says."""
 
 
-class _Digesting:
+class Digesting:
     """Passes bytes on to a file, so that they need not be read again for their checksum."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.digest, self.flush = file, hashlib.sha256(), file.flush
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         self.digest.update(data)
         return self._file.write(data)
 
@@ -33,7 +33,7 @@ def save_tensors(value: Any, file: Any) -> None:
 
 def save_digested(value: Any, file: BinaryIO) -> str:
     """Returns the file's SHA-256."""
-    save_tensors(value, digesting := _Digesting(file))
+    save_tensors(value, digesting := Digesting(file))
     return digesting.digest.hexdigest()
 
 

@@ -17,10 +17,12 @@ from steadystep.workloads.gpt.corpus.finding import Corpus
 from steadystep.workloads.gpt.corpus.packing import Encoding, as_tokens
 from steadystep.workloads.gpt.corpus.split import split_corpus
 from steadystep.workloads.gpt.options import CHAT_CONTEXT, InputError, Options
-from steadystep.workloads.gpt.training import seed_weights, train
+from steadystep.workloads.gpt.training import is_fully_sharded, seed_weights, train
 
 
 def fine_tune(options: Options, corpus: Corpus, *, of_chats: bool = False) -> None:
+    if is_fully_sharded():
+        raise InputError("--model does not go with sharding Full, under which it could not be saved. Use Optimizer")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a stream's readers are forked
     transformers.logging.disable_progress_bar()
     tokenizer, model = _load(str(options.model))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import steadystep
+from steadystep.contract import env
 from steadystep.data import Stream
 from steadystep.training.base.errors import Refusal
 from steadystep.workloads.gpt.corpus.shards import Shard, ShardedWindows
@@ -25,6 +26,10 @@ _SHUFFLE_BUFFER = 10_000  # samples, of a corpus that is streamed
 
 def seed_weights(options: Options) -> None:
     torch.manual_seed(int(os.environ.get("STEADYSTEP_SEED", options.seed or 0)))
+
+
+def is_fully_sharded() -> bool:
+    return env.SETTINGS in os.environ and env.job_settings(os.environ).sharding == "Full"
 
 
 def train_from_scratch(options: Options, split: Split) -> None:
@@ -74,7 +79,7 @@ def train(model: nn.Module, logits: Logits, options: Options, split: Split) -> b
                 _introduce(model, split)
             if options.eval_every and step.number % options.eval_every == 0:
                 report(f"step {step.number}")
-    if run.is_main:  # below the loop, a worker evaluates alone
+    if run.is_main and not is_fully_sharded():  # below the loop, a worker evaluates alone
         report("final")
     return run.is_main
 

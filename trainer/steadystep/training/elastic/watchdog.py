@@ -1,4 +1,4 @@
-"""Under Relaunch, gets a process out of a framework's collectives when a peer is lost."""
+"""Under Relaunch, gets a process out of a framework's or FSDP2's collectives when a peer is lost."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from steadystep.contract.messages import Report
 from steadystep.training.elastic.membership import Membership
 from steadystep.training.link.base import Link
 from steadystep.training.link.relaunch import hand_over_on_peer_error
@@ -19,8 +20,9 @@ _UPDATE_SECONDS = 5.0  # for an update that has begun to end, so that there is a
 class Watchdog:
     """A dead peer ends the script with an error. A frozen one blocks it, and only the coordinator knows."""
 
-    def __init__(self, link: Link, membership: Membership, device: torch.device) -> None:
-        self._link, self._membership, self._device = link, membership, device
+    def __init__(self, link: Link, membership: Membership, device: torch.device, *, saves: bool) -> None:
+        """It `saves` unless the state is sharded, and so of no use without the peers'."""
+        self._link, self._membership, self._device, self._saves = link, membership, device, saves
         self._lock = threading.RLock()
         self._state_is_whole = threading.Event()
         self._updated: torch.cuda.Event | None = None  # follows the last update's kernels
@@ -48,8 +50,8 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._is_revoked():
             time.sleep(_POLL_SECONDS)
-        self._state_is_whole.wait(_UPDATE_SECONDS)
-        with contextlib.suppress(SystemExit), self._lock:
+        self._state_is_whole.wait(_UPDATE_SECONDS if self._saves else 0)
+        with contextlib.suppress(SystemExit), self._lock if self._saves else contextlib.nullcontext():
             if self._link.report.phase == "finished":
                 return
             self._abandon()
@@ -60,6 +62,10 @@ class Watchdog:
         return own is not None and newest is not None and newest.revokes(own)
 
     def _abandon(self) -> None:
+        if not self._saves:  # the script may be stuck in a collective of its checkpoint, and hold the lock
+            if not self._is_revoked():
+                self._link.update(Report(phase="broken"))
+            self._link.leave()
         # The framework's stream is stuck behind the dead collective, and so would be a copy of the state on it.
         stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         with self._lock, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
