@@ -1,6 +1,6 @@
 """Steadystep beside torchrun, torchft and plain DDP, on the CPU. `make bench` runs it; docs/benchmarks.md explains it.
 
-python benchmarks/peers [--rounds N] [pauses] [large] [throughput] [checks] [memory]
+python benchmarks/peers [--rounds N] [pauses] [large] [sharding] [throughput] [checks] [memory]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import mean, median, variance
 
 import pauses
-from problem import GLOBAL_BATCH
+from problem import GLOBAL_BATCH, parameters_of
 from systems import HERE, Relaunch, Steadystep, Torchft, Torchrun, job_spec, local_job
 
 EVENTS = ["grow", "kill a worker", "kill rank 0", "shrink"]
@@ -42,13 +42,14 @@ def result_of_job(script, model, variables, **spec):
         return json.loads(results.read_text())
 
 
-def result_of_pair(script, **variables):
+def result_of_peers(script, workers, **variables):
     with tempfile.TemporaryDirectory() as name:
         results = Path(name, "results")
-        env = os.environ | variables | {"MODEL": "large", "OMP_NUM_THREADS": "1", "WORLD_SIZE": "2"}
+        env = os.environ | variables | {"OMP_NUM_THREADS": "1", "WORLD_SIZE": str(workers)}
         env["RESULTS"] = str(results)
-        pair = [subprocess.Popen([sys.executable, HERE / script], env=env | {"RANK": rank}) for rank in "01"]
-        assert [process.wait() for process in pair] == [0, 0]
+        command = [sys.executable, HERE / script]
+        peers = [subprocess.Popen(command, env=env | {"RANK": str(rank)}) for rank in range(workers)]
+        assert [process.wait() for process in peers] == [0] * workers
         return json.loads(results.read_text())
 
 
@@ -67,20 +68,41 @@ def show_pauses(rounds):
 
 
 def show_large(rounds):
-    ours, sent = (
-        asyncio.run(pauses.measure(Steadystep, "large", ["grow", "shrink"], rounds)),
-        result_of_pair("send_once.py"),
-    )
-    row(
-        f"Large model, {sent['bytes'] / 1e6:.0f} MB, ms",
-        "grow",
-        "shrink",
-        "step",
-        "sending once",
-        "(grow - step) / sending",
-    )
-    ratio = (median(ours["grow"]) - median(ours["step"])) / median(sent["seconds"])
-    row("", *map(spread, (ours["grow"], ours["shrink"], ours["step"], sent["seconds"])), f"{ratio:.2f}")
+    for model in ("large", "300MB", "1GB"):
+        ours, theirs = (
+            asyncio.run(pauses.measure_grows(kind, model, -(-rounds // 2))) for kind in (Steadystep, Torchft)
+        )
+        row(f"{12 * parameters_of(model) / 1e6:,.0f} MB of state, ms", "Steadystep", "torchft")
+        for name in ours:
+            row(name, spread(ours[name]), spread(theirs[name]))
+        for gap in ("longest gap", "after its start-up"):
+            pairs = [(median(one[gap]), median(one["step on two"] + one["step on three"])) for one in (ours, theirs)]
+            row(f"{gap} / step", *(f"{longest / usual:.2f}" for longest, usual in pairs))
+            row(f"{gap} - step", *(f"{1000 * (longest - usual):,.0f}" for longest, usual in pairs))
+    row("20,000 tensors, ms", "Steadystep")
+    for name, seconds in asyncio.run(pauses.measure_grows(Steadystep, "many", 1)).items():
+        row(name, spread(seconds))
+
+
+def show_sharding(rounds):
+    row("1 GB of state, four workers", "peak memory, MB", "of Bitwise's", "a step, ms", "throughput / Bitwise's")
+    steps = rounds + 3
+    spec = {"replicas": 4, "batch": {"globalSize": 8, "maxMicroSize": 2}, "duration": {"steps": steps}}
+    ours = {
+        "Bitwise": {"reproducibility": "Bitwise"},
+        "Bitwise, Optimizer": {"reproducibility": "Bitwise", "sharding": "Optimizer"},
+        "Rounding, Optimizer": {"sharding": "Optimizer"},
+        "Rounding, Full": {"sharding": "Full", "resizeStrategy": "Relaunch"},
+    }
+    found = {
+        name: result_of_job("sharded.py", "1GB", {"STEPS": str(steps)}, **spec, **own) for name, own in ours.items()
+    }
+    for name in ("DDP", "ZeroRedundancyOptimizer", "FSDP2"):
+        found[name] = result_of_peers("sharded.py", 4, MODEL="1GB", PLAIN=name, STEPS=str(steps))
+    peak, step = max(found["Bitwise"]["peaks"]), median(found["Bitwise"]["steps"])
+    for name, one in found.items():
+        ratios = f"{max(one['peaks']) / peak:.2f}", f"{step / median(one['steps']):.2f}"
+        row(name, spread(one["peaks"], unit=1e-6), ratios[0], spread(one["steps"]), ratios[1])
 
 
 def show_throughput(rounds):
@@ -113,7 +135,7 @@ def show_memory(rounds):
     spec = {"replicas": 2, "checkpoint": {"everySteps": 20}, "duration": {"steps": 20 * rounds + 16}}
     ours, plain = (
         result_of_job("memory_and_saving.py", "large", {}, **spec),
-        result_of_pair("memory_and_saving.py", PLAIN="1"),
+        result_of_peers("memory_and_saving.py", 2, MODEL="large", PLAIN="1"),
     )
     row("Large model", "Steadystep", "reference", "ratio")
     row(
@@ -127,6 +149,7 @@ def main():
     parts = {
         "pauses": show_pauses,
         "large": show_large,
+        "sharding": show_sharding,
         "throughput": show_throughput,
         "checks": show_checks,
         "memory": show_memory,

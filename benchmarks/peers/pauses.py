@@ -5,13 +5,14 @@ import os
 import signal
 import statistics
 import tempfile
+import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-_STEADY_STEPS = {"small": 25, "large": 6, "100M": 4, "1B": 4}
-_PATIENCE_SECONDS = 180
+_STEADY_STEPS = {"small": 25, "large": 6, "300MB": 4, "1GB": 4, "many": 3, "100M": 4, "1B": 4}
+_PATIENCE_SECONDS = 300
 
 
 class Step(NamedTuple):
@@ -22,8 +23,8 @@ class Step(NamedTuple):
 def read_steps(path):
     times, ranks = defaultdict(float), defaultdict(dict)
     for line in path.read_text().split("\n")[:-1] if path.exists() else ():
-        number, time, pid, rank = line.split()
-        times[int(number)] = max(times[int(number)], float(time))
+        number, moment, pid, rank = line.split()
+        times[int(number)] = max(times[int(number)], float(moment))
         ranks[int(number)][int(pid)] = int(rank)
     return [Step(times[number], ranks[number]) for number in sorted(times)][:-1]
 
@@ -65,6 +66,36 @@ async def measure(kind, model, events, rounds):
                 found[event].append(pause_after(before, steps))
                 if size == 3:
                     found["step"].append(statistics.median(b.time - a.time for a, b in pairwise(steps[1 - count :])))
+        finally:
+            await system.close()
+    return found
+
+
+async def measure_grows(kind, model, rounds):
+    """From two workers to three: the longest gaps until the joiner works, and the steps before and after."""
+    found, count = defaultdict(list), _STEADY_STEPS[model]
+
+    def gaps(steps):
+        return [later.time - earlier.time for earlier, later in pairwise(steps)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, system = Path(folder, "times"), kind(Path(folder), model)
+        try:
+            for _ in range(rounds):
+                system.scale(2)
+                before, began = await steady_steps(path, 2, count + 1), time.time()
+                system.scale(3)
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    while system.started() < 3:
+                        await asyncio.sleep(0.05)
+                started = len(read_steps(path)) + 1 - len(before)
+                after = (await steady_steps(path, 3, count + 1))[len(before) - 1 :]
+                first = next(index for index, step in enumerate(after) if len(step.ranks) == 3)
+                found["longest gap"].append(max(gaps(after[: first + 2])))
+                found["after its start-up"].append(max(gaps(after[min(started + 1, first - 1) : first + 2])))
+                found["step on two"].append(statistics.median(gaps(before[-count:])))
+                found["step on three"].append(statistics.median(gaps(after[first + 1 :])))
+                found["until the joiner works"].append(after[first].time - began)
         finally:
             await system.close()
     return found

@@ -10,10 +10,13 @@ from torch.nn import functional
 
 from steadystep.workloads.gpt.model import GPT
 
-GLOBAL_BATCH = {"small": 24, "large": 6, "100M": 6, "1B": 6}
+GLOBAL_BATCH = {"small": 24, "large": 6, "300MB": 6, "1GB": 6, "many": 6, "100M": 6, "1B": 6}
 _SHAPES = {
     "small": {"layers": 2, "width": 64, "heads": 4, "context": 64},
     "large": {"layers": 5, "width": 368, "heads": 4, "context": 64},  # with AdamW's moments, 100 MB
+    "300MB": {"layers": 8, "width": 512, "heads": 4, "context": 64},
+    "1GB": {"layers": 12, "width": 768, "heads": 4, "context": 64},
+    "many": {"layers": 1667, "width": 8, "heads": 2, "context": 8},  # 20,000 tensors
     "100M": {"layers": 8, "width": 1024, "heads": 8, "context": 512},
     "1B": {"layers": 20, "width": 2048, "heads": 16, "context": 512},
 }

@@ -66,6 +66,10 @@ class Steadystep:
     def scale(self, size):
         self._job.scale(size)
 
+    def started(self):
+        """How many replicas have imported, built their model and warmed up."""
+        return len(self._job._roster.members)
+
     def replace(self, pid):
         """It does so by itself."""
 
@@ -141,12 +145,16 @@ class Ddp(_Peer):
 class Torchft(_Peer):
     def _server(self):
         self._env["TORCHFT_LIGHTHOUSE"] = f"http://127.0.0.1:{self._port}"
-        timers = ("--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=300")
+        # With slower steps, such short timeouts would keep dropping a replica from the quorum.
+        short = ("--join_timeout_ms=100", "--heartbeat_timeout_ms=300") if self._env["MODEL"] == "small" else ()
         program = Path(sys.executable).with_name("torchft_lighthouse")
-        return program, f"--bind=127.0.0.1:{self._port}", "--min_replicas=1", *timers
+        return program, f"--bind=127.0.0.1:{self._port}", "--min_replicas=1", "--quorum_tick_ms=10", *short
 
     def _replica(self):
         return sys.executable, HERE / "train_torchft.py"
+
+    def started(self):
+        return sum(Path(f"{self._env['STEP_TIMES']}.{replica.pid}").exists() for replica in self._replicas)
 
     def replace(self, pid):
         size = len(self._replicas)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import problem
 import torch
@@ -19,7 +20,7 @@ def load(state):
 
 store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 manager = Manager(
-    pg=ProcessGroupGloo(timeout=timedelta(seconds=5)),
+    pg=ProcessGroupGloo(timeout=timedelta(seconds=5 if problem.SIZE == "small" else 60)),
     load_state_dict=load,
     state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
     min_replica_size=1,
@@ -32,6 +33,7 @@ manager = Manager(
     use_async_quorum=False,  # a share of a fixed global batch is known only once the quorum is
     heartbeat_interval=timedelta(milliseconds=50),
 )
+Path(f"{os.environ['STEP_TIMES']}.{os.getpid()}").touch()
 stopping = []
 signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
 
