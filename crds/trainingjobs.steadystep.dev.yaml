@@ -495,9 +495,14 @@ spec:
             - rule: '!(has(self.sharding) && self.sharding == ''Full'') || self.resizeStrategy == ''Relaunch'''
               message: sharding Full needs the resizeStrategy Relaunch, since FSDP2 cannot change its size in place
               fieldPath: .sharding
-            - rule: '!(has(self.sharding) && self.sharding == ''Full'') || !(self.reproducibility == ''Bitwise'' || has(self.batch.adaptive)
-                || has(self.batch.maxMicroSizeByProduct))'
-              message: sharding Full goes with none of Bitwise, batch.adaptive and batch.maxMicroSizeByProduct
+            - rule: '!(has(self.sharding) && self.sharding == ''Full'') || self.reproducibility != ''Bitwise'''
+              message: sharding Full does not go with Bitwise, since FSDP2's sums depend on the size
+              fieldPath: .sharding
+            - rule: '!(has(self.sharding) && self.sharding == ''Full'') || !has(self.batch.adaptive)'
+              message: sharding Full does not go with batch.adaptive, since it does not measure the noise scale
+              fieldPath: .sharding
+            - rule: '!(has(self.sharding) && self.sharding == ''Full'') || !has(self.batch.maxMicroSizeByProduct)'
+              message: sharding Full does not go with batch.maxMicroSizeByProduct, since all workers compute in step
               fieldPath: .sharding
             - rule: '!has(self.sharding) || self.sharding != ''Optimizer'' || self.resizeStrategy != ''Recreate'''
               message: sharding Optimizer does not go with Recreate, which replaces every holder at a resize

@@ -14,6 +14,7 @@ from support.documents import job_document, template
 COSINE = {"schedule": "Cosine", "peak": 3e-4}
 STABLE = {"schedule": "WarmupStableDecay", "peak": 3e-4}
 EPOCHS = {"duration": {"epochs": 3}, "data": {"samples": 1001}}
+FULL = {"sharding": "Full", "resizeStrategy": "Relaunch"}
 BY_PRODUCT = "spec.batch.maxMicroSizeByProduct"
 
 
@@ -51,15 +52,9 @@ WRONG = [
     ({"resizeStrategy": "Recreate", "duration": {"epochs": 1}}, "spec.data.samples", "required with epochs"),
     ({"batch": {"globalSize": 8, "adaptive": {"maxGlobalSize": 4}}}, "spec.batch.adaptive.maxGlobalSize", "below"),
     ({"sharding": "Full"}, "spec.sharding", "needs the resizeStrategy Relaunch"),
-    (
-        {
-            "sharding": "Full",
-            "resizeStrategy": "Relaunch",
-            "batch": {"globalSize": 8, "adaptive": {"maxGlobalSize": 9}},
-        },
-        "spec.sharding",
-        "batch.adaptive",
-    ),
+    (FULL | {"batch": {"globalSize": 8, "maxMicroSize": 4}, "reproducibility": "Bitwise"}, "spec.sharding", "Bitwise"),
+    (FULL | {"batch": {"globalSize": 8, "adaptive": {"maxGlobalSize": 9}}}, "spec.sharding", "batch.adaptive"),
+    (FULL | by_product({"T4": 2}), "spec.sharding", "ByProduct"),
     ({"sharding": "Optimizer", "resizeStrategy": "Recreate"}, "spec.sharding", "does not go with Recreate"),
     (
         {"batch": {"globalSize": 8, "maxMicroSize": 4, "adaptive": {"maxGlobalSize": 9}}, "reproducibility": "Bitwise"},

@@ -111,13 +111,21 @@ RULES = (
     ),
     Rule(
         "sharding",
-        "sharding Full goes with none of Bitwise, batch.adaptive and batch.maxMicroSizeByProduct",
-        f"!({_FULL}) || !(self.reproducibility == 'Bitwise' || has(self.batch.adaptive) || has({_PRODUCTS}))",
-        lambda spec: (
-            spec.sharding != "Full"
-            or (spec.reproducibility, spec.batch.adaptive, spec.batch.max_micro_size_by_product)
-            == ("Rounding", None, None)
-        ),
+        "sharding Full does not go with Bitwise, since FSDP2's sums depend on the size",
+        f"!({_FULL}) || self.reproducibility != 'Bitwise'",
+        lambda spec: spec.sharding != "Full" or spec.reproducibility != "Bitwise",
+    ),
+    Rule(
+        "sharding",
+        "sharding Full does not go with batch.adaptive, since it does not measure the noise scale",
+        f"!({_FULL}) || !has(self.batch.adaptive)",
+        lambda spec: spec.sharding != "Full" or spec.batch.adaptive is None,
+    ),
+    Rule(
+        "sharding",
+        "sharding Full does not go with batch.maxMicroSizeByProduct, since all workers compute in step",
+        f"!({_FULL}) || !has({_PRODUCTS})",
+        lambda spec: spec.sharding != "Full" or spec.batch.max_micro_size_by_product is None,
     ),
     Rule(
         "sharding",
