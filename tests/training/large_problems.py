@@ -85,11 +85,15 @@ class TwoHeads(Regression):
     """It computes both, and the batch picks one."""
 
     def make_model(self):
-        class Heads(nn.ModuleDict):
-            def forward(self, inputs):
-                return [head(inputs) for head in self.values()][int(inputs[0, 0] > 0)]
+        class Heads(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Linear(6, 1), nn.Linear(6, 1)
 
-        return Heads({name: nn.Linear(6, 1) for name in "ab"})
+            def forward(self, inputs):
+                return [self.a(inputs), self.b(inputs)][int(inputs[0, 0] > 0)]
+
+        return Heads()
 
 
 class InPlace(Regression):

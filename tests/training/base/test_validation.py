@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
 import steadystep
@@ -150,3 +151,10 @@ def test_the_declared_length_is_checked(lab):
     run = lab.run(script(), 8, duration={"epochs": 1}, data={"samples": 60}, expect=2)
 
     assert "spec.data.samples is 60, but the dataset has 50" in run.text
+
+
+def test_full_sharding_is_refused_on_a_torch_whose_fsdp_goes_wrong(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
+
+    with pytest.raises(ValueError, match=r"sharding Full needs torch 2\.10 or later, and this is 2\.9\.1"):
+        make_run(sharding="Full")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from steadystep.training.sharding.fsdp import OLDEST_TORCH
 from support.training import (
     FRAMEWORK_WORKER,
     Lab,
@@ -13,6 +14,8 @@ from support.training import (
     plain_loop,
     script,
 )
+
+pytestmark = pytest.mark.skipif(torch.__version__ < OLDEST_TORCH, reason="Full is refused on this torch")
 
 FULL = {"sharding": "Full", "resizeStrategy": "Relaunch"}
 
@@ -38,6 +41,13 @@ def test_passes_and_steps_with_no_target(lab):
     run = lab.run(few, 6, 1, replicas=3, duration={"epochs": 2}, **FULL)
 
     assert_same_experiment(run, plain_loop(few, batches_of(31, 6, epochs=2)))
+
+
+def test_the_gradient_is_the_mean_in_float32_too(lab):
+    """FSDP2 takes another path than in float64."""
+    run = lab.run(script("Half"), 9, replicas=3, duration={"steps": 4}, resize="2:1", **FULL)
+
+    assert_same_experiment(run, plain_loop(script("Half"), batches_of(50, 9, steps=4)), tolerance=1e-5)
 
 
 def test_after_a_kill_it_goes_back_to_its_checkpoint(lab):

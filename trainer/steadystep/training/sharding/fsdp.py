@@ -21,11 +21,15 @@ from steadystep.training.link.reporter import log
 from steadystep.training.optim.several import JointOptimizer, members_of
 from steadystep.training.sharding import fitting
 
+# Before it, FSDP2 and DTensor can go wrong in silence: in 2.8, gloo gives the sum where the mean was asked for.
+OLDEST_TORCH = "2.10"
 EMPTY_UNDER_FULL = "The collate function left nothing of a micro-batch. Under sharding Full, each needs a sample."
 
 
 def check_job(options: RunOptions, unsupported: Mapping[str, object]) -> None:
     """`unsupported` has what the script has asked for, by the words for it."""
+    if torch.__version__ < OLDEST_TORCH:
+        raise Refusal(f"sharding Full needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}.")
     if env.SETTINGS in os.environ and options.job.resize_strategy == "InPlace":
         raise Refusal("spec.resizeStrategy: sharding Full needs Relaunch, since FSDP2 cannot change its size in place.")
     if env.AGENT in os.environ and not options.job.shared_output:
